@@ -1,0 +1,1 @@
+"""Ops, types, verifiers, layouts and the table of hardware targets."""

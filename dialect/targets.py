@@ -1,0 +1,125 @@
+"""The table of hardware. No other file knows a lane count, a memory size or a fragment layout."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from numpy._core._multiarray_umath import __cpu_features__
+
+from tilegate.dialect.dtypes import DType, bf16, f16, f32
+from tilegate.dialect.errors import CompileError
+from tilegate.dialect.layout import Layout
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class MatrixInstruction:
+    """An m x k by k x n product of one warp, and how its lanes hold the three matrices."""
+
+    name: str
+    dtypes: tuple[DType, ...]
+    m: int
+    n: int
+    k: int
+    lhs: Layout
+    rhs: Layout
+    accumulator: Layout
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    backend: Literal["vector", "nvvm", "rocdl"]
+    """The name of the stage that holds this target's per-thread code."""
+    driver: str
+    """The IREE driver that runs it."""
+    lanes: int
+    shared_bytes: int
+    """Fast memory for one block; on a CPU, the scratch that should stay in a core's cache."""
+    vector_bytes: int = 16
+    matrix_instructions: tuple[MatrixInstruction, ...] = ()
+    warpgroup_warps: int = 0
+    """Warps that issue one asynchronous product together; 0 where there is no such product."""
+    has_async_copy: bool = False
+    has_tensor_copy: bool = False
+    has_matrix_load: bool = False
+    has_matrix_store: bool = False
+    block_registers: int = 64 * KIB
+    thread_registers: int = 255
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.backend != "vector"
+
+    def operand_dtype(self, dtype: DType) -> DType:
+        """The type in which matrices of `dtype` are multiplied. A CPU widens them once."""
+        return dtype if self.is_gpu else f32
+
+    def matrix_instruction(self, dtype: DType) -> MatrixInstruction:
+        for instruction in self.matrix_instructions:
+            if dtype in instruction.dtypes:
+                return instruction
+        raise CompileError(f"{self.name} cannot multiply matrices of {dtype}", help="use bf16, f16 or f32")
+
+
+def _instruction(
+    name: str, dtypes: tuple[DType, ...], m: int, n: int, k: int, lanes: str
+) -> MatrixInstruction:
+    # Every instruction is issued so that its accumulator is laid out like its left operand.
+    layout = Layout.parse(lanes)
+    return MatrixInstruction(name, dtypes, m, n, k, layout, layout.transposed, layout)
+
+
+CPU = Target(
+    "cpu",
+    "vector",
+    "local-task",
+    lanes=1,
+    shared_bytes=512 * KIB,
+    vector_bytes=64 if __cpu_features__.get("AVX512F") else 32 if __cpu_features__.get("AVX2") else 16,
+)
+
+SM_80 = Target(
+    "sm_80",
+    "nvvm",
+    "cuda",
+    lanes=32,
+    shared_bytes=99 * KIB,  # the least of the chips that run sm_80 code
+    matrix_instructions=(
+        _instruction("mma.m16n8k16", (bf16, f16), 16, 8, 16, "4c2 8r1"),
+        _instruction("mma.m16n8k8", (f32,), 16, 8, 8, "4c2 8r1"),
+    ),
+    has_async_copy=True,
+    has_matrix_load=True,
+)
+
+SM_90A = replace(
+    SM_80,
+    name="sm_90a",
+    shared_bytes=227 * KIB,
+    warpgroup_warps=4,
+    has_tensor_copy=True,
+    has_matrix_store=True,
+)
+
+GFX942 = Target(
+    "gfx942",
+    "rocdl",
+    "hip",
+    lanes=64,
+    shared_bytes=64 * KIB,
+    matrix_instructions=(
+        _instruction("mfma.16x16x16", (bf16, f16), 16, 16, 16, "16r1 4c4"),
+        _instruction("mfma.16x16x4", (f32,), 16, 16, 16, "16r1 4c4"),
+    ),
+    block_registers=128 * KIB,
+    thread_registers=512,
+)
+
+TARGETS = {target.name: target for target in (CPU, SM_80, SM_90A, GFX942)}
+
+
+def target_named(name: str) -> Target:
+    if not isinstance(name, str) or name.lower() not in TARGETS:
+        raise CompileError(f"target: {name!r} is not a target", help=f"use one of {', '.join(TARGETS)}")
+    return TARGETS[name.lower()]

@@ -1,0 +1,1 @@
+"""Tile programs to per-thread code, the host program, and the calls into IREE."""

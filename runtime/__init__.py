@@ -1,0 +1,1 @@
+"""Loads compiled modules, checks their arguments and runs them. Needs no compiler."""
