@@ -1,0 +1,80 @@
+"""The hardware of this machine."""
+
+import ctypes
+import os
+import platform
+from dataclasses import dataclass
+from functools import cache
+
+from numpy._core._multiarray_umath import __cpu_features__
+
+from tilegate.runtime.errors import InputError
+
+# CUdevice_attribute
+_MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
+
+
+@dataclass(frozen=True)
+class NvidiaGpu:
+    capability: tuple[int, int]
+    multiprocessors: int
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """The targets whose code it runs, the best first."""
+        if self.capability == (9, 0):
+            return ("sm_90a", "sm_80")
+        return ("sm_80",) if self.capability >= (8, 0) else ()
+
+
+@cache
+def nvidia_gpus() -> tuple[NvidiaGpu, ...]:
+    """Asks the driver itself, since a saved module runs without torch or cuda-bindings."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return ()
+    answer = ctypes.c_int()
+
+    def ask(function: str, *arguments: int) -> int:
+        return 0 if getattr(driver, function)(ctypes.byref(answer), *arguments) else answer.value
+
+    def describe(device: int) -> NvidiaGpu:
+        major, minor, multiprocessors = (
+            ask("cuDeviceGetAttribute", attribute, device)
+            for attribute in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MULTIPROCESSOR_COUNT)
+        )
+        return NvidiaGpu((major, minor), multiprocessors)
+
+    count = 0 if driver.cuInit(0) else ask("cuDeviceGetCount")
+    return tuple(describe(ask("cuDeviceGet", index)) for index in range(count))
+
+
+def best_target() -> str:
+    gpus = nvidia_gpus()
+    return gpus[0].targets[0] if gpus and gpus[0].targets else "cpu"
+
+
+def nvidia_gpu_for(target: str, index: int) -> NvidiaGpu:
+    """GPU number `index`, which must be able to run code for `target`."""
+    gpus = nvidia_gpus()
+    if index >= len(gpus):
+        raise InputError(f'target: got {target}, but this machine has no NVIDIA GPU; compile for "cpu"')
+    gpu = gpus[index]
+    if target not in gpu.targets:
+        chip = "sm_{}{}".format(*gpu.capability)
+        raise InputError(
+            f"target: got {target}, but cuda:{index} is {chip}; compile for {(*gpu.targets, 'cpu')[0]}"
+        )
+    return gpu
+
+
+def cpu_features() -> list[str]:
+    """The architecture, then every instruction set extension that this CPU has."""
+    return [platform.machine(), *sorted(name for name, is_present in __cpu_features__.items() if is_present)]
+
+
+def missing_cpu_features(needed: list[str]) -> list[str]:
+    if needed and needed[0] != platform.machine():
+        return needed[:1]
+    return [name for name in needed[1:] if not __cpu_features__.get(name, True)]

@@ -1,0 +1,66 @@
+"""The type of an array argument: its shape, some of it symbolic, and its element type."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tilegate.runtime import formulas
+from tilegate.runtime.errors import InputError
+
+NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
+    "f32": np.dtype(np.float32),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "f16": np.dtype(np.float16),
+    "i32": np.dtype(np.int32),
+    "i64": np.dtype(np.int64),
+    "i16": np.dtype(np.int16),
+    "i8": np.dtype(np.int8),
+}
+_SHORT_NAMES = {name: short for short, dtype in NUMPY_DTYPES.items() for name in (short, dtype.name)}
+
+
+def dtype_name(dtype: Any) -> str:
+    """Our name for a NumPy, torch or spelled-out type; its own name if we have none."""
+    name = getattr(dtype, "name", None) or getattr(dtype, "__name__", None) or str(dtype)
+    name = name.lower().removeprefix("torch.")
+    return _SHORT_NAMES.get(name, name)
+
+
+def describe(shape: Sequence[object], dtype: str) -> str:
+    return f"{dtype}[{', '.join(map(str, shape))}]"
+
+
+@dataclass(frozen=True, init=False)
+class Spec:
+    """An argument of `compile`, such as `Spec(("T", 2048), "bf16")`.
+
+    A string names a size that is chosen at each call. It may be a formula, like "N + 1".
+    """
+
+    shape: tuple[int | str, ...]
+    dtype: str
+
+    def __init__(self, shape: Sequence[int | str], dtype: Any) -> None:
+        if not isinstance(shape, tuple | list):
+            raise InputError(f'shape: got {shape!r}; expected a tuple, such as ("T", 2048)')
+        if dtype_name(dtype) not in NUMPY_DTYPES:
+            raise InputError(f"dtype: got {dtype!r}; expected f32, bf16, f16, i32 or i64")
+        object.__setattr__(self, "shape", tuple(map(_size, shape)))
+        object.__setattr__(self, "dtype", dtype_name(dtype))
+
+    def __str__(self) -> str:
+        return describe(self.shape, self.dtype)
+
+
+def _size(size: Any) -> int | str:
+    if isinstance(size, str) and formulas.is_valid(size):
+        return int(size) if size.isdigit() else size
+    if hasattr(size, "__index__") and operator.index(size) >= 0:
+        return operator.index(size)
+    raise InputError(f'shape: got the size {size!r}; expected an integer from 0 up, or a name such as "T"')
