@@ -1,0 +1,95 @@
+"""The places where an operator runs. Each is called with its name and keyword arguments."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import pytest
+
+import tilegate as tg
+from tilegate.bench.calls import split_call
+from tilegate.driver import lower
+from tilegate.interpreter import interpret
+
+from .checks import bf16
+
+
+def as_tuple(results):
+    return tuple(results) if isinstance(results, tuple | list) else (results,)
+
+
+@cache
+def compiled(program, target):
+    return tg.compile(program, *program.specs, target=target)
+
+
+@cache
+def tile_stage(program):
+    return lower(program, *program.specs, target="sm_90a", stage="tile")
+
+
+class Cpu:
+    """Eager calls on NumPy arrays, which run through IREE."""
+
+    def __call__(self, operator, **arguments):
+        return as_tuple(getattr(tg, operator)(**arguments))
+
+
+class Interpreter:
+    """The schedules of sm_90a, without a GPU."""
+
+    def __call__(self, operator, **arguments):
+        program, arrays = split_call(operator, arguments)
+        return as_tuple(interpret(tile_stage(program), *arrays))
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A module compiled for `target` and run through IREE; without one, eager calls on torch's stream."""
+
+    target: str | None = None
+
+    def on_tensors(self, operator, **arguments):
+        _poison_free_memory()
+        if self.target is None:
+            return as_tuple(getattr(tg, operator)(**arguments))
+        program, tensors = split_call(operator, arguments)
+        return as_tuple(compiled(program, self.target)(*tensors))
+
+    def __call__(self, operator, **arguments):
+        tensors = {name: _to_gpu(value) for name, value in arguments.items() if isinstance(value, np.ndarray)}
+        return tuple(map(_from_gpu, self.on_tensors(operator, **arguments | tensors)))
+
+
+GPUS = [
+    pytest.param(Gpu("sm_80"), id="sm_80", marks=pytest.mark.gpu(target="sm_80")),
+    pytest.param(Gpu("sm_90a"), id="sm_90a", marks=pytest.mark.gpu(target="sm_90a")),
+    pytest.param(Gpu(), id="eager_cuda", marks=pytest.mark.gpu),
+]
+PLACES = [pytest.param(Cpu(), id="cpu"), pytest.param(Interpreter(), id="interpreter"), *GPUS]
+
+
+def _poison_free_memory():
+    """torch hands out freed memory again, where an earlier right answer could hide an unwritten one."""
+    import torch
+
+    torch.cuda.empty_cache()
+    sizes = [2**18] * 16 + [2**25]  # small and large tensors come from separate pools
+    poison = [torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda") for size in sizes]
+    del poison
+
+
+def _to_gpu(array):
+    import torch
+
+    integers = torch.from_numpy(array.view(f"i{array.itemsize}").copy())
+    return integers.view(getattr(torch, array.dtype.name)).cuda()
+
+
+def _from_gpu(tensor):
+    import torch
+
+    assert tensor.is_cuda
+    if tensor.dtype == torch.bfloat16:
+        return tensor.cpu().view(torch.int16).numpy().view(bf16)
+    return tensor.cpu().numpy()

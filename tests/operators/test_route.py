@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from tilegate import reference
+
+from .checks import bf16, f16, f32, normal
+
+
+def check(run, logits, top_k, method="renormalize"):
+    ids, weights = run("route", logits=logits, top_k=top_k, method=method)
+    expected_ids, expected_weights = reference.route(logits, top_k, method)
+    assert (ids.dtype, weights.dtype) == (np.int32, f32)
+    assert_array_equal(ids, expected_ids)
+    assert_allclose(weights, expected_weights, rtol=1e-5, atol=1e-30)
+
+
+@pytest.mark.small
+@pytest.mark.parametrize(
+    ("experts", "top_k", "method", "dtype"),
+    [(4, 2, "renormalize", f32), (37, 3, "softmax", f16), (512, 10, "renormalize", bf16)],
+    ids=str,
+)
+def test_matches_the_reference_at_any_token_count(run, experts, top_k, method, dtype):
+    rng = np.random.default_rng(0)
+    for tokens in (0, 1, 131):
+        check(run, normal(rng, (tokens, experts), dtype, 3), top_k, method)
+
+
+def test_negative_logits_and_a_constant_added_to_them(run):
+    logits = np.array([-3, -1, -2, -4], f32) + np.array([[0], [1000], [-1000]], f32)
+    ids, weights = run("route", logits=logits, top_k=2, method="renormalize")
+    assert_array_equal(ids, [[1, 2]] * 3)
+    assert_allclose(weights, [[0.731059, 0.268941]] * 3, atol=1e-6)
+
+
+def test_ties_go_to_the_lower_expert(run):
+    logits = np.random.default_rng(1).integers(-2, 1, (40, 512)).astype(bf16)
+    logits[0] = 0
+    check(run, logits, 10)
+
+
+def test_masked_experts_are_chosen_last_and_only_once(run):
+    logits = np.full((3, 37), -np.inf, f16)
+    logits[0, 0] = logits[1, 36] = logits[2, [5, 20]] = 1
+    check(run, logits, 3, "softmax")
+
+
+def test_a_token_of_nans_gets_distinct_experts_and_disturbs_no_other(run):
+    logits = normal(np.random.default_rng(2), (9, 512), bf16)
+    expected_ids, expected_weights = reference.route(logits, 10)
+    logits[4] = np.nan
+    ids, weights = run("route", logits=logits, top_k=10, method="renormalize")
+    assert len(set(ids[4]) & set(range(512))) == 10
+    others = np.arange(9) != 4
+    assert_array_equal(ids[others], expected_ids[others])
+    assert_allclose(weights[others], expected_weights[others], rtol=1e-5)

@@ -1,0 +1,106 @@
+"""Runs one case: checks every contender, then times them in turn."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from statistics import median
+
+import torch
+
+import tilegate as tg
+from tilegate.bench import timing
+from tilegate.bench.calls import split_call
+from tilegate.bench.cases import Arguments, Case, worst_error
+from tilegate.bench.gpu_peers import Call, Peer
+
+OURS, OURS_THROUGH_IREE = "tilegate", "tilegate, whole IREE call"
+PEER_ERROR_LIMIT = 2e-2
+"""Peers round more often than we do. One that is further off than this computed something else."""
+
+
+@dataclass
+class Entry:
+    """What one contender did in one case."""
+
+    is_peer: bool
+    status: str = "ok"
+    """Or "wrong", "absent" or "failed"."""
+    reason: str | None = None
+    error: float | None = None
+    ms: float | None = None
+    rate: float | None = None
+    samples_ms: list[float] = field(default_factory=list)
+    kernels_ms: dict[str, float] = field(default_factory=dict)
+
+    @contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as problem:  # whatever one contender does, the others still count
+            is_absent = self.is_peer and isinstance(problem, ModuleNotFoundError)
+            self.status, self.reason = (
+                "absent" if is_absent else "failed",
+                f"{type(problem).__name__}: {problem}",
+            )
+
+
+@dataclass
+class Result:
+    unit: str
+    entries: dict[str, Entry]
+    fastest_peer: str | None = None
+    ratio: float | None = None
+    """Our time over the fastest right peer's; below 1, we are faster."""
+
+    @property
+    def is_right(self) -> bool:
+        return all(entry.is_peer or entry.status == "ok" for entry in self.entries.values())
+
+
+def _through_iree(operator: str, arguments: Arguments) -> Call:
+    program, arrays = split_call(operator, arguments)
+    return partial(tg.compile(program, *program.specs), *arrays)
+
+
+@torch.no_grad()
+def measure(case: Case, device: str, peers: Mapping[str, Peer], rounds: int, kernels: bool = False) -> Result:
+    arguments = case.arguments(device)
+    expected = case.expected(arguments)
+    work, unit = case.work(arguments)
+    contenders: dict[str, Callable[[], Call]] = {
+        OURS: lambda: partial(getattr(tg, case.operator), **arguments)
+    }
+    if device == "cuda":  # on the CPU, an eager call is itself a whole call through IREE
+        contenders[OURS_THROUGH_IREE] = partial(_through_iree, case.operator, arguments)
+    contenders |= {name: partial(peer, **arguments) for name, peer in peers.items()}
+
+    entries = {name: Entry(is_peer=name in peers) for name in contenders}
+    calls, stopwatches = {}, {}
+    for name, entry in entries.items():
+        with entry.noting_failure():
+            calls[name] = call = contenders[name]()  # a graph does not keep the call's tensors alive
+            if (results := call()) is not None:
+                entry.error = worst_error(results, expected)
+                if entry.error > (PEER_ERROR_LIMIT if entry.is_peer else case.limit):
+                    entry.status = "wrong"
+            is_graphed = device == "cuda" and name != OURS_THROUGH_IREE
+            if kernels and is_graphed:
+                entry.kernels_ms = timing.kernel_times(call)
+            stopwatches[name] = (timing.on_device if is_graphed else timing.on_host)(call)
+
+    for _ in range(rounds):
+        for name, stopwatch in stopwatches.items():
+            with entries[name].noting_failure():
+                entries[name].samples_ms.append(stopwatch())
+    for entry in entries.values():
+        if entry.samples_ms:
+            entry.ms = median(entry.samples_ms)
+            entry.rate = 1e3 * work / entry.ms
+
+    result = Result(unit, entries)
+    times = {name: entry.ms for name, entry in entries.items() if entry.ms and entry.status == "ok"}
+    if rivals := [name for name in peers if name in times]:
+        result.fastest_peer = min(rivals, key=times.__getitem__)
+        result.ratio = times[OURS] / times[result.fastest_peer] if OURS in times else None
+    return result
