@@ -37,7 +37,7 @@ __all__ = [
     "COLUMNS", "ROWS", "Buffer", "Channel", "Matrix", "Operand", "Ring", "Span", "Value", "Variable",
     "as_index", "as_value", "block_count", "block_id", "broadcast", "clamp", "concatenate", "copy",
     "exp2", "finish", "full", "iota", "launch", "log2", "loop", "maximum", "minimum", "mma", "reduce",
-    "role", "rsqrt", "scan", "shared", "when", "where", "zeros",
+    "role", "rsqrt", "scan", "shared", "staged", "when", "where", "zeros",
 ]  # fmt: skip
 
 
@@ -171,8 +171,14 @@ def shared(label: str, shape: Shape, dtype: DType) -> Matrix:
     return Matrix(tile.Allocate.build([], [_shared(shape, dtype)], label=label).result)
 
 
-def copy(source: Matrix, destination: Matrix) -> Matrix:
+def copy(source: Matrix, destination: Matrix) -> None:
     tile.Copy.build([source.ir, destination.ir])
+
+
+def staged(label: str, window: Matrix, dtype: DType) -> Matrix:
+    """A copy of `window` in new shared memory."""
+    destination = shared(label, window.shape, dtype)
+    copy(window, destination)
     return destination
 
 

@@ -1,0 +1,1 @@
+"""The grouped GEMM with its fused gather and activation."""

@@ -1,0 +1,37 @@
+"""The online softmax, on scores in base 2 with one query to a row."""
+
+from math import inf
+
+from tilegate.dialect import language as tl
+from tilegate.passes.schedules.schedule import LOG2_E
+
+NO_PEAK = -1e30
+"""The peak before any score. It is finite so that the difference of two peaks is never NaN."""
+
+
+def start(queries: int, width: int) -> tuple[tl.Variable, tl.Variable, tl.Variable]:
+    """The running peak, the sum of odds, and the sum of values weighted by their odds."""
+    peak, mass = tl.full((queries, 1), NO_PEAK), tl.zeros((queries, 1))
+    return tl.Variable(peak), tl.Variable(mass), tl.Variable(tl.zeros((queries, width)))
+
+
+def raise_peak(peak: tl.Value, scores: tl.Value) -> tl.Value:
+    return tl.maximum(peak, tl.reduce("max", scores, tl.COLUMNS))
+
+
+def add_mass(mass: tl.Value, fade: tl.Value, odds: tl.Value) -> tl.Value:
+    """The sum of all odds so far; `fade` is what a new peak makes of the earlier ones."""
+    return mass * fade + tl.reduce("sum", odds, tl.COLUMNS)
+
+
+def normalizer(peak: tl.Value, mass: tl.Value, sink: tl.Value | None = None) -> tl.Value:
+    """What turns the weighted sum of values into the output. A row without scores gives zeros."""
+    denominator = mass if sink is None else mass + tl.exp2(sink * LOG2_E - peak)
+    return tl.where(mass == 0.0, 0.0, 1.0 / denominator)
+
+
+def statistics(peak: tl.Value, mass: tl.Value) -> tuple[tl.Value, tl.Value]:
+    """The largest score and the log-sum-exp in natural units; -inf and +inf without scores."""
+    is_empty = mass == 0.0
+    largest, log_sum = peak * (1 / LOG2_E), (peak + tl.log2(mass)) * (1 / LOG2_E)
+    return tl.where(is_empty, -inf, largest), tl.where(is_empty, inf, log_sum)

@@ -1,0 +1,1 @@
+"""Sparse multi-head latent attention."""

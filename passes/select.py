@@ -1,0 +1,89 @@
+"""Chooses each kernel's schedule and tiling, then writes it out as a tile program."""
+
+from typing import Any
+
+from iree.compiler import ir
+
+from tilegate.dialect import kernels
+from tilegate.dialect import language as tl
+from tilegate.dialect.core import error_at, find, replace
+from tilegate.dialect.kernels import KernelOp
+from tilegate.dialect.targets import Target
+from tilegate.passes.manager import compiler_pass
+from tilegate.passes.schedules import routing, rowwise
+from tilegate.passes.schedules.gemm.hopper import HopperGemm
+from tilegate.passes.schedules.gemm.portable import PortableGemm
+from tilegate.passes.schedules.linear_attention.hopper import HopperLinearAttention
+from tilegate.passes.schedules.linear_attention.portable import PortableLinearAttention
+from tilegate.passes.schedules.schedule import Schedule
+from tilegate.passes.schedules.sparse_mla.hopper import HopperMla
+from tilegate.passes.schedules.sparse_mla.portable import PortableMla
+
+SCHEDULES: dict[type[KernelOp], tuple[type[Schedule[Any]], ...]] = {
+    kernels.GroupedGemm: (HopperGemm, PortableGemm),
+    kernels.LinearAttention: (HopperLinearAttention, PortableLinearAttention),
+    kernels.SparseMla: (HopperMla, PortableMla),
+    kernels.Route: (routing.Route,),
+    kernels.CountPairs: (routing.CountPairs,),
+    kernels.SumCounts: (routing.SumCounts,),
+    kernels.PlanTiles: (routing.PlanTiles,),
+    kernels.PlacePairs: (routing.PlacePairs,),
+    kernels.Combine: (routing.Combine,),
+    kernels.Normalize: (rowwise.Normalize,),
+    kernels.Elementwise: (rowwise.Elementwise,),
+}
+"""Each kernel's schedules, the fastest first. The last one takes every legal input."""
+
+
+@compiler_pass("select-schedules")
+def select_schedules(module: ir.OpView, target: Target) -> None:
+    """Take the first schedule that can and should run, and keep the reasons in the IR."""
+    for op in find(module, KernelOp):
+        why = []
+        for candidate in SCHEDULES[type(op)]:
+            schedule = candidate(op, target)
+            if reason := schedule.why_it_cannot_run():
+                why.append(f"{schedule.name} cannot run: {reason}")
+            elif reason := schedule.why_it_should_not_run():
+                why.append(f"{schedule.name} can run, but should not: {reason}")
+            else:
+                op.schedule, op.tiling = schedule.name, schedule.tiling()
+                op.why = [*why, f"{schedule.name} can run, and should"]
+                break
+
+
+@compiler_pass("apply-schedules", removes=[KernelOp])
+def apply_schedules(module: ir.OpView, target: Target) -> None:
+    """Turn each kernel op into a function on tiles and a launch of it."""
+    for op in find(module, KernelOp):
+        schedule = _chosen_schedule(op, target)
+        with ir.InsertionPoint(op), op.location:
+            results = tl.launch(
+                module,
+                op.label,
+                schedule.program,
+                op.inputs,
+                op.output_types,
+                blocks=schedule.blocks(),
+                warps=schedule.warps,
+                schedule=op.schedule,
+                tiling=op.tiling,
+                why=op.why,
+            )
+        replace(op, results)
+
+
+def _chosen_schedule(op: KernelOp, target: Target) -> Schedule[Any]:
+    candidates = {candidate.name: candidate for candidate in SCHEDULES[type(op)]}
+    if op.schedule not in candidates:
+        raise error_at(
+            op, f"{op.label} has no schedule {op.schedule!r}", help=f"use {' or '.join(candidates)}"
+        )
+    schedule = candidates[op.schedule](op, target)
+    if reason := schedule.why_it_cannot_run():
+        raise error_at(op, f"the {op.schedule} schedule cannot run {op.label}: {reason}")
+    if set(op.tiling) != set(derived := schedule.tiling()):
+        raise error_at(
+            op, f"{op.tiling} is no tiling for the {op.schedule} schedule", help=f"{derived} is one"
+        )
+    return schedule
