@@ -1,5 +1,7 @@
 """What @main's attributes say about a call, beyond the types of its arguments."""
 
+from typing import Any
+
 from iree.compiler import ir
 
 from tilegate.dialect import graph
@@ -36,5 +38,5 @@ def record_promises(main: ir.OpView) -> None:
         main.attributes[PROMISES] = to_attribute(promises)
 
 
-def promises_of(main: ir.OpView) -> list[dict[str, object]]:
+def promises_of(main: ir.OpView) -> list[dict[str, Any]]:
     return from_attribute(main.attributes[PROMISES]) if PROMISES in main.attributes else []

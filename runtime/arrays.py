@@ -96,6 +96,21 @@ def empty(shape: Sequence[int], dtype: str) -> np.ndarray:
     return np.ndarray(shape, NUMPY_DTYPES[dtype], memory.data, -memory.ctypes.data % ALIGNMENT)
 
 
+def empty_beside(other: Any, shape: Sequence[int], dtype: str) -> Any:
+    """An aligned array on the device of the adopted array `other`."""
+    return (
+        empty(shape, dtype)
+        if isinstance(other, np.ndarray)
+        else other.new_empty(shape, dtype=torch_dtype(dtype))
+    )
+
+
+def copy_as(array: Any, shape: Sequence[int]) -> Any:
+    copy = empty_beside(array, shape, dtype_of(array))
+    copy[...] = (array if isinstance(array, np.ndarray) else array.detach()).reshape(shape)
+    return copy
+
+
 @cache
 def torch_dtype(dtype: str) -> Any:
     return getattr(sys.modules["torch"], NUMPY_DTYPES[dtype].name)

@@ -5,6 +5,7 @@ import os
 import platform
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 from numpy._core._multiarray_umath import __cpu_features__
 
@@ -12,6 +13,7 @@ from tilegate.runtime.errors import InputError
 
 # CUdevice_attribute
 _MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
+_MAX_WORKERS = 64  # the most that one of IREE's executors takes
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,19 @@ class NvidiaGpu:
 
 
 @cache
-def nvidia_gpus() -> tuple[NvidiaGpu, ...]:
-    """Asks the driver itself, since a saved module runs without torch or cuda-bindings."""
+def _cuda_driver() -> ctypes.CDLL | None:
+    """The driver itself, since a saved module runs without torch or cuda-bindings."""
     try:
         driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
     except OSError:
+        return None
+    return None if driver.cuInit(0) else driver
+
+
+@cache
+def nvidia_gpus() -> tuple[NvidiaGpu, ...]:
+    driver = _cuda_driver()
+    if driver is None:
         return ()
     answer = ctypes.c_int()
 
@@ -46,8 +56,41 @@ def nvidia_gpus() -> tuple[NvidiaGpu, ...]:
         )
         return NvidiaGpu((major, minor), multiprocessors)
 
-    count = 0 if driver.cuInit(0) else ask("cuDeviceGetCount")
-    return tuple(describe(ask("cuDeviceGet", index)) for index in range(count))
+    return tuple(describe(ask("cuDeviceGet", index)) for index in range(ask("cuDeviceGetCount")))
+
+
+@cache
+def _primary_context(index: int) -> ctypes.c_void_p:
+    driver: Any = _cuda_driver()
+    device, context = ctypes.c_int(), ctypes.c_void_p()
+    error = driver.cuDeviceGet(ctypes.byref(device), index)
+    if error := error or driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device):
+        raise RuntimeError(f"cannot open cuda:{index}: CUDA error {error}")
+    return context
+
+
+class CudaContext:
+    """Makes this thread use a GPU's primary context, which torch and IREE both work in."""
+
+    def __init__(self, index: int) -> None:
+        self.driver: Any = _cuda_driver()
+        self.wanted, self.earlier = _primary_context(index), ctypes.c_void_p()
+
+    def __enter__(self) -> None:
+        self.driver.cuCtxGetCurrent(ctypes.byref(self.earlier))
+        if self.earlier.value != self.wanted.value:
+            self.driver.cuCtxSetCurrent(self.wanted)
+
+    def __exit__(self, *_: object) -> None:
+        # A thread that had no context keeps this one, in which IREE's buffers are later freed.
+        if self.earlier.value not in (None, self.wanted.value):
+            self.driver.cuCtxSetCurrent(self.earlier)
+
+
+def worker_count() -> int:
+    """One worker for each CPU that this process may use."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cpus, _MAX_WORKERS)
 
 
 def best_target() -> str:

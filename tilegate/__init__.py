@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import Any
 
 from tilegate.dialect.errors import CompileError
+from tilegate.module import Module, compile, load
 from tilegate.operators import gated_gemm, linear_attention, moe, route, sparse_mla
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.spec import Spec
@@ -11,9 +12,12 @@ from tilegate.runtime.spec import Spec
 __all__ = [
     "CompileError",
     "InputError",
+    "Module",
     "Spec",
+    "compile",
     "gated_gemm",
     "linear_attention",
+    "load",
     "moe",
     "route",
     "sparse_mla",

@@ -20,13 +20,16 @@ from typing import Any
 from iree.compiler import ir
 
 from tilegate import tracing
-from tilegate.dialect.core import TARGET_ATTRIBUTE, new_context, to_attribute, verify
+from tilegate.dialect import kernels, tile  # noqa: F401  (importing a dialect registers its ops)
+from tilegate.dialect.core import MAIN, TARGET_ATTRIBUTE, new_context, symbol, to_attribute, verify
 from tilegate.dialect.errors import CompileError
 from tilegate.dialect.targets import Target, target_named
+from tilegate.lowering.signature import record_promises
 from tilegate.passes.manager import Pass, run_passes
 from tilegate.runtime.arrays import spec_of
 from tilegate.runtime.devices import best_target
 from tilegate.runtime.errors import InputError
+from tilegate.runtime.program import Program
 
 STAGE_ATTRIBUTE = "tg.stage"
 
@@ -63,6 +66,8 @@ class Pipeline:
         with module.context:
             module.attributes[TARGET_ATTRIBUTE] = to_attribute(self.target.name)
             module.attributes[STAGE_ATTRIBUTE] = to_attribute(first)
+            if first == "graph":
+                record_promises(symbol(module, MAIN))
         self.source = _bytecode(module)
         self._snapshots = {first: self.source}
 
@@ -85,6 +90,22 @@ class Pipeline:
 
     def text_at(self, stage: str) -> str:
         return str(self.module_at(stage).get_asm(enable_debug_info=True))
+
+    def build(self) -> Program:
+        vmfb, ptx = _toolchain().compile_module(self._hal_stage(), self.target)
+        return Program(vmfb, "the compiled module", ptx)
+
+    def assembly(self) -> str:
+        return str(_toolchain().assembly(self._hal_stage(), self.target))
+
+    def _hal_stage(self) -> bytes:
+        if "hal" not in self._snapshots:
+            self.module_at("hal")
+        return self._snapshots["hal"]
+
+
+def _toolchain() -> Any:
+    return import_module("tilegate.lowering.toolchain")
 
 
 def _passes_for(stage: str, target: Target) -> Sequence[Pass | str]:

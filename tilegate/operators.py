@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tilegate import eager
 from tilegate.runtime import arrays
 from tilegate.runtime.errors import InputError
 
@@ -156,8 +157,6 @@ def _call(op_name: str, required: Mapping[str, Any], optional: Mapping[str, Any]
     if tracing and tracing.Traced in map(type, inputs.values()):
         results = tracing.apply(op_name, inputs, options)
         return tuple(results) if len(results) > 1 else results[0]
-    from tilegate import eager
-
     return eager.run(op_name, inputs, options)
 
 

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from iree.compiler import ir
@@ -18,7 +19,7 @@ from tilegate.dialect.errors import CompileError
 from tilegate.dialect.sizes import Formula, Size
 from tilegate.dialect.symbolic import element_count, simplify, symbols_in
 from tilegate.dialect.types import ArrayType
-from tilegate.lowering.signature import NAME, RETURNS_TUPLE, record_promises
+from tilegate.lowering.signature import NAME, RETURNS_TUPLE
 from tilegate.runtime import formulas
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.spec import Spec
@@ -81,9 +82,8 @@ class Transposed:
     array: Traced
 
 
-def trace(function: Callable[..., Any], specs: Sequence[Spec], names: Sequence[str] = ()) -> ir.OpView:
+def trace(function: Callable[..., Any], specs: Sequence[Spec], names: Sequence[str]) -> ir.OpView:
     """`function` as @main of a new module, which has no target yet."""
-    names = names or parameter_names(function, len(specs))
     code = getattr(function, "__code__", None)
     with new_context(), _location(code.co_filename, code.co_firstlineno) if code else ir.Location.unknown():
         module = ir.Module.create()
@@ -101,8 +101,18 @@ def trace(function: Callable[..., Any], specs: Sequence[Spec], names: Sequence[s
         main.attributes["function_type"] = ir.TypeAttr.get(signature)
         if is_tuple and len(results) == 1:
             main.attributes[RETURNS_TUPLE] = to_attribute(True)
-        record_promises(main)
     return module.operation.opview
+
+
+def trace_operator(op_name: str, specs: Mapping[str, Spec], options: Mapping[str, Any]) -> ir.OpView:
+    """One operator alone. It has no source line, so that all eager calls can share it."""
+
+    def function(specs: Mapping[str, Spec], *arrays: Traced) -> Traced | list[Traced]:
+        values = {name: array._value for name, array in zip(specs, arrays, strict=True)}
+        results = [Traced(result) for result in _op_class(op_name).apply(values, **options).results]
+        return results if len(results) > 1 else results[0]
+
+    return trace(partial(function, specs), list(specs.values()), list(specs))
 
 
 def apply(op_name: str, inputs: Mapping[str, Any], options: Mapping[str, Any]) -> list[Traced]:

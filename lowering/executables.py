@@ -1,0 +1,87 @@
+"""Wraps each GPU kernel as an executable of IREE's HAL. CPU kernels are executables already."""
+
+from iree.compiler import ir, passmanager
+
+from tilegate.dialect import tile
+from tilegate.dialect.core import body_of, create, name_of
+from tilegate.dialect.targets import Target
+from tilegate.runtime.plan import Dispatch
+
+_PTX_VERSIONS = {"sm_80": 80, "sm_90a": 86}
+
+
+def wrap_kernels(module: ir.OpView, dispatches: list[Dispatch], target: Target) -> None:
+    kernels = {kernel.attributes["sym_name"].value: kernel for kernel in tile.kernels(module)}
+    shared = [
+        op
+        for op in body_of(module).operations
+        if name_of(op).startswith("llvm.") and op not in kernels.values()
+    ]
+    executables = []
+    for name, dispatch in {dispatch.kernel: dispatch for dispatch in dispatches}.items():
+        kernel = kernels.pop(name)
+        with ir.InsertionPoint(kernel), kernel.location:
+            executables.append(_executable(kernel, shared, dispatch, target))
+    for op in [*shared, *kernels.values()]:
+        op.erase()
+    for executable in executables:
+        # IREE lowers all else in an `llvm.func`, but expects no structured control flow there.
+        passmanager.PassManager.parse("any(convert-scf-to-cf)").run(executable)
+    if target.backend == "nvvm":
+        module.attributes["hal.device.targets"] = ir.ArrayAttr.get([_cuda_device(target)])
+
+
+def _executable(kernel: ir.OpView, shared: list[ir.OpView], dispatch: Dispatch, target: Target) -> ir.OpView:
+    name, facts = dispatch.kernel, tile.kernel_facts(kernel)
+    executable = create("hal.executable.source", regions=1, sym_name=name, sym_visibility="private")
+    with ir.InsertionPoint(executable.regions[0].blocks.append()):
+        _export(dispatch, facts["outputs"], target)
+        code = create("builtin.module", regions=1).regions[0].blocks.append()
+        create("hal.executable.source_end")
+    with ir.InsertionPoint(code):
+        for op in shared:
+            op.clone()
+    code.append(kernel)
+    # IREE takes the block's size from here alone, and would otherwise assume one thread.
+    kernel.attributes["translation_info"] = ir.Attribute.parse(
+        "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline "
+        f"workgroup_size = [{dispatch.threads}, 1, 1] subgroup_size = {target.lanes}>"
+    )
+    return executable
+
+
+def _export(dispatch: Dispatch, outputs: int, target: Target) -> None:
+    index = ir.IndexType.get()
+    read, written = "#hal.pipeline.binding<storage_buffer, ReadOnly>", "#hal.pipeline.binding<storage_buffer>"
+    bindings = ", ".join([read] * (len(dispatch.buffers) - outputs) + [written] * outputs)
+    layout = f"#hal.pipeline.layout<constants = {len(dispatch.constants)}, bindings = [{bindings}]>"
+    is_dynamic = target.backend == "nvvm"  # AMD kernels declare their own shared memory
+    export = create(
+        "hal.executable.export",
+        regions=2,
+        sym_name=dispatch.kernel,
+        ordinal=ir.IntegerAttr.get(index, 0),
+        layout=ir.Attribute.parse(layout),
+        workgroup_local_memory=ir.IntegerAttr.get(index, dispatch.shared_bytes) if is_dynamic else None,
+    )
+    count = export.regions[0].blocks.append(ir.Type.parse("!hal.device"), index)
+    with ir.InsertionPoint(count):
+        blocks, one = (
+            count.arguments[1],
+            create("arith.constant", [], [index], value=ir.IntegerAttr.get(index, 1)),
+        )
+        # IREE skips a dispatch only if all three counts are 0, and CUDA refuses any count of 0.
+        depth = create("arith.minui", [blocks, one.result], [index]).result
+        create("hal.return", [blocks, depth, depth])
+
+
+def _cuda_device(target: Target) -> ir.Attribute:
+    """IREE's own table has no Hopper, so the chip is described to it in full."""
+    limits = (
+        f"compute = fp32, storage = b32, subgroup = shuffle, subgroup_size_choices = [{target.lanes}], "
+        "max_workgroup_sizes = [1024, 1024, 64], max_thread_count_per_workgroup = 1024, "
+        f"max_workgroup_memory_bytes = {target.shared_bytes}, max_workgroup_counts = [{2**31 - 1}, 65535, 65535]"
+    )
+    chip = f'arch = "{target.name}", features = "+ptx{_PTX_VERSIONS[target.name]}", wgp = <{limits}>'
+    code = f'"cuda", "cuda-nvptx-fb", {{iree_codegen.target_info = #iree_gpu.target<{chip}>}}'
+    return ir.Attribute.parse(f'#hal.device.target<"cuda", [#hal.executable.target<{code}>]> : !hal.device')

@@ -1,0 +1,89 @@
+"""Checks a call's arguments against the plan, and finds the value of each symbol."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from tilegate.runtime import arrays, formulas
+from tilegate.runtime.errors import InputError
+from tilegate.runtime.plan import Array, Plan, Promise
+from tilegate.runtime.spec import describe
+
+_INDEX_TYPES = ("i32", "i64")
+
+
+class Signature:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.names = [declared.name for declared in plan.inputs]
+        self._extents = formulas.evaluator(size for declared in plan.inputs for size in declared.shape)
+        self._promised = formulas.evaluator(promise.size for promise in plan.promises)
+
+    def adopt(self, given: Sequence[Any]) -> list[Any]:
+        if len(given) != len(self.names):
+            raise InputError(
+                f"arguments: got {len(given)}; expected {len(self.names)}: {', '.join(self.names)}"
+            )
+        return list(map(arrays.adopt, self.names, given))
+
+    def bind(self, inputs: Sequence[Any]) -> dict[str, int]:
+        for declared, array in zip(self.plan.inputs, inputs, strict=True):
+            dtype = arrays.dtype_of(array)
+            is_usable = dtype == declared.dtype or (dtype in _INDEX_TYPES and declared.dtype in _INDEX_TYPES)
+            if not is_usable or array.ndim != len(declared.shape):
+                raise _mismatch(declared, array)
+        symbols = {
+            symbol.name: max(0, (inputs[symbol.input].shape[symbol.axis] - symbol.offset) // symbol.slope)
+            for symbol in self.plan.symbols
+        }
+        if self._extents(symbols) != list(chain.from_iterable(array.shape for array in inputs)):
+            raise self._first_mismatch(inputs, symbols)
+        for promise, size in zip(self.plan.promises, self._promised(symbols), strict=True):
+            _check_promise(promise, self.names[promise.input], inputs[promise.input], size)
+        return symbols
+
+    def _first_mismatch(self, inputs: Sequence[Any], symbols: dict[str, int]) -> InputError:
+        index, declared = next(
+            (index, declared)
+            for index, declared in enumerate(self.plan.inputs)
+            if formulas.evaluator(declared.shape)(symbols) != list(inputs[index].shape)
+        )
+        words = " ".join(map(str, declared.shape)).replace("(", " ").replace(")", " ").split()
+        sources = "".join(
+            f", with {symbol.name} = {symbols[symbol.name]} from {self.names[symbol.input]}"
+            for symbol in self.plan.symbols
+            if symbol.name in words and (symbol.input != index or words.count(symbol.name) > 1)
+        )
+        return _mismatch(declared, inputs[index], sources)
+
+
+def _mismatch(declared: Array, array: Any, sources: str = "") -> InputError:
+    expected = describe(declared.shape, declared.dtype)
+    return InputError(f"{declared.name}: got {arrays.type_of(array)}; expected {expected}{sources}")
+
+
+def _check_promise(promise: Promise, name: str, array: Any, size: int) -> None:
+    if promise.kind == "one_per_sequence":
+        if len(array) != size:
+            raise InputError(f"{name}: got {arrays.type_of(array)}; expected {size} states, one a sequence")
+        return
+    if not isinstance(array, np.ndarray):
+        return  # reading it would stall the GPU, and the kernels clamp what they read
+    values = array.tolist()
+    if values and min(values) < 0:
+        raise InputError(f"{name}: got {min(values)} at index {array.argmin()}; expected nothing negative")
+    if promise.kind == "group_sizes":
+        if sum(values) > size:
+            raise InputError(
+                f"{name}: got a sum of {sum(values)}; expected at most {size}, the number of rows"
+            )
+    elif not values:
+        raise InputError(f"{name}: got an empty array; expected one entry more than there are sequences")
+    elif values != sorted(values):
+        index = int(np.flatnonzero(np.diff(array) < 0)[0]) + 1
+        got = f"{values[index]} after {values[index - 1]}, at index {index}"
+        raise InputError(f"{name}: got {got}; expected offsets that never decrease")
+    elif values[-1] > size:
+        raise InputError(f"{name}: got an end of {values[-1]}; expected at most {size}, the number of tokens")

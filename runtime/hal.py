@@ -1,0 +1,125 @@
+"""The first executor: runs a module's host program through IREE's HAL, and waits for it."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+
+from tilegate.runtime import devices, dlpack
+from tilegate.runtime.errors import InputError
+from tilegate.runtime.plan import ENTRY, Plan
+
+_WORKER_STACK_BYTES = 8 << 20  # CPU kernels keep their tiles on the stack
+_AMD_COMPUTE_UNITS = 304  # IREE cannot tell; any count gives the same results, and this one suits an MI300X
+_ON_DEVICE = {"memory_type": rt.MemoryType.DEVICE_LOCAL, "allowed_usage": rt.BufferUsage.DEFAULT}
+
+
+@cache
+def vm_instance() -> rt.VmInstance:
+    return rt.VmInstance()
+
+
+def device_for(plan: Plan, index: int) -> Device:
+    if plan.driver == "cuda":
+        devices.nvidia_gpu_for(plan.target, index)
+    # A forked child has none of its parent's worker threads, so each process gets its own device.
+    try:
+        return _device(plan.driver, index, os.getpid())
+    except (RuntimeError, ValueError) as problem:
+        cause = f"this machine cannot open a {plan.driver} device ({problem})"
+        raise InputError(f'target: got {plan.target}, but {cause}; compile for "cpu"') from None
+
+
+@cache
+def _device(driver: str, index: int, _process: int) -> Device:
+    return Device(driver, index)
+
+
+class Device:
+    def __init__(self, driver: str, index: int) -> None:
+        self.index, self.is_host, self.is_nvidia = index, driver == "local-task", driver == "cuda"
+        self.lock = threading.Lock()
+        if self.is_host:
+            self.cores = devices.worker_count()
+            rt.flags.parse_flags(
+                f"--task_topology_group_count={self.cores}", f"--task_worker_stack_size={_WORKER_STACK_BYTES}"
+            )
+            # IREE's cached driver would keep whichever workers it was first made with.
+            self.hal = rt._binding.create_hal_driver(driver).create_default_device()
+        else:
+            self.cores = (
+                devices.nvidia_gpus()[index].multiprocessors if self.is_nvidia else _AMD_COMPUTE_UNITS
+            )
+            with self.current():
+                self.hal = rt.get_device(f"{driver}://{index}")
+        self._window = dlpack.Window(dlpack.HOST if self.is_host else dlpack.CUDA, index)
+
+    def current(self) -> AbstractContextManager[None]:
+        return devices.CudaContext(self.index) if self.is_nvidia else nullcontext()
+
+    def borrow(self, address: int, size: int) -> rt.HalBuffer:
+        """This device's memory at `address`, which the caller keeps alive. Needs the lock."""
+        return self.hal.from_dlpack_capsule(self._window.capsule(address, size)).get_buffer()
+
+    def allocate(self, size: int) -> rt.HalBuffer:
+        return self.hal.allocator.allocate_buffer(allocation_size=size, **_ON_DEVICE)
+
+    def upload(self, array: np.ndarray) -> rt.HalBuffer:
+        return rt.asdevicearray(self.hal, _bytes_of(array))._buffer_view.get_buffer()
+
+    def download(self, buffer: rt.HalBuffer, array: np.ndarray) -> None:
+        view = rt.HalBufferView(buffer, [array.nbytes], int(rt.HalElementType.UINT_8))
+        _bytes_of(array)[...] = rt.DeviceArray(self.hal, view).to_host()
+
+
+class HalExecutor:
+    def __init__(self, module: rt.VmModule, device: Device) -> None:
+        self.device, self.cores = device, device.cores
+        self._function: Any = module.lookup_function(ENTRY)
+        with device.lock, device.current():
+            self._context = rt.VmContext(
+                vm_instance(), [rt.create_hal_module(vm_instance(), device.hal), module]
+            )
+
+    def run(self, symbols: Sequence[int], addresses: Sequence[int], sizes: Sequence[int]) -> None:
+        """On the device's own memory: the inputs, the results and the workspace."""
+        with self.device.lock, self.device.current():
+            self._invoke(symbols, list(map(self.device.borrow, addresses, sizes)))
+
+    def run_from_host(
+        self,
+        symbols: Sequence[int],
+        inputs: Sequence[np.ndarray],
+        results: Sequence[np.ndarray],
+        sizes: Sequence[int],
+    ) -> None:
+        device = self.device
+        with device.lock, device.current():
+            read = [
+                device.upload(array) if array.size else device.allocate(size)
+                for array, size in zip(inputs, sizes, strict=False)
+            ]
+            written = list(map(device.allocate, sizes[len(inputs) :]))
+            self._invoke(symbols, read + written)
+            for buffer, result in zip(written, results, strict=False):
+                if result.size:
+                    device.download(buffer, result)
+
+    def _invoke(self, symbols: Sequence[int], buffers: Sequence[rt.HalBuffer]) -> None:
+        arguments = rt.VmVariantList(len(symbols) + len(buffers))
+        for value in symbols:
+            arguments.push_int(value)
+        for buffer in buffers:
+            arguments.push_ref(buffer)
+        self._context.invoke(self._function, arguments, rt.VmVariantList(len(buffers)))
+
+
+def _bytes_of(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1).view(np.uint8)

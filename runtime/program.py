@@ -1,0 +1,163 @@
+"""A compiled module, ready to be called."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, islice
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+
+from tilegate.runtime import arrays, devices, formulas, hal, saved
+from tilegate.runtime.binding import Signature
+from tilegate.runtime.errors import InputError
+from tilegate.runtime.plan import CORES, ENTRY, Plan
+
+_MAX_EXTENT = 2**31 - 1  # kernels count in i32
+_LEAST_WORKSPACE = 256
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The plan's formulas, evaluated for one call."""
+
+    symbols: list[int]
+    bytes: list[int]
+    """Of each input and result, and last of the workspace."""
+    offsets: list[int]
+    """Of each temporary, within the workspace."""
+    constants: list[int]
+    grids: list[int]
+    output_shapes: list[tuple[int, ...]]
+
+
+class Program:
+    def __init__(self, vmfb: bytes, name: str, ptx: Mapping[str, str] | None = None) -> None:
+        """`name` says where `vmfb` came from; `ptx` holds each kernel's code, for `run_on_stream`."""
+        saved.check_seal(vmfb, name)
+        self.vmfb, self.name, self.ptx = vmfb, name, dict(ptx or {})
+        self._module = rt.VmModule.copy_buffer(hal.vm_instance(), vmfb)
+        entry: Any = self._module.lookup_function(ENTRY)
+        self.plan = plan = Plan.from_json(entry.reflection[saved.PLAN_KEY])
+        self.signature = Signature(plan)
+        self._evaluate = formulas.evaluator(
+            [buffer.bytes for buffer in plan.buffers]
+            + [size for dispatch in plan.dispatches for size in dispatch.constants]
+            + [dispatch.blocks for dispatch in plan.dispatches]
+            + [size for output in plan.outputs for size in output.shape]
+        )
+        self._constant_count = sum(len(dispatch.constants) for dispatch in plan.dispatches)
+        # Each result is allocated in the shape of the first output that shows it.
+        shown = [output.buffer for output in plan.outputs]
+        self._first_outputs = [shown.index(len(plan.inputs) + i) for i in range(len(plan.results))]
+        self._latest: tuple[dict[str, int], Sizes] | None = None
+        self._executors: dict[tuple[int, int], hal.HalExecutor] = {}
+        self._stream_executors: dict[int, Any] = {}
+
+    def __call__(self, *given: Any) -> Any:
+        inputs = self.signature.adopt(given)
+        return self.present(given[0], self.run(inputs, arrays.common_gpu(self.signature.names, inputs)))
+
+    def present(self, first_argument: Any, outputs: Sequence[Any]) -> Any:
+        outputs = [arrays.like(first_argument, output) for output in outputs]
+        return tuple(outputs) if self.plan.returns_tuple else outputs[0]
+
+    def run(self, inputs: Sequence[Any], gpu: int | None) -> list[Any]:
+        """Through IREE. `inputs` are adopted arrays that lie on `gpu`, or on the host if that is None."""
+        symbols = self.signature.bind(inputs)
+        executor = self._executor(gpu)
+        sizes, inputs, results = self._prepare(symbols, executor.cores, inputs)
+        if gpu is None and not executor.device.is_host:
+            executor.run_from_host(sizes.symbols, inputs, results, sizes.bytes)
+        else:
+            workspace = arrays.empty_beside(inputs[0], sizes.bytes[-1:], "i8")
+            if gpu is not None:
+                _finish_stream(gpu)
+            executor.run(sizes.symbols, _addresses([*inputs, *results], workspace), sizes.bytes)
+        return self._outputs([*inputs, *results], sizes)
+
+    def run_on_stream(self, inputs: Sequence[Any], gpu: int) -> list[Any]:
+        """On torch's current stream, whose allocator reuses the workspace only for later work."""
+        symbols = self.signature.bind(inputs)
+        if gpu not in self._stream_executors:
+            from tilegate.runtime.stream import StreamExecutor
+
+            self._stream_executors[gpu] = StreamExecutor(self.plan, self.ptx, gpu)
+        executor = self._stream_executors[gpu]
+        sizes, inputs, results = self._prepare(symbols, executor.cores, inputs)
+        workspace = arrays.empty_beside(inputs[0], sizes.bytes[-1:], "i8")
+        *addresses, start = _addresses([*inputs, *results], workspace)
+        executor.run(addresses + [start + offset for offset in sizes.offsets], sizes.constants, sizes.grids)
+        return self._outputs([*inputs, *results], sizes)
+
+    def _executor(self, gpu: int | None) -> hal.HalExecutor:
+        plan, key = self.plan, (gpu or 0, os.getpid())
+        if gpu is not None and plan.driver != "cuda":
+            got = f"{plan.inputs[0].name}: got an array on cuda:{gpu}"
+            raise InputError(f"{got}; expected it on cpu, since this module is for the target {plan.target}")
+        if key not in self._executors:
+            if missing := devices.missing_cpu_features(plan.cpu_features):
+                raise InputError(f"{self.name} needs a CPU with {', '.join(missing)}; compile it on this one")
+            self._executors[key] = hal.HalExecutor(self._module, hal.device_for(plan, gpu or 0))
+        return self._executors[key]
+
+    def _prepare(
+        self, symbols: dict[str, int], cores: int, inputs: Sequence[Any]
+    ) -> tuple[Sizes, list[Any], list[Any]]:
+        symbols, latest = symbols | {CORES: cores}, self._latest
+        if latest is None or latest[0] != symbols:
+            self._latest = latest = symbols, self._sizes(symbols)
+        sizes = latest[1]
+        dense = [
+            arrays.dense(array, spec.dtype) for array, spec in zip(inputs, self.plan.inputs, strict=True)
+        ]
+        results = [
+            arrays.empty_beside(inputs[0], sizes.output_shapes[output], result.dtype)
+            for result, output in zip(self.plan.results, self._first_outputs, strict=True)
+        ]
+        return sizes, dense, results
+
+    def _sizes(self, symbols: dict[str, int]) -> Sizes:
+        plan, values = self.plan, iter(self._evaluate(symbols))
+        own = list(islice(values, len(plan.inputs) + len(plan.results)))
+        *offsets, workspace = accumulate(islice(values, len(plan.temporaries)), initial=0)
+        constants = list(islice(values, self._constant_count))
+        grids = list(islice(values, len(plan.dispatches)))
+        shapes = [tuple(islice(values, len(output.shape))) for output in plan.outputs]
+        if max(constants + grids, default=0) > _MAX_EXTENT:
+            given = ", ".join(f"{symbol.name} = {symbols[symbol.name]}" for symbol in plan.symbols)
+            raise InputError(
+                f"arguments: got {given}, which makes an axis longer than 2**31 - 1; split the call"
+            )
+        buffers = [*own, max(workspace, _LEAST_WORKSPACE)]
+        return Sizes(list(symbols.values()), buffers, offsets, constants, grids, shapes)
+
+    def _outputs(self, buffers: Sequence[Any], sizes: Sizes) -> list[Any]:
+        """No output shares memory with an input or with another output."""
+        return [
+            buffers[output.buffer]
+            if index in self._first_outputs
+            else arrays.copy_as(buffers[output.buffer], sizes.output_shapes[index])
+            for index, output in enumerate(self.plan.outputs)
+        ]
+
+
+def _addresses(buffers: Sequence[Any], workspace: Any) -> list[int]:
+    """An empty array may have no address, so it takes the workspace's, which comes last."""
+    if isinstance(workspace, np.ndarray):
+        start = workspace.ctypes.data
+        return [*(array.ctypes.data if array.size else start for array in buffers), start]
+    start = workspace.data_ptr()
+    return [*(array.data_ptr() if array.numel() else start for array in buffers), start]
+
+
+def _finish_stream(gpu: int) -> None:
+    """IREE's stream must not start before the caller's is done. The call then waits for IREE's."""
+    cuda = sys.modules["torch"].cuda
+    if cuda.is_current_stream_capturing():
+        raise InputError("a module cannot be captured in a CUDA graph; call the operators themselves there")
+    cuda.current_stream(gpu).synchronize()

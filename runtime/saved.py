@@ -1,0 +1,61 @@
+"""The saved format: a plain .vmfb whose entry point carries a seal and the launch plan."""
+
+import hashlib
+import os
+import re
+import uuid
+from pathlib import Path
+
+from tilegate.runtime.errors import InputError
+
+FORMAT_VERSION = 1
+SEAL_KEY, PLAN_KEY = "tilegate.seal", "tilegate.plan"
+_BLANK_CHECKSUM = b"0" * 64
+BLANK_SEAL = f"tilegate-module format={FORMAT_VERSION} sha256={_BLANK_CHECKSUM.decode()}"
+# The seal is found by search, because IREE can crash on a damaged file.
+_SEAL = re.compile(rb"tilegate-module format=(\d{1,9}) (?:sha256=([0-9a-f]{64}))?")
+
+
+def seal(vmfb: bytes) -> bytes:
+    """Fills in the blank checksum."""
+    found = _SEAL.search(vmfb)
+    assert found is not None
+    return _with_checksum(vmfb, found, _checksum(vmfb, found))
+
+
+def check_seal(vmfb: bytes, name: str) -> None:
+    found = _SEAL.search(vmfb)
+    if found is None:
+        raise InputError(
+            f"{name} is not a tilegate module, or is cut short; expected a file from Module.save"
+        )
+    if int(found[1]) > FORMAT_VERSION:
+        raise InputError(
+            f"{name} has format version {int(found[1])}, but this tilegate reads up to {FORMAT_VERSION}; "
+            "upgrade tilegate"
+        )
+    if found[2] is None or found[2] != _checksum(vmfb, found):
+        raise InputError(
+            f"{name} is damaged or cut short: its checksum does not match; copy or save it again"
+        )
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Readers see the old file or the whole new one, whatever happens meanwhile."""
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _checksum(vmfb: bytes, found: re.Match[bytes]) -> bytes:
+    return hashlib.sha256(_with_checksum(vmfb, found, _BLANK_CHECKSUM)).hexdigest().encode()
+
+
+def _with_checksum(vmfb: bytes, found: re.Match[bytes], checksum: bytes) -> bytes:
+    return vmfb[: found.start(2)] + checksum + vmfb[found.end(2) :]

@@ -1,0 +1,77 @@
+"""Operators called on data: one program for each set of fixed sizes, whatever the token count."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tilegate import cache
+from tilegate.module import import_compiler
+from tilegate.runtime import arrays, devices
+from tilegate.runtime.errors import InputError
+from tilegate.runtime.program import Program
+from tilegate.runtime.spec import Spec
+
+# The inputs whose first axis may change from call to call, with that axis's name.
+_DYNAMIC_AXES: dict[str, dict[str, str]] = {
+    "Route": {"logits": "T"},
+    "Moe": dict.fromkeys(("x", "ids", "weights"), "T"),
+    "GatedGemm": {"x": "T", "route_map": "P"},
+    "LinearAttention": dict.fromkeys(("q", "k", "v", "log_gate", "beta"), "T") | {"cu_seqlens": "N + 1"},
+    "SparseMla": dict.fromkeys(("q", "indices", "topk_length"), "s_q") | {"kv": "s_kv"},
+}
+_programs: dict[tuple[Any, ...], Program] = {}
+
+
+def run(op_name: str, given: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
+    names = list(given)
+    inputs = list(map(arrays.adopt, names, given.values()))
+    gpu = arrays.common_gpu(names, inputs)
+    dynamic = _DYNAMIC_AXES[op_name] | ({"initial_state": "N"} if "cu_seqlens" in given else {})
+    shapes = [
+        (dynamic[name], *array.shape[1:]) if name in dynamic and array.ndim else tuple(array.shape)
+        for name, array in zip(names, inputs, strict=True)
+    ]
+    # An option's type is part of the key, since 2 == 2.0 and only one of them may be valid.
+    key = (
+        op_name,
+        gpu,
+        *names,
+        *shapes,
+        *map(arrays.dtype_of, inputs),
+        *options.items(),
+        *map(type, options.values()),
+    )
+    if key not in _programs:
+        _programs[key] = _compile(op_name, names, inputs, shapes, options, _target_for(names[0], gpu))
+    program = _programs[key]
+    outputs = program.run(inputs, None) if gpu is None else program.run_on_stream(inputs, gpu)
+    return program.present(given[names[0]], outputs)
+
+
+def _target_for(name: str, gpu: int | None) -> str:
+    if gpu is None:
+        return "cpu"
+    gpus = devices.nvidia_gpus()
+    if gpu >= len(gpus) or not gpus[gpu].targets:
+        raise InputError(
+            f"{name}: got an array on cuda:{gpu}; expected it on cpu, or an NVIDIA GPU from sm_80 on"
+        )
+    return gpus[gpu].targets[0]
+
+
+def _compile(
+    op_name: str,
+    names: Sequence[str],
+    inputs: Sequence[Any],
+    shapes: Sequence[tuple[int | str, ...]],
+    options: Mapping[str, Any],
+    target: str,
+) -> Program:
+    given = dict(zip(names, map(arrays.spec_of, names, inputs), strict=True))
+    specs = {name: Spec(shape, given[name].dtype) for name, shape in zip(names, shapes, strict=True)}
+
+    def build() -> Program:
+        driver, tracing = import_compiler("driver"), import_compiler("tracing")
+        tracing.check(op_name, {name: tracing.array_type(spec) for name, spec in given.items()}, options)
+        return driver.Pipeline(tracing.trace_operator(op_name, specs, options), target).build()
+
+    return cache.fetch(repr((op_name, specs, options)).encode(), target, build)
