@@ -3,8 +3,6 @@
 They are Triton kernels because torch's ops would pass over memory several times and slow the peer.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,7 +11,7 @@ _COLUMNS = 1024
 
 
 @triton.jit
-def _swiglu(gate_up: Any, hidden: Any, width: tl.constexpr, block: tl.constexpr) -> None:
+def _swiglu(gate_up: tl.tensor, hidden: tl.tensor, width: tl.constexpr, block: tl.constexpr) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     gate = tl.load(gate_up + row * 2 * width + columns, columns < width).to(tl.float32)
     up = tl.load(gate_up + (row * 2 + 1) * width + columns, columns < width).to(tl.float32)
@@ -22,7 +20,13 @@ def _swiglu(gate_up: Any, hidden: Any, width: tl.constexpr, block: tl.constexpr)
 
 @triton.jit
 def _combine(
-    rows: Any, slots: Any, weights: Any, y: Any, top_k: tl.constexpr, width: tl.constexpr, block: tl.constexpr
+    rows: tl.tensor,
+    slots: tl.tensor,
+    weights: tl.tensor,
+    y: tl.tensor,
+    top_k: tl.constexpr,
+    width: tl.constexpr,
+    block: tl.constexpr,
 ) -> None:
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     total = tl.zeros([block], tl.float32)
