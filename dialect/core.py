@@ -119,6 +119,10 @@ class Op(ir.OpView):
         op.validate()
         return op
 
+    def __hash__(self) -> int:
+        """MLIR's own hash follows the op's contents, which passes change while it is a key."""
+        return hash(self.results[0] if len(self.results) else str(self.location))
+
     def check(self) -> None:
         """The verifier: raises ValueError, usually through `require`."""
 

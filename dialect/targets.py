@@ -7,9 +7,11 @@ from numpy._core._multiarray_umath import __cpu_features__
 
 from tilegate.dialect.dtypes import DType, bf16, f16, f32
 from tilegate.dialect.errors import CompileError
-from tilegate.dialect.layout import Layout
+from tilegate.dialect.layout import COLUMNS, ROWS, Layout
 
 KIB = 1024
+WARPGROUP_MMA = "wgmma"
+"""Hopper's asynchronous product. Its warps hold their rows as if each issued `mma.m16n8k16`."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,23 @@ class MatrixInstruction:
     lhs: Layout
     rhs: Layout
     accumulator: Layout
+
+    def lhs_layout(self, accumulator: Layout) -> Layout:
+        """Warps that share rows of the result hold the same rows of the left factor."""
+        return self.lhs.then(*self._warps(accumulator).collapsed(COLUMNS).digits)
+
+    def rhs_layout(self, accumulator: Layout, block_depth: int = 0) -> Layout:
+        """In a stack of products, each `block_depth` deep, a warp holds only its own block."""
+        warps = self._warps(accumulator)
+        if not block_depth:
+            return self.rhs.then(*warps.collapsed(ROWS).digits)
+        own = [
+            d._replace(stride=d.stride // self.m * block_depth) if d.axis == ROWS else d for d in warps.digits
+        ]
+        return self.rhs.then(*own)
+
+    def _warps(self, accumulator: Layout) -> Layout:
+        return accumulator.split(self.accumulator.threads)[1]
 
 
 @dataclass(frozen=True)

@@ -505,7 +505,7 @@ class Drain(Op, name="tile.drain"):
 
 
 class DescribeTensor(Op, name="tile.describe_tensor"):
-    """Writes row `index` of `maps`: a tensor map for copying boxes of `buffer`."""
+    """Writes map number `index` into this block's row of `maps`, for copying boxes of `buffer`."""
 
     maps = Operand(0)
     buffer = Operand(1)
@@ -515,8 +515,10 @@ class DescribeTensor(Op, name="tile.describe_tensor"):
     swizzle_bytes = Attribute[int]()
     is_ragged = Attribute[bool]()
     """Whether each copy brings its own last row."""
+    offset = Attribute[int](0)
+    """Where in shared memory the map is put together."""
 
-    MAP_BYTES = 128
+    bytes = 128
 
 
 def window_of(value: ir.Value) -> Window:

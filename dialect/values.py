@@ -239,6 +239,14 @@ def known_divisor(value: ir.Value) -> int:
     return 1
 
 
+def aligned_run(window: tile.Window) -> int:
+    """A number of columns such that aligned runs of them are aligned in memory, and wholly in or out."""
+    row_length = window.extents[-1]
+    if not window.has_columns or row_length is None:
+        return 1
+    return gcd(row_length, known_divisor(window.indices[-1]), shape_of(window.result)[1])
+
+
 def _alike(a: Operand, b: Operand) -> tuple[Value, Value]:
     dtype = next((operand.dtype for operand in (a, b) if isinstance(operand, Value)), None)
     left, right = as_value(a, dtype), as_value(b, dtype)

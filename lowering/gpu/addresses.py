@@ -1,0 +1,130 @@
+"""Where a thread's share of a window, or of a view of shared memory, lies."""
+
+from collections.abc import Sequence
+from math import gcd
+
+from iree.compiler import ir
+
+from tilegate.dialect import tile
+from tilegate.dialect.core import create
+from tilegate.dialect.dtypes import i1, i64
+from tilegate.dialect.layout import COLUMNS, ROWS, Layout, Position
+from tilegate.dialect.tile import SharedView
+from tilegate.dialect.types import dtype_of, shape_of
+from tilegate.dialect.values import Operand, Value, as_value, clamp, constant_of
+from tilegate.lowering.gpu import llvm
+from tilegate.lowering.gpu.thread import Buffer, Thread, both
+
+_UNSIGNED_LESS = 6
+
+
+def is_below(index: Operand, bound: Operand) -> Value:
+    """0 <= index < bound, in one comparison."""
+    operands = [as_value(index).ir, as_value(bound).ir]
+    return Value(create("arith.cmpi", operands, [i1.mlir], predicate=_UNSIGNED_LESS).result)
+
+
+def byte_strides(buffer: Buffer, element_bytes: int) -> list[Operand]:
+    strides: list[Operand] = [element_bytes]
+    for extent in reversed(buffer.extents[1:]):
+        strides.insert(0, (extent.to(i64) if isinstance(extent, Value) else extent) * strides[0])
+    return strides
+
+
+def locate(
+    buffer: Buffer, element_bytes: int, indices: Sequence[Value | None]
+) -> tuple[ir.Value, Value | None]:
+    """The pointer at some of a buffer's indices, and whether they are in range."""
+    pointer, is_inside = buffer.pointer, None
+    for index, extent, stride in zip(
+        indices, buffer.extents, byte_strides(buffer, element_bytes), strict=True
+    ):
+        if index is not None:
+            pointer = llvm.advance(pointer, index.to(i64) * stride)
+            is_inside = both(is_inside, is_below(index, extent))
+    return pointer, is_inside
+
+
+class WindowAddresses:
+    """Offsets are 64-bit. A condition of None is known to hold."""
+
+    def __init__(self, window: tile.Window, layout: Layout, thread: Thread) -> None:
+        self.window, self.thread = window, thread
+        self.buffer, self.element_bytes = thread.buffer(window.buffer), dtype_of(window.buffer).bytes
+        self.origin = thread.origin(layout)
+        moving = (window.row_axis, len(window.indices) - 1 if window.has_columns else None)
+        fixed = [
+            None if axis in moving else thread.scalar(index) for axis, index in enumerate(window.indices)
+        ]
+        self.base, self.is_inside = locate(self.buffer, self.element_bytes, fixed)
+
+    def row(self, offset: int) -> tuple[ir.Value, Value | None]:
+        """The pointer to the thread's first column in one of its rows."""
+        window, thread, axis = self.window, self.thread, self.window.row_axis
+        pointer, is_inside = self.base, self.is_inside
+        if axis is not None:
+            if window.gathered_rows is None:
+                row = thread.scalar(window.indices[axis]) + self.origin[ROWS] + offset
+            else:
+                row = Value(thread.registers(window.gathered_rows)[offset, 0])
+            end = self.buffer.extents[axis]
+            end = end if window.stop is None else clamp(thread.scalar(window.stop), 0, end)
+            pointer = llvm.advance(pointer, row.to(i64) * byte_strides(self.buffer, self.element_bytes)[axis])
+            is_inside = both(is_inside, is_below(row, end))
+        if window.has_columns:
+            own, start = as_value(self.origin[COLUMNS]), thread.scalar(window.indices[-1])
+            pointer = llvm.advance(pointer, *(column.to(i64) * self.element_bytes for column in (own, start)))
+        return pointer, is_inside
+
+    def column_is_inside(self, offset: int) -> Value | None:
+        window = self.window
+        start, length = constant_of(window.indices[-1]), window.extents[-1]
+        columns = shape_of(window.result)[COLUMNS]
+        if not window.has_columns or (start is not None and length and 0 <= start <= length - columns):
+            return None
+        column = self.thread.scalar(window.indices[-1]) + self.origin[COLUMNS] + offset
+        return is_below(column, self.buffer.extents[-1])
+
+
+def slot_pointer(view: SharedView, thread: Thread) -> ir.Value:
+    """The start of the matrix that a view looks into."""
+    allocation = view.allocation
+    slot = 0 if view.item is None else thread.scalar(view.item) % allocation.slots * allocation.layout.bytes
+    return llvm.advance(thread.shared_memory, slot, allocation.offset)
+
+
+class SharedAddresses:
+    """Pointers to the elements at given distances from the thread's origin in `layout`."""
+
+    def __init__(self, view: SharedView, layout: Layout, thread: Thread) -> None:
+        self.view, self.memory = view, view.allocation.layout
+        self.layout = layout.transposed if view.is_transposed else layout
+        self.slot = slot_pointer(view, thread)
+        self.origin = thread.origin(self.layout)
+        self._near: dict[Position, ir.Value] = {}
+
+    def run(self) -> int:
+        """How many neighbours in a stored row the thread can move at once."""
+        own = self.layout.run(COLUMNS, self.view.extents[COLUMNS])
+        piece = self.memory.PIECE_BYTES // self.memory.element_bytes
+        return gcd(own, piece, self.view.origin[COLUMNS], self.memory.shape[COLUMNS])
+
+    def pointer(self, at: Position) -> ir.Value:
+        memory = self.memory
+        row, column = (
+            start + distance for start, distance in zip(self.view.origin, self.view.stored(at), strict=True)
+        )
+        # Whole periods of the swizzle are a constant away, so few addresses need registers.
+        near = (row % memory.PERIOD_ROWS, column % memory.panel_columns) if memory.swizzle_bytes else (0, 0)
+        if near not in self._near:
+            self._near[near] = llvm.advance(self.slot, self._offset(near))
+        return llvm.advance(self._near[near], memory.unswizzled(row - near[ROWS], column - near[COLUMNS]))
+
+    def _offset(self, near: Position) -> Operand:
+        digits = [digit for digit in self.layout.digits if digit.axis is not None]
+        never_carries = all(
+            d.stride.bit_count() == 1 and near[d.axis or 0] // d.stride % d.size == 0 for d in digits
+        )
+        if never_carries and self.memory.swizzle_bytes:  # then adding is XOR, which commutes with the swizzle
+            return self.memory.offset(*self.origin) ^ self.memory.offset(*near)
+        return self.memory.offset(self.origin[ROWS] + near[ROWS], self.origin[COLUMNS] + near[COLUMNS])

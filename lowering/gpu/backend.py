@@ -1,0 +1,80 @@
+"""What a GPU vendor must supply. All else is written once, over layouts."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from iree.compiler import ir
+
+from tilegate.dialect.core import create
+from tilegate.dialect.dtypes import DType, f32, i32
+from tilegate.dialect.layout import Position
+from tilegate.dialect.values import Value
+from tilegate.lowering.gpu import llvm
+
+Registers: TypeAlias = dict[Position, ir.Value]
+"""One thread's share of a tile, by distance from the thread's origin."""
+
+
+class Backend(ABC):
+    """Emits one kernel's instructions."""
+
+    has_dynamic_shared_memory: bool
+    """Whether the launch gives the size of shared memory, rather than the kernel."""
+
+    def __init__(self) -> None:
+        self._packed: dict[tuple[ir.Value, ...], ir.Value] = {}
+
+    @abstractmethod
+    def thread_id(self) -> Value: ...
+
+    @abstractmethod
+    def block_id(self) -> Value: ...
+
+    @abstractmethod
+    def block_count(self) -> Value: ...
+
+    @abstractmethod
+    def barrier(self, role: int, threads: int) -> None:
+        """Role 0 is the whole block."""
+
+    @abstractmethod
+    def read_lane(self, word: Value, lane: Value) -> Value:
+        """Another lane's i32."""
+
+    @abstractmethod
+    def special_function(self, name: str, x: ir.Value) -> ir.Value:
+        """exp2, log2, rsqrt or reciprocal, to within about two units in the last place."""
+
+    @abstractmethod
+    def multiply(
+        self, dtype: DType, lhs: Sequence[ir.Value], rhs: Sequence[ir.Value], total: Sequence[ir.Value]
+    ) -> list[ir.Value]:
+        """One matrix instruction. `lhs` and `total` come row by row, and `rhs` column by column."""
+
+    def mark_kernel(self, function: ir.OpView, threads: int, *, has_roles: bool) -> None:  # noqa: B027
+        """Adds the attributes that the vendor's assembler needs."""
+
+    def exchange(self, value: Value, lane: Value) -> Value:
+        """Another lane's i32 or f32."""
+        word = self.read_lane(Value(llvm.bitcast(value.ir, i32.mlir)), lane)
+        return Value(llvm.bitcast(word.ir, value.ir.type))
+
+    def pack(self, elements: Sequence[ir.Value]) -> ir.Value:
+        packed = self._packed.get(tuple(elements))
+        return llvm.vector(elements) if packed is None else packed
+
+    def unpack(self, packed: ir.Value) -> list[ir.Value]:
+        """Remembers where the elements came from, so that packing them again is free."""
+        elements = llvm.elements(packed)
+        self._packed[tuple(elements)] = packed
+        return elements
+
+    def word(self, pair: Sequence[ir.Value]) -> ir.Value:
+        return llvm.bitcast(self.pack(pair), i32.mlir)
+
+    def narrow(self, singles: Sequence[ir.Value], dtype: DType) -> list[ir.Value]:
+        """Rounds one or two f32 in one instruction. `arith.truncf` would be done in software."""
+        assert all(single.type == f32.mlir for single in singles)
+        rounded = create("llvm.fptrunc", [llvm.vector(singles)], [llvm.vector_type(len(singles), dtype)])
+        return self.unpack(rounded.result)

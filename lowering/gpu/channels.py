@@ -1,0 +1,85 @@
+"""Lowers synchronisation. A channel is two rings of mbarriers: "ready" and "free"."""
+
+from iree.compiler import ir
+
+from tilegate.dialect import tile
+from tilegate.dialect.control import when
+from tilegate.dialect.core import producer
+from tilegate.dialect.values import Value, as_value
+from tilegate.lowering.gpu import hopper, llvm, nvidia
+from tilegate.lowering.gpu.thread import Thread, lowers, provided
+
+
+def _barrier(channel: tile.Channel, item: Value, thread: Thread, *, is_free: bool) -> ir.Value:
+    ring = channel.offset + is_free * channel.slots * channel.BARRIER_BYTES
+    return llvm.advance(thread.shared_memory, item % channel.slots * channel.BARRIER_BYTES, ring)
+
+
+def barrier_of(op: tile.ChannelOp | tile.Copy, thread: Thread) -> ir.Value:
+    is_free = isinstance(op, tile.Acquire | tile.Release)
+    return _barrier(producer(op.channel), thread.scalar(op.item), thread, is_free=is_free)
+
+
+def _lap(op: tile.ChannelOp, thread: Thread) -> Value:
+    return thread.scalar(op.item) // producer(op.channel).slots & 1  # type: ignore[union-attr]
+
+
+def _arrive_as_warp(barrier: ir.Value, thread: Thread) -> None:
+    nvidia.sync_warp()
+    with when(thread.lane == 0):
+        hopper.arrive(barrier)
+
+
+@lowers(tile.Channel)
+def _channel(op: tile.Channel, thread: Thread) -> None:
+    # The first warps are busy with tensor maps.
+    with when(thread.number == thread.warps * thread.target.lanes - 1):
+        for is_free, arrivals in ((False, op.ready_arrivals), (True, op.free_arrivals)):
+            for slot in range(op.slots if arrivals else 0):
+                hopper.init_barrier(_barrier(op, as_value(slot), thread, is_free=is_free), arrivals)
+
+
+@lowers(tile.Acquire)
+def _acquire(op: tile.Acquire, thread: Thread) -> None:
+    """A new barrier counts as having just finished the lap before the first."""
+    with provided(thread.warp == 0 if op.first_warp_only else None):
+        hopper.wait_for_phase(barrier_of(op, thread), _lap(op, thread) ^ 1)
+
+
+@lowers(tile.Commit)
+def _commit(op: tile.Commit, thread: Thread) -> None:
+    barrier = barrier_of(op, thread)
+    if op.tensor_bytes:
+        with thread.alone():
+            hopper.arrive_expecting(barrier, op.tensor_bytes)
+    if op.has_async_copies:
+        hopper.arrive_after_copies(barrier)
+    if op.needs_fence:
+        hopper.fence_engines()
+    if op.has_stores:
+        _arrive_as_warp(barrier, thread)
+
+
+@lowers(tile.Wait)
+def _wait(op: tile.Wait, thread: Thread) -> None:
+    hopper.wait_for_phase(barrier_of(op, thread), _lap(op, thread))
+
+
+@lowers(tile.Release)
+def _release(op: tile.Release, thread: Thread) -> None:
+    _arrive_as_warp(barrier_of(op, thread), thread)
+
+
+@lowers(tile.Barrier)
+def _role_barrier(op: tile.Barrier, thread: Thread) -> None:
+    if op.async_copies:
+        nvidia.finish_copies()
+    if op.needs_fence:
+        hopper.fence_engines()
+    thread.backend.barrier(thread.role, thread.warps * thread.target.lanes)
+
+
+@lowers(tile.Drain)
+def _drain(op: tile.Drain, thread: Thread) -> None:
+    with thread.alone():
+        hopper.drain_stores()

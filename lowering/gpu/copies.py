@@ -1,0 +1,112 @@
+"""Lowers copies that run in the background, and the tensor maps that some of them need."""
+
+from iree.compiler import ir
+
+from tilegate.dialect import tile
+from tilegate.dialect.control import when
+from tilegate.dialect.dtypes import i32, i64
+from tilegate.dialect.layout import COLUMNS, ROWS, Layout
+from tilegate.dialect.tile import SharedView
+from tilegate.dialect.types import dtype_of
+from tilegate.dialect.values import Operand, Value, as_value, clamp, maximum, minimum, where
+from tilegate.lowering.gpu import hopper, llvm, nvidia
+from tilegate.lowering.gpu.addresses import SharedAddresses, byte_strides, slot_pointer
+from tilegate.lowering.gpu.channels import barrier_of
+from tilegate.lowering.gpu.thread import Thread, lowers, provided
+from tilegate.lowering.gpu.transfers import window_runs
+
+# A ragged map ends each box at a row of the copy's choosing. Its row axis is only one box tall,
+# so starting part-way down cuts off the box's end. An added axis then moves the box into place,
+# and another cancels the bias that keeps that coordinate positive, by wrapping around 2^64.
+ROW_BIAS = 2**30
+WRAPPING_STRIDE = 2**34
+_ELEMENT_CODES = {1: 0, 2: 1, 4: 2, 8: 4}
+_MAP_SWIZZLE_CODES = {32: 1, 64: 2, 128: 3}
+
+
+@lowers(tile.Copy)
+def _copy(op: tile.Copy, thread: Thread) -> None:
+    (_tensor_copy if op.engine == "tensor" else _async_copy)(op, thread)
+
+
+def _async_copy(op: tile.Copy, thread: Thread) -> None:
+    layout = Layout.parse(op.threads)
+    destination = SharedAddresses(SharedView.of(op.destination), layout, thread)
+    with provided(thread.holds_first_copy(layout)):
+        for run, source, is_inside in window_runs(op.window, layout, thread):
+            nvidia.copy_piece(destination.pointer(run[0]), source, is_inside)
+
+
+def _tensor_copy(op: tile.Copy, thread: Thread) -> None:
+    window, view = op.window, SharedView.of(op.shared)
+    memory, (rows, columns) = view.allocation.layout, view.shape
+    tensor_map = thread.tensor_maps[op.tensor_map]
+    with thread.alone():
+        corner = list(map(thread.scalar, window.indices))
+        if window.stop is not None and (axis := window.row_axis) is not None:
+            first = corner[axis]
+            stop = minimum(thread.scalar(window.stop), thread.buffer(window.buffer).extents[axis])
+            cut = where(first >= 0, rows - clamp(maximum(stop, 0) - first, 0, rows), rows)
+            corner[axis] = cut
+            corner = [first - cut + ROW_BIAS, as_value(ROW_BIAS), *corner]
+        for column in range(0, columns, memory.panel_columns):
+            panel = memory.unswizzled(view.origin[ROWS], view.origin[COLUMNS] + column)
+            pointer, innermost_first = (
+                llvm.advance(slot_pointer(view, thread), panel),
+                [corner[-1] + column, *corner[-2::-1]],
+            )
+            if op.is_inbound:
+                hopper.load_box(pointer, tensor_map, innermost_first, barrier_of(op, thread))
+            else:
+                hopper.store_box(tensor_map, innermost_first, pointer)
+        if not op.is_inbound:
+            hopper.group_stores()
+
+
+@lowers(tile.DescribeTensor)
+def _describe_tensor(op: tile.DescribeTensor, thread: Thread) -> None:
+    maps = thread.buffer(op.maps)
+    own = llvm.advance(maps.pointer, thread.backend.block_id().to(i64) * maps.extents[COLUMNS])
+    tensor_map = llvm.advance(own, -llvm.address(own, i32) % op.bytes, op.index * op.bytes)
+    thread.tensor_maps[op.index] = tensor_map
+    draft = llvm.advance(thread.shared_memory, op.offset)
+    with when(thread.warp == op.index % thread.warps):
+        word_bytes = op.bytes // thread.target.lanes
+        llvm.store(llvm.advance(draft, thread.lane * word_bytes), as_value(0).ir, word_bytes)
+        nvidia.sync_warp()
+        with when(thread.lane == 0):
+            _fill_map(draft, op, thread)
+        nvidia.sync_warp()
+        hopper.publish_map(tensor_map, draft)
+
+
+def _fill_map(draft: ir.Value, op: tile.DescribeTensor, thread: Thread) -> None:
+    buffer, element_bytes = thread.buffer(op.buffer), dtype_of(op.buffer).bytes
+    extents, strides = list(buffer.extents), byte_strides(buffer, element_bytes)
+    box = [1] * len(extents)
+    box[op.row_axis], box[-1] = op.box
+    if op.is_ragged:
+        pitch = strides[op.row_axis]
+        extents[op.row_axis] = op.box[ROWS]
+        extents, strides, box = (
+            [2**31, 2**31, *extents],
+            [pitch, WRAPPING_STRIDE - pitch, *strides],
+            [1, 1, *box],
+        )
+
+    fields: dict[str, Operand] = {
+        "global_address": llvm.address(buffer.pointer, i64),
+        "rank": len(extents) - 1,
+        "elemtype": _ELEMENT_CODES[element_bytes],
+        "swizzle_mode": _MAP_SWIZZLE_CODES[op.swizzle_bytes],
+    }
+    for field, value in fields.items():
+        hopper.set_map_field(draft, field, value)
+    for axis, (extent, stride, size) in enumerate(zip(extents[::-1], strides[::-1], box[::-1], strict=True)):
+        hopper.set_map_field(
+            draft, "global_dim", maximum(extent, 1) if isinstance(extent, Value) else extent, axis
+        )
+        hopper.set_map_field(draft, "box_dim", size, axis)
+        hopper.set_map_field(draft, "element_stride", 1, axis)
+        if axis:
+            hopper.set_map_field(draft, "global_stride", stride, axis - 1)

@@ -1,0 +1,147 @@
+"""The instructions that Hopper adds: mbarriers, the tensor copy engine and wgmma.
+
+Inline PTX stands where the `nvvm` op needs a conversion that IREE does not run, or lacks a form.
+"""
+
+from collections.abc import Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import nvvm
+
+from tilegate.dialect.dtypes import DType, f32, i32, i64
+from tilegate.dialect.values import Operand, Value, as_value
+from tilegate.lowering.gpu import llvm
+
+SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+
+
+def _shared(pointer: ir.Value) -> ir.Value:
+    return llvm.address(pointer, i32).ir
+
+
+def elect_lane() -> Value:
+    """True in one lane of the warp, and always the same one."""
+    return Value(nvvm.ElectSyncOp().result)
+
+
+def set_registers(count: int, *, is_increase: bool) -> None:
+    nvvm.SetMaxRegisterOp(count, "increase" if is_increase else "decrease")
+
+
+def fence_engines() -> None:
+    """Makes this thread's stores to shared memory visible to wgmma and the tensor copy engine."""
+    nvvm.FenceProxyOp("async.shared", space="cta")
+
+
+def init_barrier(barrier: ir.Value, arrivals: int) -> None:
+    nvvm.MBarrierInitOp(barrier, as_value(arrivals).ir)
+
+
+def publish_barriers() -> None:
+    nvvm.FenceMbarrierInitOp()
+
+
+def arrive(barrier: ir.Value) -> None:
+    llvm.assembly("mbarrier.arrive.shared::cta.b64 _, [$0];", [_shared(barrier)])
+
+
+def arrive_expecting(barrier: ir.Value, byte_count: int) -> None:
+    llvm.assembly(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {byte_count};", [_shared(barrier)])
+
+
+def arrive_after_copies(barrier: ir.Value) -> None:
+    nvvm.CpAsyncMBarrierArriveOp(barrier, noinc=True)
+
+
+def wait_for_phase(barrier: ir.Value, parity: Value) -> None:
+    spin = "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra again; }"
+    llvm.assembly(spin, [_shared(barrier), parity.ir])
+
+
+def set_map_field(draft: ir.Value, field: str, value: Operand, axis: int | None = None) -> None:
+    is_wide = field in ("global_address", "global_stride")
+    inputs = [_shared(draft)] + ([value.ir] if isinstance(value, Value) else [])
+    arguments = ([] if axis is None else [axis]) + ["$1" if isinstance(value, Value) else value]
+    opcode = f"tensormap.replace.tile.{field}.shared::cta.b1024.{'b64' if is_wide else 'b32'}"
+    llvm.assembly(f"{opcode} [$0], {', '.join(map(str, arguments))};", inputs)
+
+
+def publish_map(tensor_map: ir.Value, draft: ir.Value) -> None:
+    """The whole warp moves a finished map to global memory and has the copy engine see it."""
+    release = "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned"
+    llvm.assembly(f"{release} [$0], [$1], 128;", [tensor_map, _shared(draft)])
+    llvm.assembly("fence.proxy.tensormap::generic.acquire.gpu [$0], 128;", [tensor_map])
+    # The fence works in the background of the copy engine's queue, so it too must be waited for.
+    group_stores()
+    drain_stores()
+
+
+def load_box(destination: ir.Value, tensor_map: ir.Value, corner: Sequence[Value], barrier: ir.Value) -> None:
+    opcode = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    operands = [_shared(destination), tensor_map, _shared(barrier), *(index.ir for index in corner)]
+    llvm.assembly(f"{opcode} [$0], [$1, {_group(3, len(corner))}], [$2];", operands)
+
+
+def store_box(tensor_map: ir.Value, corner: Sequence[Value], source: ir.Value) -> None:
+    opcode = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group"
+    operands = [tensor_map, _shared(source), *(index.ir for index in corner)]
+    llvm.assembly(f"{opcode} [$0, {_group(2, len(corner))}], [$1];", operands)
+
+
+def group_stores() -> None:
+    nvvm.CpAsyncBulkCommitGroupOp()
+
+
+def drain_stores() -> None:
+    nvvm.CpAsyncBulkWaitGroupOp(0, read=True)
+
+
+def matrix_descriptor(pointer: ir.Value, swizzle_bytes: int, panel_bytes: int) -> Value:
+    """Describes a factor to wgmma. Adding to it moves the start, in units of 16 bytes."""
+    start = (llvm.address(pointer, i32) & 0x3FFFF) // 16
+    eight_rows = 8 * swizzle_bytes
+    return start.to(i64) + (
+        SWIZZLE_CODES[swizzle_bytes] << 62 | eight_rows // 16 << 32 | panel_bytes // 16 << 16
+    )
+
+
+def begin_products() -> None:
+    nvvm.WgmmaFenceAlignedOp()
+
+
+def group_products() -> None:
+    nvvm.WgmmaGroupSyncAlignedOp()
+
+
+def pin(registers: Sequence[ir.Value]) -> list[ir.Value]:
+    """Keeps LLVM from moving the work on these registers past the next instruction."""
+    return llvm.assembly("", updates=registers) if registers else []
+
+
+def await_products(pending: int, results: Sequence[ir.Value]) -> list[ir.Value]:
+    """Inline, so that the results pass through it; LLVM would otherwise read them too early."""
+    return llvm.assembly(f"wgmma.wait_group.sync.aligned {pending};", updates=results)
+
+
+def warpgroup_product(
+    dtype: DType,
+    columns: int,
+    lhs: Sequence[ir.Value],
+    rhs: Value,
+    total: Sequence[ir.Value],
+    transposes: Sequence[bool],
+) -> list[ir.Value]:
+    """64 x 16 by 16 x `columns`. `lhs` is a descriptor or four words; an empty `total` is zero.
+
+    Inline, since the dialect's op takes no left factor from registers.
+    """
+    count = columns // 2
+    left = f"${count}" if len(lhs) == 1 else _group(count, len(lhs))
+    flags = ", ".join(str(int(flag)) for flag in (bool(total), 1, 1, *transposes))
+    opcode = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{dtype}.{dtype}"
+    text = f"{opcode} {_group(0, count)}, {left}, ${count + len(lhs)}, {flags};"
+    return llvm.assembly(text, [*lhs, rhs.ir], updates=total, outputs=[f32.mlir] * count)
+
+
+def _group(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${index}" for index in range(first, first + count)) + "}"

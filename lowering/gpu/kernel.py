@@ -1,0 +1,169 @@
+"""Lowers a kernel's frame: its function, its roles and its control flow."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import llvm as llvm_dialect
+
+from tilegate.dialect import tile
+from tilegate.dialect.core import body_of, create, find, parent_of
+from tilegate.dialect.dtypes import i32
+from tilegate.dialect.targets import Target
+from tilegate.dialect.types import MemoryType, TileType, is_tile, layout_of
+from tilegate.dialect.values import Value, as_value
+from tilegate.lowering.gpu import hopper, llvm
+from tilegate.lowering.gpu.amd import Amd
+from tilegate.lowering.gpu.backend import Backend
+from tilegate.lowering.gpu.nvidia import Nvidia
+from tilegate.lowering.gpu.thread import Buffer, Thread, lowers
+from tilegate.passes.manager import compiler_pass
+
+BACKENDS: dict[str, type[Backend]] = {"nvvm": Nvidia, "rocdl": Amd}
+SHARED_ALIGNMENT = 1024
+
+
+@compiler_pass("lower-to-threads")
+def lower_to_threads(module: ir.OpView, target: Target) -> None:
+    """Replace each kernel by the code that one of its threads runs."""
+    declared: set[str] = set()
+    for kernel in tile.kernels(module):
+        name, facts = kernel.attributes["sym_name"].value, tile.kernel_facts(kernel)
+        backend = BACKENDS[target.backend]()
+        is_dynamic = backend.has_dynamic_shared_memory
+        memory = "shared_memory" if is_dynamic else f"{name}_shared_memory"
+        with ir.InsertionPoint(kernel), kernel.location:
+            if memory not in declared:
+                _declare_shared_memory(memory, 0 if is_dynamic else facts["shared_bytes"], is_dynamic)
+                declared.add(memory)
+            _lower_kernel(kernel, target, backend, memory)
+        kernel.erase()
+
+
+def _declare_shared_memory(name: str, size: int, is_dynamic: bool) -> None:
+    linkage = ir.Attribute.parse(f"#llvm.linkage<{'external' if is_dynamic else 'private'}>")
+    kind = ir.Type.parse(f"!llvm.array<{size} x i8>")
+    llvm_dialect.GlobalOp(kind, name, linkage, addr_space=llvm.SHARED, alignment=SHARED_ALIGNMENT)
+
+
+def _lower_kernel(kernel: ir.OpView, target: Target, backend: Backend, memory: str) -> None:
+    buffers, facts = list(body_of(kernel).arguments), tile.kernel_facts(kernel)
+    extents = [MemoryType.of(buffer).extents for buffer in buffers]
+    kinds = [llvm.pointer_type(llvm.GLOBAL)] * len(buffers) + [i32.mlir] * sum(e.count(None) for e in extents)
+    signature = ir.TypeAttr.get(ir.Type.parse(f"!llvm.func<void ({', '.join(map(str, kinds))})>"))
+    function = llvm_dialect.LLVMFuncOp(kernel.attributes["sym_name"], signature)
+    function.attributes[tile.KERNEL_ATTRIBUTE] = kernel.attributes[tile.KERNEL_ATTRIBUTE]
+    backend.mark_kernel(function, facts["threads"], has_roles=bool(find(kernel, tile.Role)))
+    body = function.regions[0].blocks.append(*kinds)
+    with ir.InsertionPoint(body):
+        shared_memory = llvm_dialect.AddressOfOp(llvm.pointer_type(llvm.SHARED), memory).result
+        number = backend.thread_id()
+        # Reading it from one lane tells the assembler that the whole warp agrees on it.
+        warp = backend.read_lane(number // target.lanes, as_value(0))
+        thread = Thread(target, backend, shared_memory, number, warp, facts["warps"])
+        sizes = map(Value, list(body.arguments)[len(buffers) :])
+        for buffer, pointer, shape in zip(buffers, body.arguments, extents, strict=False):
+            thread.lowered[buffer] = Buffer(
+                pointer, [next(sizes) if size is None else size for size in shape]
+            )
+        thread.lower(body_of(kernel))
+
+
+@lowers("func.return")
+def _return(op: ir.OpView, thread: Thread) -> None:
+    create("llvm.return")
+
+
+@lowers(tile.BlockId, tile.BlockCount)
+def _block(op: ir.OpView, thread: Thread) -> ir.Value:
+    return (thread.backend.block_id() if isinstance(op, tile.BlockId) else thread.backend.block_count()).ir
+
+
+@lowers(tile.Extent)
+def _extent(op: tile.Extent, thread: Thread) -> ir.Value:
+    return as_value(thread.buffer(op.buffer).extents[op.axis]).ir
+
+
+@lowers(tile.Window, tile.Allocate, tile.Slot)
+def _view(op: ir.OpView, thread: Thread) -> None:
+    """Addresses depend on the layout of what is moved, so each user works out its own."""
+
+
+@lowers(tile.Role)
+def _roles(op: tile.Role, thread: Thread) -> None:
+    """Lowers all roles with the first, as ptxas needs them to be the branches of one choice."""
+    roles = find(parent_of(op), tile.Role)
+    if op == roles[0]:
+        hopper.publish_barriers()
+        thread.backend.barrier(0, thread.warps * thread.target.lanes)
+        _branch(roles, 0, thread)
+
+
+def _branch(roles: Sequence[tile.Role], index: int, thread: Thread) -> None:
+    role, first_warp = roles[index], sum(earlier.warps for earlier in roles[:index])
+    if index == len(roles) - 1:
+        _lower_role(role, index + 1, first_warp, thread)
+        return
+    choice = create("scf.if", [(thread.warp < first_warp + role.warps).ir], regions=2)
+    with ir.InsertionPoint(choice.regions[0].blocks.append()):
+        _lower_role(role, index + 1, first_warp, thread)
+        create("scf.yield")
+    with ir.InsertionPoint(choice.regions[1].blocks.append()):
+        _branch(roles, index + 1, thread)
+        create("scf.yield")
+
+
+def _lower_role(role: tile.Role, barrier: int, first_warp: int, thread: Thread) -> None:
+    lanes = thread.target.lanes
+    with role.location:
+        average = thread.target.block_registers // (thread.warps * lanes)
+        hopper.set_registers(role.registers, is_increase=role.registers >= average // 8 * 8)
+        number = (thread.number - first_warp * lanes) % (role.warps * lanes)
+        own = replace(thread, number=number, warp=thread.warp - first_warp, warps=role.warps, role=barrier)
+    own.lower(body_of(role))
+
+
+@lowers("scf.for")
+def _loop(op: ir.OpView, thread: Thread) -> list[Any]:
+    operands = _flatten(op.operands, thread)
+    kinds = [value.type for value in operands[3:]]
+    loop = create("scf.for", operands, kinds, regions=1)
+    # Schedules unroll what they want unrolled; more of it only costs registers and compile time.
+    loop.attributes["loop_annotation"] = ir.Attribute.parse(
+        "#llvm.loop_annotation<unroll = <disable = true>>"
+    )
+    body = loop.regions[0].blocks.append(operands[0].type, *kinds)
+    arguments = body_of(op).arguments
+    thread.lowered.update(zip(arguments, _regroup(iter(body.arguments), arguments), strict=True))
+    with ir.InsertionPoint(body):
+        thread.lower(body_of(op))
+    return _regroup(iter(loop.results), op.results)
+
+
+@lowers("scf.if")
+def _condition(op: ir.OpView, thread: Thread) -> None:
+    branch = create("scf.if", _flatten(op.operands, thread), regions=2)
+    with ir.InsertionPoint(branch.regions[0].blocks.append()):
+        thread.lower(body_of(op))
+
+
+@lowers("scf.yield")
+def _yield(op: ir.OpView, thread: Thread) -> None:
+    create("scf.yield", _flatten(op.operands, thread))
+
+
+def _positions(value: ir.Value) -> list[tuple[int, int]]:
+    return layout_of(value).registers(TileType.of(value).shape)
+
+
+def _flatten(values: Iterable[ir.Value], thread: Thread) -> list[ir.Value]:
+    flat: list[ir.Value] = []
+    for value in values:
+        lowered = thread.lowered[value]
+        flat += [lowered[position] for position in _positions(value)] if is_tile(value) else [lowered]
+    return flat
+
+
+def _regroup(flat: Iterator[ir.Value], like: Iterable[ir.Value]) -> list[Any]:
+    return [{p: next(flat) for p in _positions(value)} if is_tile(value) else next(flat) for value in like]

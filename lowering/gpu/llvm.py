@@ -1,0 +1,116 @@
+"""Pointers, packed words and inline assembly in the `llvm` dialect."""
+
+from collections.abc import Callable, Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import llvm
+
+from tilegate.dialect.core import create
+from tilegate.dialect.dtypes import DType, i8, i32
+from tilegate.dialect.values import Operand, Value, constant
+
+GLOBAL, SHARED = 1, 3
+_DYNAMIC_INDEX = -(2**31)
+
+
+def pointer_type(space: int) -> ir.Type:
+    return ir.Type.parse(f"!llvm.ptr<{space}>")
+
+
+def vector_type(count: int, dtype: DType) -> ir.Type:
+    return ir.VectorType.get([count], dtype.mlir) if count > 1 else dtype.mlir
+
+
+def struct_type(fields: Sequence[ir.Type]) -> ir.Type:
+    return ir.Type.parse(f"!llvm.struct<({', '.join(map(str, fields))})>")
+
+
+def advance(pointer: ir.Value, *byte_offsets: Operand) -> ir.Value:
+    """Offsets are added one by one, so that a last, constant one can end up in the instruction."""
+    for offset in byte_offsets:
+        if isinstance(offset, Value):
+            pointer = llvm.GEPOp(pointer.type, pointer, [offset.ir], [_DYNAMIC_INDEX], i8.mlir, 0).result
+        elif offset:
+            pointer = llvm.GEPOp(pointer.type, pointer, [], [offset], i8.mlir, 0).result
+    return pointer
+
+
+def address(pointer: ir.Value, dtype: DType) -> Value:
+    return Value(create("llvm.ptrtoint", [pointer], [dtype.mlir]).result)
+
+
+def bitcast(value: ir.Value, kind: ir.Type) -> ir.Value:
+    return value if value.type == kind else create("llvm.bitcast", [value], [kind]).result
+
+
+def vector(elements: Sequence[ir.Value]) -> ir.Value:
+    if len(elements) == 1:
+        return elements[0]
+    result = create("llvm.mlir.poison", [], [ir.VectorType.get([len(elements)], elements[0].type)]).result
+    for index, element in enumerate(elements):
+        result = create(
+            "llvm.insertelement", [result, element, constant(index, i32).ir], [result.type]
+        ).result
+    return result
+
+
+def elements(packed: ir.Value) -> list[ir.Value]:
+    if not isinstance(packed.type, ir.VectorType):
+        return [packed]
+    kind, (count,) = packed.type.element_type, packed.type.shape
+    return [create("llvm.extractelement", [packed, constant(i, i32).ir], [kind]).result for i in range(count)]
+
+
+def fields(struct: ir.Value, kinds: Sequence[ir.Type]) -> list[ir.Value]:
+    """The fields of an instruction's result, which is no struct if it has only one."""
+    if len(kinds) == 1:
+        return [struct]
+    return [llvm.ExtractValueOp(kind, struct, [index]).result for index, kind in enumerate(kinds)]
+
+
+def load(pointer: ir.Value, count: int, dtype: DType) -> ir.Value:
+    return llvm.LoadOp(vector_type(count, dtype), pointer, alignment=count * dtype.bytes).result
+
+
+def store(pointer: ir.Value, packed: ir.Value, alignment: int) -> None:
+    llvm.StoreOp(packed, pointer, alignment=alignment)
+
+
+def zero_unless(condition: Value | None, compute: Callable[[], Sequence[ir.Value]]) -> list[ir.Value]:
+    """What `compute` emits if the condition holds, and else zeros without running it."""
+    if condition is None:
+        return list(compute())
+    # The results' types are known only once the body exists, so it is built in a stand-in.
+    draft = create("scf.if", [condition.ir], regions=2)
+    body = draft.regions[0].blocks.append()
+    with ir.InsertionPoint(body):
+        kinds = [value.type for value in create("scf.yield", compute()).operands]
+    branch = create("scf.if", [condition.ir], kinds, regions=2)
+    body.append_to(branch.regions[0])
+    draft.erase()
+    with ir.InsertionPoint(branch.regions[1].blocks.append()):
+        create("scf.yield", [create("llvm.mlir.zero", [], [kind]).result for kind in kinds])
+    return list(branch.results)
+
+
+def assembly(
+    instruction: str,
+    inputs: Sequence[ir.Value] = (),
+    *,
+    updates: Sequence[ir.Value] = (),
+    outputs: Sequence[ir.Type] = (),
+    is_pure: bool = False,
+) -> list[ir.Value]:
+    """One PTX instruction. `$0` onwards are the `updates` or `outputs`, and the inputs follow."""
+    results = [value.type for value in updates] or list(outputs)
+    constraints = [f"={_REGISTER_CLASS[str(kind)]}" for kind in results]
+    constraints += [_REGISTER_CLASS[str(value.type)] for value in inputs]
+    constraints += [str(index) for index in range(len(updates))] + ([] if is_pure else ["~{memory}"])
+    result = struct_type(results) if len(results) > 1 else results[0] if results else None
+    op = llvm.InlineAsmOp(
+        result, [*inputs, *updates], instruction, ",".join(constraints), has_side_effects=not is_pure
+    )
+    return fields(op.result, results) if results else []
+
+
+_REGISTER_CLASS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "f32": "f", "!llvm.ptr<1>": "l"}

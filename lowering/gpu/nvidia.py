@@ -1,0 +1,128 @@
+"""NVIDIA's instructions from sm_80 on."""
+
+from collections.abc import Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import nvvm
+
+from tilegate.dialect.dtypes import DType, f16, f32, i32
+from tilegate.dialect.layout import SharedLayout
+from tilegate.dialect.values import Value, as_value, constant, where
+from tilegate.lowering.gpu import llvm
+from tilegate.lowering.gpu.backend import Backend
+
+ALL_LANES, LAST_LANE = -1, 31
+_TF32_BITS = -(1 << 13)
+
+
+class Nvidia(Backend):
+    has_dynamic_shared_memory = True
+
+    def thread_id(self) -> Value:
+        return Value(nvvm.ThreadIdXOp().result)
+
+    def block_id(self) -> Value:
+        return Value(nvvm.BlockIdXOp().result)
+
+    def block_count(self) -> Value:
+        return Value(nvvm.GridDimXOp().result)
+
+    def barrier(self, role: int, threads: int) -> None:
+        nvvm.BarrierOp(barrierId=as_value(role).ir, numberOfThreads=as_value(threads).ir)
+
+    def read_lane(self, word: Value, lane: Value) -> Value:
+        return Value(
+            nvvm.ShflOp(as_value(ALL_LANES).ir, word.ir, lane.ir, as_value(LAST_LANE).ir, "idx").result
+        )
+
+    def special_function(self, name: str, x: ir.Value) -> ir.Value:
+        if name == "reciprocal":
+            return nvvm.RcpApproxFtzF32Op(x).result
+        return {"exp2": nvvm.Ex2Op, "log2": nvvm.Log2Op, "rsqrt": nvvm.RsqrtOp}[name](x, ftz=True).result
+
+    def mark_kernel(self, function: ir.OpView, threads: int, *, has_roles: bool) -> None:
+        function.attributes["nvvm.maxntid"] = ir.DenseI32ArrayAttr.get([threads, 1, 1])
+        if has_roles:  # without it, ptxas ignores the roles' register budgets
+            function.attributes["nvvm.minctasm"] = ir.IntegerAttr.get(i32.mlir, 1)
+
+    def multiply(
+        self, dtype: DType, lhs: Sequence[ir.Value], rhs: Sequence[ir.Value], total: Sequence[ir.Value]
+    ) -> list[ir.Value]:
+        if dtype == f32:
+            return _multiply_singles(lhs, rhs, total)
+        pack = self.pack if dtype == f16 else self.word
+        return _mma(dtype.name, 16, list(map(pack, lhs_pairs(lhs))), [pack(rhs[:2]), pack(rhs[2:])], total)
+
+
+def lhs_pairs(lhs: Sequence[ir.Value]) -> list[Sequence[ir.Value]]:
+    """A 16-bit left factor's registers, which alternate between its upper and lower rows."""
+    return [lhs[first : first + 2] for first in (0, 4, 2, 6)]
+
+
+def _multiply_singles(
+    lhs: Sequence[ir.Value], rhs: Sequence[ir.Value], total: Sequence[ir.Value]
+) -> list[ir.Value]:
+    """f32 accuracy from three tf32 products of each factor's leading and trailing digits.
+
+    The instruction gives a lane k and k + 4 where our layout has 2k and 2k + 1; as both factors
+    are permuted alike, the sum is the same.
+    """
+    lhs_high, lhs_low = zip(*(_split(lhs[index]) for index in (0, 2, 1, 3)), strict=True)
+    rhs_high, rhs_low = zip(*map(_split, rhs), strict=True)
+    product = [constant(0.0, f32).ir] * len(total)
+    for left, right in ((lhs_low, rhs_high), (lhs_high, rhs_low), (lhs_high, rhs_high)):
+        product = _mma("tf32", 8, left, right, product)
+    # Tensor cores round their sums towards zero, which would add up over a long reduction.
+    return [(Value(old) + Value(new)).ir for old, new in zip(total, product, strict=True)]
+
+
+def _split(single: ir.Value) -> tuple[ir.Value, ir.Value]:
+    high = (Value(llvm.bitcast(single, i32.mlir)) + (-_TF32_BITS >> 1)) & _TF32_BITS
+    low = Value(single) - Value(llvm.bitcast(high.ir, f32.mlir))
+    # A NaN's bits may overflow when rounded, but then its remainder is NaN still.
+    return high.ir, llvm.bitcast(low.ir, i32.mlir)
+
+
+def _mma(
+    kind: str, depth: int, lhs: Sequence[ir.Value], rhs: Sequence[ir.Value], total: Sequence[ir.Value]
+) -> list[ir.Value]:
+    kinds = [value.type for value in total]
+    shape = ir.Attribute.parse(f"#nvvm.shape<m = 16, n = 8, k = {depth}>")
+    types = {"multiplicandAPtxType": kind, "multiplicandBPtxType": kind}
+    return llvm.fields(
+        nvvm.MmaOp(llvm.struct_type(kinds), shape, "row", "col", lhs, rhs, total, **types).result, kinds
+    )
+
+
+def load_matrices(pointer: ir.Value, count: int, is_transposed: bool) -> list[ir.Value]:
+    """`count` matrices of 8 x 8 halves, a word of each; lane i points at row i of them all."""
+    op = nvvm.LdMatrixOp(pointer, count, "col" if is_transposed else "row", _matrix_shape(), "b16")
+    return llvm.fields(op.result, [i32.mlir] * count)
+
+
+def store_matrices(pointer: ir.Value, words: Sequence[ir.Value], is_transposed: bool) -> None:
+    nvvm.StMatrixOp(pointer, words, "col" if is_transposed else "row", _matrix_shape(), "b16")
+
+
+def _matrix_shape() -> ir.Attribute:
+    return ir.Attribute.parse("#nvvm.ld_st_matrix_shape<m = 8, n = 8>")
+
+
+def copy_piece(destination: ir.Value, source: ir.Value, is_inside: Value | None) -> None:
+    """Starts to copy 16 bytes, or to write zeros without reading.
+
+    Inline, since the dialect's op cannot ask L2 to fetch the rest of the line.
+    """
+    size = SharedLayout.PIECE_BYTES
+    read = as_value(size) if is_inside is None else where(is_inside, size, 0)
+    operands = [llvm.address(destination, i32).ir, source, read.ir]
+    llvm.assembly(f"cp.async.cg.shared.global.L2::128B [$0], [$1], {size}, $2;", operands)
+
+
+def finish_copies() -> None:
+    nvvm.CpAsyncCommitGroupOp()
+    nvvm.CpAsyncWaitGroupOp(0)
+
+
+def sync_warp() -> None:
+    nvvm.SyncWarpOp(as_value(ALL_LANES).ir)

@@ -1,0 +1,134 @@
+"""Lowers matrix products, of one warp at a time or of a whole warpgroup."""
+
+from collections.abc import Sequence
+
+from iree.compiler import ir
+
+from tilegate.dialect import tile
+from tilegate.dialect.dtypes import f32
+from tilegate.dialect.layout import COLUMNS, ROWS, Layout, Position, Shape
+from tilegate.dialect.targets import WARPGROUP_MMA
+from tilegate.dialect.tile import SharedView
+from tilegate.dialect.types import dtype_of, is_tile, layout_of, shape_of
+from tilegate.dialect.values import Operand, Value, constant
+from tilegate.lowering.gpu import hopper, llvm, nvidia
+from tilegate.lowering.gpu.addresses import slot_pointer
+from tilegate.lowering.gpu.backend import Registers
+from tilegate.lowering.gpu.thread import Thread, lowers
+from tilegate.lowering.gpu.transfers import load_shared
+
+
+@lowers(tile.Mma)
+def _mma(op: tile.Mma, thread: Thread) -> Registers:
+    return (_warpgroup_product if op.instruction == WARPGROUP_MMA else _warp_product)(op, thread)
+
+
+def _pick(registers: Registers, corner: Position, offsets: Sequence[Position]) -> list[ir.Value]:
+    return [registers[corner[ROWS] + row, corner[COLUMNS] + column] for row, column in offsets]
+
+
+def _corners(layout: Layout, shape: Shape, axis: int, step: int) -> list[int]:
+    """Where along `axis` the warp's own instruction-sized pieces of a result start."""
+    return [offset for offset in layout.offsets(axis, shape[axis]) if offset % step == 0]
+
+
+def _warp_product(op: tile.Mma, thread: Thread) -> Registers:
+    dtype, layout, shape = dtype_of(op.lhs), layout_of(op.result), shape_of(op.result)
+    unit, depth, is_stack = thread.target.matrix_instruction(dtype), shape_of(op.lhs)[COLUMNS], op.blocks > 1
+    lhs_offsets, rhs_offsets = unit.lhs.registers((unit.m, unit.k)), unit.rhs.registers((unit.k, unit.n))
+    sum_offsets = unit.accumulator.registers((unit.m, unit.n))
+    zeros = dict.fromkeys(layout.registers(shape), constant(0.0, f32).ir)
+    total = dict(zeros if op.addend is None else thread.registers(op.addend))
+
+    def part(factor: ir.Value, origin: Position, size: Shape, held: Layout) -> Registers:
+        """Shared factors are loaded a step at a time, so that few registers hold them."""
+        if not is_tile(factor):
+            return load_shared(SharedView.of(factor).part(origin, size), held, dtype, thread)
+        offsets = held.registers(size)
+        return dict(zip(offsets, _pick(thread.registers(factor), origin, offsets), strict=True))
+
+    stack = part(op.rhs, (0, 0), shape_of(op.rhs), unit.rhs_layout(layout, depth)) if is_stack else {}
+    for k in range(0, depth, unit.k):
+        lhs = part(op.lhs, (0, k), (shape[ROWS], unit.k), unit.lhs_layout(layout))
+        rhs = stack or part(op.rhs, (k, 0), (unit.k, shape[COLUMNS]), unit.rhs_layout(layout))
+        for row in _corners(layout, shape, ROWS, unit.m):
+            rhs_row = row // unit.m * depth + k if is_stack else 0
+            for column in _corners(layout, shape, COLUMNS, unit.n):
+                left, right = _pick(lhs, (row, 0), lhs_offsets), _pick(rhs, (rhs_row, column), rhs_offsets)
+                sums = thread.backend.multiply(dtype, left, right, _pick(total, (row, column), sum_offsets))
+                total.update(
+                    {(row + r, column + c): value for (r, c), value in zip(sum_offsets, sums, strict=True)}
+                )
+    return total
+
+
+class _Descriptors:
+    """wgmma's descriptors of a factor in shared memory, `first_row` rows down."""
+
+    def __init__(self, factor: ir.Value, thread: Thread, first_row: Operand = 0) -> None:
+        self.view = SharedView.of(factor)
+        self.memory = self.view.allocation.layout
+        start = llvm.advance(
+            slot_pointer(self.view, thread), self.memory.unswizzled(*self.view.stored((first_row, 0)))
+        )
+        self.first = hopper.matrix_descriptor(start, self.memory.swizzle_bytes, self.memory.panel_bytes)
+
+    def at(self, corner: Position) -> Value:
+        return (
+            self.first
+            + self.memory.unswizzled(*self.view.part(corner, (0, 0)).origin) // self.memory.PIECE_BYTES
+        )
+
+
+def _warpgroup_product(op: tile.Mma, thread: Thread) -> Registers:
+    dtype, layout, shape = dtype_of(op.lhs), layout_of(op.result), shape_of(op.result)
+    unit, group_warps = thread.target.matrix_instruction(dtype), thread.target.warpgroup_warps
+    rows, steps = _corners(layout, shape, ROWS, unit.m), range(0, shape_of(op.lhs)[COLUMNS], unit.k)
+    sum_offsets = [
+        (row, first + column)
+        for first in range(0, shape[COLUMNS], unit.n)
+        for row, column in unit.accumulator.registers((unit.m, unit.n))
+    ]
+    rhs = _Descriptors(op.rhs, thread)
+    transposes = [not rhs.view.is_transposed]
+    if is_tile(op.lhs):
+        fragments = [
+            _pick(thread.registers(op.lhs), (r, k), unit.lhs.registers((unit.m, unit.k)))
+            for r in rows
+            for k in steps
+        ]
+        words = hopper.pin(
+            [thread.backend.word(pair) for fragment in fragments for pair in nvidia.lhs_pairs(fragment)]
+        )
+        lefts = iter(words[first : first + 4] for first in range(0, len(words), 4))
+    else:
+        own_rows = thread.warp // group_warps * (group_warps * unit.m) if thread.warps > group_warps else 0
+        lhs = _Descriptors(op.lhs, thread, own_rows)
+        transposes.insert(0, lhs.view.is_transposed)
+        lefts = iter([lhs.at((row, k)).ir] for row in rows for k in steps)
+
+    sums = {
+        row: hopper.pin(_pick(thread.registers(op.addend), (row, 0), sum_offsets)) if op.addend else []
+        for row in rows
+    }
+    hopper.begin_products()
+    for row in rows:
+        for k in steps:
+            sums[row] = hopper.warpgroup_product(
+                dtype, shape[COLUMNS], next(lefts), rhs.at((k, 0)), sums[row], transposes
+            )
+    hopper.group_products()
+    total = {
+        (row + r, c): value for row in rows for (r, c), value in zip(sum_offsets, sums[row], strict=True)
+    }
+    return total if op.is_async else _await([total], 0)[0]
+
+
+@lowers(tile.Await)
+def _await_products(op: tile.Await, thread: Thread) -> list[Registers]:
+    return _await([thread.registers(operand) for operand in op.operands], op.pending)
+
+
+def _await(results: Sequence[Registers], pending: int) -> list[Registers]:
+    ready = iter(hopper.await_products(pending, [value for result in results for value in result.values()]))
+    return [{at: next(ready) for at in result} for result in results]

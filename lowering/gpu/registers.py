@@ -1,0 +1,157 @@
+"""Lowers the ops that stay within registers."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import accumulate
+
+from iree.compiler import ir
+
+from tilegate.dialect import tile
+from tilegate.dialect.core import create, name_of
+from tilegate.dialect.dtypes import DType
+from tilegate.dialect.layout import COLUMNS, ROWS, Position
+from tilegate.dialect.types import dtype_of, is_tile, layout_of, shape_of
+from tilegate.dialect.values import Value, as_value, maximum, minimum, where
+from tilegate.lowering.gpu.backend import Registers
+from tilegate.lowering.gpu.thread import ELEMENTWISE, Thread, lowers
+
+_FUSABLE = ("arith.addf", "arith.subf", "arith.mulf")
+_REDUCTIONS: dict[str, Callable[[Value, Value], Value]] = {
+    "sum": Value.__add__,
+    "max": maximum,
+    "min": minimum,
+}
+
+
+def positions(value: ir.Value) -> list[Position]:
+    return layout_of(value).registers(shape_of(value))
+
+
+@lowers(ELEMENTWISE)
+def _elementwise(op: ir.OpView, thread: Thread) -> ir.Value | Registers:
+    compute = cache(_scalar_rule(op, thread))  # a broadcast operand repeats the same work
+    operands = [thread.lowered[operand] for operand in op.operands]
+    if not is_tile(op.result):
+        return compute(*operands)
+    if name_of(op) == "arith.truncf":
+        return _narrow(operands[0], op.result, thread)
+    return {at: compute(*(operand[at] for operand in operands)) for at in positions(op.result)}
+
+
+def _scalar_rule(op: ir.OpView, thread: Thread) -> Callable[..., ir.Value]:
+    name, dtype, backend = name_of(op), dtype_of(op.result), thread.backend
+    kind, attributes = dtype.mlir, {key: op.attributes[key] for key in op.attributes}
+    if name in _FUSABLE:
+        attributes["fastmath"] = ir.Attribute.parse("#arith.fastmath<contract>")
+    match name.split("."):
+        case ["math", function]:
+            return lambda x: backend.special_function(function, x)
+        case [_, "divf"]:
+            return lambda a, b: (Value(a) * Value(backend.special_function("reciprocal", b))).ir
+        case [_, "truncf"]:
+            return lambda x: backend.narrow([x], dtype)[0]
+        case [_, "extf"]:
+            return lambda x: create("llvm.fpext", [x], [kind]).result
+    return lambda *operands: ir.Operation.create(name, [kind], list(operands), attributes).result
+
+
+def _narrow(singles: Registers, result: ir.Value, thread: Thread) -> Registers:
+    """Rounds neighbours together, as they will share a word."""
+    order, dtype = positions(result), dtype_of(result)
+    if layout_of(result).run(COLUMNS, shape_of(result)[COLUMNS]) == 1:
+        order.sort(key=lambda at: at[::-1])
+    narrowed: Registers = {}
+    for first in range(0, len(order), 2):
+        pair = order[first : first + 2]
+        narrowed.update(zip(pair, thread.backend.narrow([singles[at] for at in pair], dtype), strict=True))
+    return narrowed
+
+
+@lowers("tensor.splat")
+def _splat(op: ir.OpView, thread: Thread) -> Registers:
+    return dict.fromkeys(positions(op.result), thread.lowered[op.operands[0]])
+
+
+@lowers(tile.Iota)
+def _iota(op: tile.Iota, thread: Thread) -> Registers:
+    origin = thread.origin(layout_of(op.result))[op.axis]
+    return {at: as_value(origin + at[op.axis]).ir for at in positions(op.result)}
+
+
+@lowers(tile.Broadcast)
+def _broadcast(op: tile.Broadcast, thread: Thread) -> Registers:
+    source, (rows, columns) = thread.registers(op.source), shape_of(op.source)
+    return {(row, column): source[row % rows, column % columns] for row, column in positions(op.result)}
+
+
+@lowers(tile.Transpose)
+def _transpose(op: tile.Transpose, thread: Thread) -> Registers | None:
+    return (
+        {at[::-1]: value for at, value in thread.registers(op.source).items()} if is_tile(op.source) else None
+    )
+
+
+@lowers(tile.Slice)
+def _slice(op: tile.Slice, thread: Thread) -> Registers | None:
+    if not is_tile(op.source):
+        return None
+    source, (top, left) = thread.registers(op.source), op.origin
+    return {(row, column): source[top + row, left + column] for row, column in positions(op.result)}
+
+
+@lowers(tile.Concatenate)
+def _concatenate(op: tile.Concatenate, thread: Thread) -> Registers:
+    (rows, columns), axis = shape_of(op.operands[0]), op.axis
+    parts, extent = [thread.registers(part) for part in op.operands], (rows, columns)[axis]
+    return {
+        at: parts[at[axis] // extent][at[ROWS] % rows, at[COLUMNS] % columns] for at in positions(op.result)
+    }
+
+
+def _lines(source: ir.Value, axis: int, thread: Thread) -> list[dict[Position, Value]]:
+    """A thread's elements, grouped by the row or column that `axis` runs along."""
+    lines: dict[int, dict[Position, Value]] = defaultdict(dict)
+    for at in positions(source):
+        lines[at[1 - axis]][at] = Value(thread.registers(source)[at])
+    return list(lines.values())
+
+
+def _fold(values: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """As a tree, whose branches do not wait for each other."""
+    half = len(values) // 2
+    return combine(_fold(values[:half], combine), _fold(values[half:], combine)) if half else values[0]
+
+
+@lowers(tile.Reduce)
+def _reduce(op: tile.Reduce, thread: Thread) -> Registers:
+    combine, axis = _REDUCTIONS[op.kind], op.axis
+    along = [(digit.size, place) for digit, place in layout_of(op.source).places() if digit.axis == axis]
+    partners = [thread.lane ^ place << bit for size, place in along for bit in range(size.bit_length() - 1)]
+    reduced: Registers = {}
+    for line in _lines(op.source, axis, thread):
+        total = _fold(list(line.values()), combine)
+        for partner in partners:
+            total = combine(total, thread.backend.exchange(total, partner))
+        reduced[next(iter(line))] = total.ir
+    return reduced
+
+
+@lowers(tile.Scan)
+def _scan(op: tile.Scan, thread: Thread) -> Registers:
+    """Each lane holds one run of a line, and the lowest digit of its number says which."""
+    dtype: DType = dtype_of(op.source)
+    lanes = next((digit.size for digit in layout_of(op.source).digits if digit.axis == op.axis), 1)
+
+    def from_below(value: Value, distance: int) -> Value:
+        other = thread.backend.exchange(value, (thread.lane - distance) % thread.target.lanes)
+        return where(thread.lane % lanes >= distance, other, as_value(0, dtype))
+
+    scanned: Registers = {}
+    for line in _lines(op.source, op.axis, thread):
+        running = list(accumulate(line.values()))
+        before = from_below(running[-1], 1)
+        for bit in range(lanes.bit_length() - 1):
+            before = before + from_below(before, 1 << bit)
+        scanned.update({at: (before + value).ir for at, value in zip(line, running, strict=True)})
+    return scanned

@@ -1,0 +1,1 @@
+"""Decides which thread holds which element of every tile."""

@@ -1,0 +1,165 @@
+"""Gives every tile a layout.
+
+Products, reductions and scans anchor layouts, which flow forwards through element-wise work and
+around loops. A tile that comes only from memory, counters and broadcasts is *flexible*: it is
+made again in each layout that a user wants. What still disagrees gets a `tile.convert`.
+"""
+
+from dataclasses import replace
+
+from iree.compiler import ir
+
+from tilegate.dialect import tile
+from tilegate.dialect.core import body_of, error_at, name_of, parent_of, producer, walk
+from tilegate.dialect.layout import Layout
+from tilegate.dialect.targets import Target
+from tilegate.dialect.types import TileType, is_tile, space_of
+from tilegate.passes.cleanup import erase_unused
+from tilegate.passes.layouts.rules import Rules
+from tilegate.passes.manager import compiler_pass
+from tilegate.passes.scopes import scopes
+
+LOOP_BOUNDS = 3
+
+
+@compiler_pass("infer-layouts")
+def infer_layouts(module: ir.OpView, target: Target) -> None:
+    """Decide which thread holds which element of every tile."""
+    for scope in scopes(module):
+        for op in body_of(parent_of(scope.op)).operations if scope.is_role else ():
+            if any(map(is_tile, op.results)):
+                raise error_at(
+                    op, "this tile belongs to no role", help="make it inside the role that uses it"
+                )
+        Inference(Rules(scope, target)).run()
+
+
+class Inference:
+    def __init__(self, rules: Rules) -> None:
+        self.rules = rules
+        self.flexible: set[ir.Value] = set()
+        self.layouts: dict[ir.Value, Layout] = {}
+        self.working: dict[ir.Value, Layout] = {}
+        """The layout in which each anchored op computes, by its result."""
+        self.provided: dict[tuple[ir.Value, Layout, ir.Block | None], ir.Value] = {}
+        self.anchored: list[ir.OpView] = []
+        self.ties: list[list[ir.Value]] = []
+        """Values that are one register tile under several names, and the values that feed it."""
+        for op in walk(rules.scope.op):
+            if self._is_flexible(op):
+                self.flexible.add(op.result)
+            elif name_of(op) == "scf.for":
+                carried = zip(op.results, list(body_of(op).arguments)[1:], *_loop_inputs(op), strict=True)
+                self.ties += [list(names) for names in carried if is_tile(names[0])]
+            elif isinstance(op, tile.Await):
+                self.ties += [
+                    [result, result, given] for result, given in zip(op.results, op.operands, strict=True)
+                ]
+            elif any(map(is_tile, op.results)):
+                self.anchored.append(op)
+
+    def run(self) -> None:
+        ops = list(walk(self.rules.scope.op))
+        while self._spread_forwards() or self._follow_users() or self._choose_freely():
+            pass
+        for value, layout in self.layouts.items():
+            value.set_type(replace(TileType.of(value), layout=layout).mlir)
+        for op in ops:
+            self._provide_operands(op, self._demands(op))
+        erase_unused(self.rules.scope.op)
+
+    def _is_flexible(self, op: ir.OpView) -> bool:
+        if isinstance(op, tile.Load | tile.Iota | tile.Broadcast) or name_of(op) == "tensor.splat":
+            return True
+        follows = tile.is_elementwise(op) or isinstance(op, tile.Transpose | tile.Slice | tile.Concatenate)
+        return follows and is_tile(op.result) and all(v in self.flexible for v in op.operands if is_tile(v))
+
+    def _spread_forwards(self) -> bool:
+        known = len(self.layouts)
+        for op in self.anchored:
+            if op.result in self.working:
+                continue
+            offered = next((self.layouts[v] for v in op.operands if v in self.layouts), None)
+            is_waiting = isinstance(op, tile.Reduce) and not offered and op.source not in self.flexible
+            if not is_waiting and (working := self.rules.working_layout(op, offered)):
+                self._settle(op, working)
+        for names in self.ties:
+            if layout := next((self.layouts[name] for name in names if name in self.layouts), None):
+                self.layouts.update(dict.fromkeys(names[:2], layout))
+        return len(self.layouts) > known
+
+    def _follow_users(self) -> bool:
+        """A loop's tile that nothing has anchored takes the layout of its first settled user."""
+        unsettled = {name for names in self.ties for name in names[:2] if name not in self.layouts}
+        for op in map(producer, self.working):
+            for operand, layout in zip(op.operands, self._demands(op), strict=True):
+                if operand in unsettled and layout:
+                    self.layouts[operand] = layout
+                    return True
+        return False
+
+    def _choose_freely(self) -> bool:
+        for result, *_ in self.ties:
+            if result not in self.layouts:
+                self.layouts[result] = self.rules.coalesced(result)
+                return True
+        return False
+
+    def _settle(self, op: ir.OpView, working: Layout) -> None:
+        self.working[op.result] = working
+        self.layouts[op.result] = self.rules.result_layout(op, working)
+
+    def _demands(self, op: ir.OpView) -> list[Layout | None]:
+        if len(op.results) == 1 and op.result in self.working:
+            return list(self.rules.operand_layouts(op, self.working[op.result]))
+        if isinstance(op, tile.Store):
+            return [self.layouts.get(op.source) or self.rules.coalesced(op.destination)] * 2
+        if isinstance(op, tile.Copy) and op.threads:
+            return [Layout.parse(op.threads)]
+        if name_of(op) == "scf.for":
+            return [None] * LOOP_BOUNDS + [self.layouts.get(result) for result in op.results]
+        if isinstance(op, tile.Await) or name_of(op) == "scf.yield":
+            results = op.results if isinstance(op, tile.Await) else parent_of(op).results
+            return [self.layouts.get(result) for result in results]
+        return []
+
+    def _provide_operands(self, op: ir.OpView, layouts: list[Layout | None]) -> None:
+        for index, layout in enumerate(layouts):
+            operand = op.operands[index]
+            gathers = space_of(operand) == "window" and tile.window_of(operand).gathered_rows is not None
+            if layout and gathers:
+                op.operands[index] = self._remake(producer(operand), layout).result
+            elif layout and is_tile(operand):
+                op.operands[index] = self._provide(operand, layout, op)
+
+    def _provide(self, value: ir.Value, layout: Layout, user: ir.OpView) -> ir.Value:
+        """`value` in `layout`, ready before `user`."""
+        if value in self.flexible:
+            if (value, layout, None) not in self.provided:
+                op = producer(value)
+                working = self.rules.layout_to_yield(op, layout)
+                remade = self._remake(op, working).result
+                remade.set_type(
+                    replace(TileType.of(value), layout=self.rules.result_layout(op, working)).mlir
+                )
+                self.provided[value, layout, None] = remade
+            value = self.provided[value, layout, None]
+        if TileType.of(value).layout == layout:
+            return value
+        key = (value, layout, user.operation.block)
+        if key not in self.provided or not producer(self.provided[key]).is_before_in_block(user):  # type: ignore[union-attr]
+            with ir.InsertionPoint(user), user.location:
+                converted = replace(TileType.of(value), layout=layout).mlir
+                self.provided[key] = tile.Convert.build([value], [converted]).result
+        return self.provided[key]
+
+    def _remake(self, op: ir.OpView, working: Layout) -> ir.OpView:
+        """A copy of `op` in its place, so that a load still reads at the same moment."""
+        copy = op.clone(ip=ir.InsertionPoint(op))
+        self._provide_operands(copy, list(self.rules.operand_layouts(op, working)))
+        return copy
+
+
+def _loop_inputs(loop: ir.OpView) -> tuple[list[ir.Value], list[ir.Value]]:
+    """What each turn yields, and the initial values."""
+    return list(list(body_of(loop).operations)[-1].operands), list(loop.operands)[LOOP_BOUNDS:]

@@ -1,0 +1,53 @@
+"""The threads that run an op, and the shared memory that it touches."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from iree.compiler import ir
+
+from tilegate.dialect import tile
+from tilegate.dialect.core import find, name_of, parent_of
+from tilegate.dialect.tile import SharedView
+from tilegate.dialect.types import space_of
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A role, or a whole kernel that has none: warps that run one program together."""
+
+    op: ir.OpView
+    warps: int
+
+    @property
+    def is_role(self) -> bool:
+        return isinstance(self.op, tile.Role)
+
+
+def scopes_in(kernel: ir.OpView) -> list[Scope]:
+    roles = [Scope(role, role.warps) for role in find(kernel, tile.Role)]
+    return roles or [Scope(kernel, tile.kernel_facts(kernel)["warps"])]
+
+
+def scopes(module: ir.OpView) -> list[Scope]:
+    return [scope for kernel in tile.kernels(module) for scope in scopes_in(kernel)]
+
+
+def ancestors(op: ir.OpView) -> Iterator[ir.OpView]:
+    """The ops around `op`, from the nearest out to its kernel."""
+    while name_of(op) != "func.func":
+        op = parent_of(op)
+        yield op
+
+
+def shared_reads(op: ir.OpView) -> list[SharedView]:
+    if isinstance(op, tile.Mma):
+        return _views(op.lhs, op.rhs)
+    return _views(op.source) if isinstance(op, tile.Load | tile.Copy) else []
+
+
+def shared_writes(op: ir.OpView) -> list[SharedView]:
+    return _views(op.destination) if isinstance(op, tile.Store | tile.Copy) else []
+
+
+def _views(*values: ir.Value) -> list[SharedView]:
+    return [SharedView.of(value) for value in values if space_of(value) == "shared"]

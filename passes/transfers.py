@@ -1,0 +1,84 @@
+"""Decides how shared memory is arranged, and which engine carries each copy."""
+
+from iree.compiler import ir
+
+from tilegate.dialect import language as tl
+from tilegate.dialect import tile
+from tilegate.dialect.core import find
+from tilegate.dialect.layout import COLUMNS, ROWS, Layout, SharedLayout
+from tilegate.dialect.targets import Target
+from tilegate.dialect.tile import SharedView
+from tilegate.dialect.types import dtype_of, shape_of
+from tilegate.dialect.values import aligned_run
+from tilegate.passes.manager import compiler_pass
+from tilegate.passes.scopes import Scope, scopes
+
+SWIZZLES = (128, 64, 32)
+MOST_BOX_ROWS = 256
+MOST_TENSOR_AXES = 5
+RAGGED_AXES = 2
+"""Axes that a tensor map spends on letting each copy bring its own last row."""
+
+
+@compiler_pass("choose-swizzles")
+def choose_swizzles(module: ir.OpView, target: Target) -> None:
+    """Give each matrix in shared memory the widest swizzle that its rows allow."""
+    for allocation in find(module, tile.Allocate):
+        choose_swizzle(allocation)
+
+
+def choose_swizzle(allocation: tile.Allocate) -> None:
+    rows, columns = shape_of(allocation.result)
+    row_bytes = columns * dtype_of(allocation.result).bytes
+    if rows % SharedLayout.PERIOD_ROWS == 0:
+        allocation.swizzle_bytes = next((width for width in SWIZZLES if row_bytes % width == 0), 0)
+
+
+@compiler_pass("choose-copy-engines")
+def choose_copy_engines(module: ir.OpView, target: Target) -> None:
+    """Prefer the tensor copy engine, then per-thread background copies, then registers."""
+    for scope in scopes(module):
+        for copy in find(scope.op, tile.Copy):
+            if target.has_tensor_copy and _suits_tensor_engine(copy, scope):
+                copy.engine = "tensor"
+            elif target.has_async_copy and copy.is_inbound and _moves_whole_pieces(copy):
+                copy.engine = "async"
+                copy.threads = str(_copy_layout(copy, scope, target))
+            else:
+                with ir.InsertionPoint(copy), copy.location:
+                    tl.Matrix(copy.destination).store(tl.Matrix(copy.source).load())
+                copy.erase()
+
+
+def _moves_whole_pieces(copy: tile.Copy) -> bool:
+    view, dtype = SharedView.of(copy.shared), dtype_of(copy.source)
+    piece = SharedLayout.PIECE_BYTES // dtype.bytes
+    row_sizes = (aligned_run(copy.window), view.origin[COLUMNS], view.allocation.layout.shape[COLUMNS])
+    is_verbatim = dtype == dtype_of(copy.destination) and not view.is_transposed
+    return is_verbatim and all(size % piece == 0 for size in row_sizes)
+
+
+def _suits_tensor_engine(copy: tile.Copy, scope: Scope) -> bool:
+    """A load must complete on a channel. Stores gain only where a role can go on meanwhile."""
+    window, view = copy.window, SharedView.of(copy.shared)
+    layout = view.allocation.layout
+    axes = len(window.extents) + (0 if window.stop is None else RAGGED_AXES)
+    return (
+        (copy.channel is not None if copy.is_inbound else scope.is_role)
+        and _moves_whole_pieces(copy)
+        and window.row_axis is not None
+        and window.gathered_rows is None
+        and axes <= MOST_TENSOR_AXES
+        and view.shape[ROWS] <= MOST_BOX_ROWS
+        and layout.swizzle_bytes > 0
+        and view.origin[ROWS] % layout.PERIOD_ROWS == 0
+        and view.origin[COLUMNS] % layout.panel_columns == view.shape[COLUMNS] % layout.panel_columns == 0
+    )
+
+
+def _copy_layout(copy: tile.Copy, scope: Scope, target: Target) -> Layout:
+    """A team of lanes takes one cache line of a row; wider teams would each track more rows."""
+    (rows, columns), element_bytes = shape_of(copy.source), dtype_of(copy.source).bytes
+    line = SWIZZLES[0] // element_bytes
+    shape = (rows, line if columns % line == 0 else columns)
+    return Layout.blocked(shape, SharedLayout.PIECE_BYTES // element_bytes, target.lanes, scope.warps)
