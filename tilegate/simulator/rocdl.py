@@ -1,0 +1,74 @@
+"""The `rocdl` dialect in wave64, written from AMD's CDNA3 instruction set manual."""
+
+import numpy as np
+from iree.compiler import ir
+
+from tilegate.simulator import common_ops
+from tilegate.simulator.common_ops import computing, performing, reading
+from tilegate.simulator.faults import require
+from tilegate.simulator.fragments import Fragment
+from tilegate.simulator.machine import Lanes
+from tilegate.simulator.registers import ELEMENTS, Array
+from tilegate.simulator.translator import Rule, Translator
+
+WARP_SIZE = 64
+MFMA = {"16x16x16bf16.1k": (16, "bf16"), "16x16x16f16": (16, "f16"), "16x16x4f32": (4, "f32")}
+"""The depth and the element type of each product."""
+
+
+def mfma_fragments(depth: int) -> tuple[Fragment, Fragment, Fragment]:
+    """A, B and D of a 16 x 16 product. Each run of 16 lanes holds consecutive k, or four rows of D."""
+    held = depth // 4
+    return (
+        Fragment(WARP_SIZE, held, lambda lane, i: (lane % 16, lane // 16 * held + i)),
+        Fragment(WARP_SIZE, held, lambda lane, i: (lane // 16 * held + i, lane % 16)),
+        Fragment(WARP_SIZE, 4, lambda lane, i: (lane // 16 * 4 + i, lane % 16)),
+    )
+
+
+def _mfma(depth: int, element: str) -> Rule:
+    left, right, total = mfma_fragments(depth)
+
+    def widened(value: Array) -> Array:
+        return value.view(ELEMENTS[element]).astype(np.float32).reshape(len(value), -1)
+
+    def multiply(lanes: Lanes, a: Array, b: Array, c: Array) -> Array:
+        lanes.whole_warps()
+        return total.scatter(left.gather(widened(a)) @ right.gather(widened(b))) + c
+
+    def rule(translator: Translator, op: ir.Operation) -> None:
+        broadcasts = [str(op.attributes[name]) for name in ("cbsz", "abid", "blgp")]
+        is_plain = all(text.startswith("0 ") or "none" in text for text in broadcasts)
+        require(is_plain, "unsupported", "the simulator knows MFMA without broadcasts only")
+        translator.perform(op, multiply)
+
+    return rule
+
+
+def _permute_backward(lanes: Lanes, addresses: Array, value: Array) -> Array:
+    """Each lane reads the lane at its byte address. An inactive lane gives zero."""
+    offered = np.zeros((len(lanes.warps), WARP_SIZE), value.dtype)
+    offered[lanes.which_warp, lanes.lane_of] = value
+    return offered[lanes.which_warp, addresses // 4 % WARP_SIZE]
+
+
+def _grid_size(translator: Translator, op: ir.Operation) -> None:
+    is_along_x = common_ops.keyword(op, "dimension") == "x"
+    reading(lambda lanes: lanes.block.grid.blocks if is_along_x else 1)(translator, op)
+
+
+RULES: dict[str, Rule] = {
+    **common_ops.RULES,
+    **{f"rocdl.mfma.f32.{name}": _mfma(*product) for name, product in MFMA.items()},
+    "rocdl.workitem.id.x": reading(lambda lanes: lanes.threads),
+    "rocdl.workgroup.id.x": reading(lambda lanes: lanes.block.index),
+    "rocdl.barrier": performing(Lanes.meet),
+    "rocdl.wave.barrier": performing(lambda lanes: None),
+    "rocdl.ds_bpermute": performing(_permute_backward),
+    "rocdl.readfirstlane": performing(lambda lanes, value: value[lanes.leaders[lanes.which_warp]]),
+    "rocdl.exp2": computing(np.exp2),
+    "rocdl.log": computing(np.log2),
+    "rocdl.rcp": computing(np.reciprocal),
+    "rocdl.rsq": computing(lambda value: 1 / np.sqrt(value)),
+    "gpu.grid_dim": _grid_size,
+}
