@@ -42,7 +42,7 @@ def _executable(kernel: ir.OpView, shared: list[ir.OpView], dispatch: Dispatch, 
         for op in shared:
             op.clone()
     code.append(kernel)
-    # IREE takes the block's size from here alone, and would otherwise assume one thread.
+    # LLVM learns the block's size from here alone, and would otherwise assume one thread.
     kernel.attributes["translation_info"] = ir.Attribute.parse(
         "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline "
         f"workgroup_size = [{dispatch.threads}, 1, 1] subgroup_size = {target.lanes}>"
@@ -62,6 +62,7 @@ def _export(dispatch: Dispatch, outputs: int, target: Target) -> None:
         sym_name=dispatch.kernel,
         ordinal=ir.IntegerAttr.get(index, 0),
         layout=ir.Attribute.parse(layout),
+        workgroup_size=[ir.IntegerAttr.get(index, size) for size in (dispatch.threads, 1, 1)],
         workgroup_local_memory=ir.IntegerAttr.get(index, dispatch.shared_bytes) if is_dynamic else None,
     )
     count = export.regions[0].blocks.append(ir.Type.parse("!hal.device"), index)
@@ -80,7 +81,8 @@ def _cuda_device(target: Target) -> ir.Attribute:
     limits = (
         f"compute = fp32, storage = b32, subgroup = shuffle, subgroup_size_choices = [{target.lanes}], "
         "max_workgroup_sizes = [1024, 1024, 64], max_thread_count_per_workgroup = 1024, "
-        f"max_workgroup_memory_bytes = {target.shared_bytes}, max_workgroup_counts = [{2**31 - 1}, 65535, 65535]"
+        f"max_workgroup_memory_bytes = {target.shared_bytes}, "
+        f"max_workgroup_counts = [{2**31 - 1}, 65535, 65535]"
     )
     chip = f'arch = "{target.name}", features = "+ptx{_PTX_VERSIONS[target.name]}", wgp = <{limits}>'
     code = f'"cuda", "cuda-nvptx-fb", {{iree_codegen.target_info = #iree_gpu.target<{chip}>}}'

@@ -10,7 +10,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 from collections.abc import Sequence
 from importlib import import_module
@@ -21,6 +20,7 @@ from iree.compiler import ir
 
 from tilegate import tracing
 from tilegate.dialect import kernels, tile  # noqa: F401  (importing a dialect registers its ops)
+from tilegate.dialect.bytecode import from_bytecode, to_bytecode
 from tilegate.dialect.core import MAIN, TARGET_ATTRIBUTE, new_context, symbol, to_attribute, verify
 from tilegate.dialect.errors import CompileError
 from tilegate.dialect.targets import Target, target_named
@@ -68,7 +68,7 @@ class Pipeline:
             module.attributes[STAGE_ATTRIBUTE] = to_attribute(first)
             if first == "graph":
                 record_promises(symbol(module, MAIN))
-        self.source = _bytecode(module)
+        self.source = to_bytecode(module)
         self._snapshots = {first: self.source}
 
     def module_at(self, stage: str) -> ir.OpView:
@@ -77,7 +77,7 @@ class Pipeline:
             raise InputError(f"stage: got {stage!r}; expected one of {', '.join(self.stages)}")
         way = self.stages[: self.stages.index(stage) + 1]
         start = max(i for i, name in enumerate(way) if name in self._snapshots)
-        module = ir.Module.parse(self._snapshots[way[start]], new_context()).operation.opview
+        module = from_bytecode(self._snapshots[way[start]])
         for name in way[start + 1 :]:
             try:
                 run_passes(module, _passes_for(name, self.target))
@@ -85,23 +85,18 @@ class Pipeline:
                 raise CompileError(f"cannot make the stage {name!r}", note=str(problem)) from None
             with module.context:
                 module.attributes[STAGE_ATTRIBUTE] = to_attribute(name)
-            self._snapshots[name] = _bytecode(module)
+            self._snapshots[name] = to_bytecode(module)
         return module
 
     def text_at(self, stage: str) -> str:
         return str(self.module_at(stage).get_asm(enable_debug_info=True))
 
     def build(self) -> Program:
-        vmfb, ptx = _toolchain().compile_module(self._hal_stage(), self.target)
+        vmfb, ptx = _toolchain().compile_module(self.module_at("hal"), self.target)
         return Program(vmfb, "the compiled module", ptx)
 
     def assembly(self) -> str:
-        return str(_toolchain().assembly(self._hal_stage(), self.target))
-
-    def _hal_stage(self) -> bytes:
-        if "hal" not in self._snapshots:
-            self.module_at("hal")
-        return self._snapshots["hal"]
+        return str(_toolchain().assembly(self.module_at("hal"), self.target))
 
 
 def _toolchain() -> Any:
@@ -150,9 +145,3 @@ def _parse_file(path: Path) -> ir.OpView:
 
 def _text_attribute(module: ir.OpView, key: str) -> str | None:
     return str(module.attributes[key]).strip('"') if key in module.attributes else None
-
-
-def _bytecode(module: ir.OpView) -> bytes:
-    stream = io.BytesIO()
-    module.write_bytecode(stream)
-    return stream.getvalue()

@@ -1,0 +1,21 @@
+PYTHON ?= python3
+
+.PHONY: demo test
+
+demo: .venv/installed
+	.venv/bin/tilegate demo
+
+test: .venv-test/installed
+	.venv-test/bin/ruff check .
+	.venv-test/bin/ruff format --check .
+	.venv-test/bin/mypy
+	.venv-test/bin/lint-imports
+	.venv-test/bin/pytest -n auto --maxprocesses 8
+
+# The demo has an environment of its own, because it needs no torch.
+.venv/installed: PACKAGE = .
+.venv-test/installed: PACKAGE = .[test]
+.venv/installed .venv-test/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable '$(PACKAGE)'
+	touch $@

@@ -1,0 +1,5 @@
+import sys
+
+from tilegate.cli import main
+
+sys.exit(main())
