@@ -9,7 +9,6 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
 
 from iree.compiler import ir
@@ -93,10 +92,12 @@ def _replace_kernels_by_binaries(module: ir.OpView, target: Target, folder: Path
 
 def _target_flags(target: Target) -> Sequence[str]:
     if target.backend == "vector":
+        from tilegate.lowering.cpu import IREE_FLAGS  # slow to import, and a cache hit needs none of it
+
         return [
             "--iree-hal-executable-debug-level=0",
             f"--iree-llvmcpu-embedded-linker-path={find_tool('iree-lld')}",
-            *import_module("tilegate.lowering.cpu").IREE_FLAGS,
+            *IREE_FLAGS,
         ]
     if target.backend == "rocdl":
         return ["--iree-hal-target-device=hip", f"--iree-rocm-target={target.name}"]

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ from tilegate.dialect.bytecode import from_bytecode, to_bytecode
 from tilegate.dialect.core import MAIN, TARGET_ATTRIBUTE, new_context, symbol, to_attribute, verify
 from tilegate.dialect.errors import CompileError
 from tilegate.dialect.targets import Target, target_named
+from tilegate.lowering import toolchain
 from tilegate.lowering.signature import record_promises
 from tilegate.passes.manager import Pass, run_passes
 from tilegate.runtime.arrays import spec_of
@@ -92,27 +92,30 @@ class Pipeline:
         return str(self.module_at(stage).get_asm(enable_debug_info=True))
 
     def build(self) -> Program:
-        vmfb, ptx = _toolchain().compile_module(self.module_at("hal"), self.target)
+        vmfb, ptx = toolchain.compile_module(self.module_at("hal"), self.target)
         return Program(vmfb, "the compiled module", ptx)
 
     def assembly(self) -> str:
-        return str(_toolchain().assembly(self.module_at("hal"), self.target))
-
-
-def _toolchain() -> Any:
-    return import_module("tilegate.lowering.toolchain")
+        return toolchain.assembly(self.module_at("hal"), self.target)
 
 
 def _passes_for(stage: str, target: Target) -> Sequence[Pass | str]:
     # Imported here, so that a compile that the cache answers never loads the passes.
-    match stage:
-        case "vector":
-            return [import_module("tilegate.lowering.cpu").lower_to_vectors]
-        case "nvvm" | "rocdl":
-            return [import_module("tilegate.lowering.gpu").lower_to_threads]
-        case "hal":
-            return [import_module("tilegate.lowering.host").build_host_program]
-    return import_module("tilegate.passes.stages").passes_for(stage, target)
+    if stage == "vector":
+        from tilegate.lowering.cpu import lower_to_vectors
+
+        return [lower_to_vectors]
+    if stage in ("nvvm", "rocdl"):
+        from tilegate.lowering.gpu import lower_to_threads
+
+        return [lower_to_threads]
+    if stage == "hal":
+        from tilegate.lowering.host import build_host_program
+
+        return [build_host_program]
+    from tilegate.passes.stages import passes_for
+
+    return passes_for(stage, target)
 
 
 def _choose_target(module: ir.OpView, stage: str, asked: str | None) -> Target:
