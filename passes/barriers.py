@@ -1,12 +1,13 @@
 """Orders the shared-memory accesses of the threads within each role."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from iree.compiler import ir
 
 from tilegate.dialect import tile
-from tilegate.dialect.core import body_of, name_of, walk
+from tilegate.dialect.core import body_of, name_of, users, walk
 from tilegate.dialect.targets import WARPGROUP_MMA, Target
 from tilegate.dialect.tile import SharedView
 from tilegate.passes.manager import compiler_pass
@@ -40,6 +41,21 @@ def overlap(a: SharedView, b: SharedView) -> bool:
         return second.offset < first.offset + first.bytes
     spans = zip(a.origin, a.extents, b.origin, b.extents, strict=True)
     return all(start < other + size and other < start + extent for start, extent, other, size in spans)
+
+
+def _contains(whole: SharedView, part: SharedView) -> bool:
+    spans = zip(whole.origin, whole.extents, part.origin, part.extents, strict=True)
+    return whole.allocation == part.allocation and all(
+        w <= p and p + size <= w + extent for w, extent, p, size in spans
+    )
+
+
+def needs_fence(written: Iterable[SharedView], engine_reads: list[SharedView]) -> bool:
+    return any(
+        view.allocation == read.allocation and overlap(view, read)
+        for view in written
+        for read in engine_reads
+    )
 
 
 def read_by_engines(kernel: ir.OpView) -> list[SharedView]:
@@ -99,9 +115,15 @@ class _Sweep:
                 written = [access for access in pending if access.writes]
                 if any(access.kind == "async copy" for access in written):
                     op.async_copies = True
-                if any(overlap(access.view, view) for access in written for view in self.engine_reads):
+                if needs_fence((access.view for access in written), self.engine_reads):
                     op.needs_fence = True
                 return frozenset(a for a in pending if a.kind in ("tensor read", "running product"))
+            case tile.Wait():
+                # A producer refills memory only after all who used it have let go.
+                refilled = [
+                    view for user in users(op.channel) for view in shared_writes(user) if view.item is None
+                ]
+                return frozenset(a for a in pending if not any(_contains(view, a.view) for view in refilled))
             case tile.Drain():
                 return frozenset(replace(a, kind="read") if a.kind == "tensor read" else a for a in pending)
             case tile.Await():

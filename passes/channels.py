@@ -9,7 +9,7 @@ from tilegate.dialect.core import error_at, find, producer, walk
 from tilegate.dialect.targets import Target
 from tilegate.dialect.tile import SharedView
 from tilegate.dialect.types import dtype_of, shape_of
-from tilegate.passes.barriers import overlap, read_by_engines
+from tilegate.passes.barriers import needs_fence, read_by_engines
 from tilegate.passes.manager import compiler_pass
 from tilegate.passes.scopes import Scope, scopes_in, shared_writes
 
@@ -48,7 +48,7 @@ def _describe(commit: tile.Commit, engine_reads: list[SharedView]) -> list[tile.
     commit.tensor_bytes = sum(prod(shape_of(tensor)) * dtype_of(tensor).bytes for tensor in tensors)
     commit.has_async_copies = any(copy.engine == "async" for copy in copies)
     commit.has_stores = bool(written) or not copies
-    commit.needs_fence = any(overlap(view, read) for view in written for read in engine_reads)
+    commit.needs_fence = needs_fence(written, engine_reads)
     return copies
 
 

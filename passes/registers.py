@@ -4,63 +4,72 @@ from iree.compiler import ir
 
 from tilegate.dialect import tile
 from tilegate.dialect.core import error_at, find, name_of, producer, users, walk
+from tilegate.dialect.sizes import round_up
 from tilegate.dialect.targets import Target
-from tilegate.dialect.types import TileType, is_tile
+from tilegate.dialect.types import TileType, dtype_of, is_tile, shape_of
 from tilegate.passes.manager import compiler_pass
 from tilegate.passes.scopes import ancestors
 
 STEP = 8
 """Budgets come in multiples of this."""
-OVERHEAD = 40
-"""For addresses, counters and passing values."""
+LEAST = 24
+BESIDE_PRODUCTS = 32
+"""ptxas keeps wgmma's operands out of the first 24 registers and the last two."""
+COMFORT = 16
+"""More than the least, for a role that only moves data."""
 PER_GATHERED_ROW = 4
 
 
 @compiler_pass("budget-registers")
 def budget_registers(module: ir.OpView, target: Target) -> None:
-    """Roles that only move data get what they need; roles that multiply share out the rest."""
+    """Every role gets what its tiles need. The rest is dealt out evenly, first to those that multiply."""
     for kernel in tile.kernels(module):
-        roles = find(kernel, tile.Role)
-        threads = tile.kernel_facts(kernel)["warps"] * target.lanes
-        tile.record_facts(kernel, threads=threads)
-        if not roles:
-            continue
-        if not target.warpgroup_warps or any(role.warps % target.warpgroup_warps for role in roles):
-            raise error_at(
-                roles[0], f"{target.name} cannot run these roles", help="give each whole warpgroups"
+        tile.record_facts(kernel, threads=tile.kernel_facts(kernel)["warps"] * target.lanes)
+        if roles := find(kernel, tile.Role):
+            _share_out(roles, target)
+            tile.record_facts(
+                kernel, roles=[f"{r.label}: {r.warps} warps, {r.registers} registers" for r in roles]
             )
-        needs = {role: _peak_registers(role) for role in roles if not role.registers}
-        budgets = {role: role.registers or _round_down(OVERHEAD + needs[role]) for role in roles}
-        at_launch = _round_down(min(target.block_registers // threads, target.thread_registers))
-        spare = sum((at_launch - budget) * role.warps for role, budget in budgets.items())
-        # Each step goes to the role with the least headroom, or comes from the one with the most.
-        flexible = [role for role in needs if find(role, tile.Mma)]
-        while spare < 0 and flexible:
-            role = max(flexible, key=lambda r: budgets[r] / (OVERHEAD + needs[r]))
-            budgets[role], spare = budgets[role] - STEP, spare + STEP * role.warps
-        while growing := [
-            r for r in flexible if STEP * r.warps <= spare and budgets[r] + STEP <= target.thread_registers
-        ]:
-            role = min(growing, key=lambda r: budgets[r] - needs[r])
-            budgets[role], spare = budgets[role] + STEP, spare - STEP * role.warps
-        if spare < 0:
-            raise error_at(
-                kernel, f"the roles ask for more than the {at_launch} registers that a thread averages"
-            )
-        for role, budget in budgets.items():
-            role.registers = budget
-        tile.record_facts(
-            kernel, roles=[f"{r.label}: {r.warps} warps, {r.registers} registers" for r in roles]
+
+
+def _share_out(roles: list[tile.Role], target: Target) -> None:
+    if not target.warpgroup_warps or any(role.warps % target.warpgroup_warps for role in roles):
+        raise error_at(
+            roles[0], f"{target.name} cannot run these roles", help="give each role whole warpgroups"
         )
+    least, most = {}, {}
+    for role in roles:
+        multiplies = bool(find(role, tile.Mma))
+        needed = round_up(_peak_registers(role) + (BESIDE_PRODUCTS if multiplies else LEAST), STEP)
+        least[role] = role.registers or needed
+        most[role] = role.registers or (target.thread_registers if multiplies else needed + COMFORT)
+        role.registers = least[role]
+
+    at_launch = launch_registers(sum(role.warps for role in roles), target)
+    spare = sum((at_launch - role.registers) * role.warps for role in roles)
+    if spare < 0:
+        needs = ", ".join(f"{role.label} {role.registers}" for role in roles)
+        message = f"the roles need more than the {at_launch} registers that a thread has on average"
+        raise error_at(roles[0], message, note=needs, help="use smaller tiles")
+    while growing := [r for r in roles if STEP * r.warps <= spare and r.registers + STEP <= most[r]]:
+        role = min(growing, key=lambda r: (r.registers - least[r], -most[r], r.registers))
+        role.registers += STEP
+        spare -= STEP * role.warps
 
 
-def _round_down(registers: int) -> int:
-    return registers // STEP * STEP
+def launch_registers(warps: int, target: Target) -> int:
+    """What each thread has before the roles trade."""
+    return min(target.block_registers // (warps * target.lanes), target.thread_registers) // STEP * STEP
 
 
 def _registers(value: ir.Value) -> int:
     kind = TileType.of(value)
     return len(kind.layout.registers(kind.shape)) * kind.dtype.bits // 32 if kind.layout else 0
+
+
+def _is_operand_sized(value: ir.Value) -> bool:
+    """Masks are cheap to make again, and vectors fit into the registers that wgmma leaves alone."""
+    return dtype_of(value).is_float and min(shape_of(value)) > 1
 
 
 def _peak_registers(role: tile.Role) -> int:
@@ -81,7 +90,7 @@ def _peak_registers(role: tile.Role) -> int:
         return value == mma.lhs or any(position[user] > position[mma] for user in users(value))
 
     live = [
-        sum(_registers(v) for v in values if is_tile(v) and is_live_across(v, mma))
+        sum(_registers(v) for v in values if is_tile(v) and _is_operand_sized(v) and is_live_across(v, mma))
         for mma in find(role, tile.Mma)
     ]
     return max(live, default=0) + PER_GATHERED_ROW * sum(map(_registers, gathered))

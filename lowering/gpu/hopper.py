@@ -96,13 +96,19 @@ def drain_stores() -> None:
     nvvm.CpAsyncBulkWaitGroupOp(0, read=True)
 
 
-def matrix_descriptor(pointer: ir.Value, swizzle_bytes: int, panel_bytes: int) -> Value:
-    """Describes a factor to wgmma. Adding to it moves the start, in units of 16 bytes."""
-    start = (llvm.address(pointer, i32) & 0x3FFFF) // 16
+def descriptor_start(pointer: ir.Value, panel_bytes: int) -> Value:
+    """The low word of a factor's descriptor. Adding to it moves the start, in units of 16 bytes.
+
+    It is pinned, or every descriptor of a loop would be worked out ahead and kept in registers.
+    """
+    start = (llvm.address(pointer, i32) & 0x3FFFF) // 16 | panel_bytes // 16 << 16
+    return Value(*pin([start.ir]))
+
+
+def descriptor(start: Value, swizzle_bytes: int) -> ir.Value:
     eight_rows = 8 * swizzle_bytes
-    return start.to(i64) + (
-        SWIZZLE_CODES[swizzle_bytes] << 62 | eight_rows // 16 << 32 | panel_bytes // 16 << 16
-    )
+    high = as_value(SWIZZLE_CODES[swizzle_bytes] << 30 | eight_rows // 16)
+    return llvm.bitcast(llvm.vector([start.ir, high.ir]), i64.mlir)
 
 
 def begin_products() -> None:
@@ -127,7 +133,7 @@ def warpgroup_product(
     dtype: DType,
     columns: int,
     lhs: Sequence[ir.Value],
-    rhs: Value,
+    rhs: ir.Value,
     total: Sequence[ir.Value],
     transposes: Sequence[bool],
 ) -> list[ir.Value]:
@@ -140,7 +146,7 @@ def warpgroup_product(
     flags = ", ".join(str(int(flag)) for flag in (bool(total), 1, 1, *transposes))
     opcode = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{dtype}.{dtype}"
     text = f"{opcode} {_group(0, count)}, {left}, ${count + len(lhs)}, {flags};"
-    return llvm.assembly(text, [*lhs, rhs.ir], updates=total, outputs=[f32.mlir] * count)
+    return llvm.assembly(text, [*lhs, rhs], updates=total, outputs=[f32.mlir] * count)
 
 
 def _group(first: int, count: int) -> str:

@@ -10,7 +10,7 @@ from iree.compiler.dialects import llvm as llvm_dialect
 from tilegate.dialect import tile
 from tilegate.dialect.core import body_of, create, find, parent_of
 from tilegate.dialect.dtypes import i32
-from tilegate.dialect.targets import Target
+from tilegate.dialect.targets import WARPGROUP_MMA, Target
 from tilegate.dialect.types import MemoryType, TileType, is_tile, layout_of
 from tilegate.dialect.values import Value, as_value
 from tilegate.lowering.gpu import hopper, llvm
@@ -19,6 +19,7 @@ from tilegate.lowering.gpu.backend import Backend
 from tilegate.lowering.gpu.nvidia import Nvidia
 from tilegate.lowering.gpu.thread import Buffer, Thread, lowers
 from tilegate.passes.manager import compiler_pass
+from tilegate.passes.registers import launch_registers
 
 BACKENDS: dict[str, type[Backend]] = {"nvvm": Nvidia, "rocdl": Amd}
 SHARED_ALIGNMENT = 1024
@@ -117,11 +118,14 @@ def _branch(roles: Sequence[tile.Role], index: int, thread: Thread) -> None:
 def _lower_role(role: tile.Role, barrier: int, first_warp: int, thread: Thread) -> None:
     lanes = thread.target.lanes
     with role.location:
-        average = thread.target.block_registers // (thread.warps * lanes)
-        hopper.set_registers(role.registers, is_increase=role.registers >= average // 8 * 8)
+        is_increase = role.registers >= launch_registers(thread.warps, thread.target)
+        hopper.set_registers(role.registers, is_increase=is_increase)
         number = (thread.number - first_warp * lanes) % (role.warps * lanes)
         own = replace(thread, number=number, warp=thread.warp - first_warp, warps=role.warps, role=barrier)
     own.lower(body_of(role))
+    with role.location:
+        # Were LLVM to merge the like endings of two roles, ptxas would serialise their products.
+        llvm.assembly(f"// end of role {barrier}")
 
 
 @lowers("scf.for")
@@ -137,8 +141,20 @@ def _loop(op: ir.OpView, thread: Thread) -> list[Any]:
     arguments = body_of(op).arguments
     thread.lowered.update(zip(arguments, _regroup(iter(body.arguments), arguments), strict=True))
     with ir.InsertionPoint(body):
-        thread.lower(body_of(op))
+        _without_hoisting(op, thread).lower(body_of(op))
     return _regroup(iter(loop.results), op.results)
+
+
+def _without_hoisting(loop: ir.OpView, thread: Thread) -> Thread:
+    """LLVM would lift every mask and address out of the loop, into registers that products need.
+
+    Hiding where the thread's number comes from leaves that choice to ptxas, which counts them.
+    """
+    if not any(mma.instruction == WARPGROUP_MMA for mma in find(loop, tile.Mma)):
+        return thread
+    return replace(
+        thread, number=Value(*hopper.pin([thread.number.ir])) % (thread.warps * thread.target.lanes)
+    )
 
 
 @lowers("scf.if")

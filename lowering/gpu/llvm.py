@@ -99,16 +99,15 @@ def assembly(
     *,
     updates: Sequence[ir.Value] = (),
     outputs: Sequence[ir.Type] = (),
-    is_pure: bool = False,
 ) -> list[ir.Value]:
     """One PTX instruction. `$0` onwards are the `updates` or `outputs`, and the inputs follow."""
     results = [value.type for value in updates] or list(outputs)
     constraints = [f"={_REGISTER_CLASS[str(kind)]}" for kind in results]
     constraints += [_REGISTER_CLASS[str(value.type)] for value in inputs]
-    constraints += [str(index) for index in range(len(updates))] + ([] if is_pure else ["~{memory}"])
+    constraints += [str(index) for index in range(len(updates))] + ["~{memory}"]
     result = struct_type(results) if len(results) > 1 else results[0] if results else None
     op = llvm.InlineAsmOp(
-        result, [*inputs, *updates], instruction, ",".join(constraints), has_side_effects=not is_pure
+        result, [*inputs, *updates], instruction, ",".join(constraints), has_side_effects=True
     )
     return fields(op.result, results) if results else []
 

@@ -10,7 +10,7 @@ from tilegate.dialect.layout import COLUMNS, ROWS, Layout, Position, Shape
 from tilegate.dialect.targets import WARPGROUP_MMA
 from tilegate.dialect.tile import SharedView
 from tilegate.dialect.types import dtype_of, is_tile, layout_of, shape_of
-from tilegate.dialect.values import Operand, Value, constant
+from tilegate.dialect.values import Operand, constant
 from tilegate.lowering.gpu import hopper, llvm, nvidia
 from tilegate.lowering.gpu.addresses import slot_pointer
 from tilegate.lowering.gpu.backend import Registers
@@ -71,13 +71,11 @@ class _Descriptors:
         start = llvm.advance(
             slot_pointer(self.view, thread), self.memory.unswizzled(*self.view.stored((first_row, 0)))
         )
-        self.first = hopper.matrix_descriptor(start, self.memory.swizzle_bytes, self.memory.panel_bytes)
+        self.first = hopper.descriptor_start(start, self.memory.panel_bytes)
 
-    def at(self, corner: Position) -> Value:
-        return (
-            self.first
-            + self.memory.unswizzled(*self.view.part(corner, (0, 0)).origin) // self.memory.PIECE_BYTES
-        )
+    def at(self, corner: Position) -> ir.Value:
+        distance = self.memory.unswizzled(*self.view.part(corner, (0, 0)).origin)
+        return hopper.descriptor(self.first + distance // self.memory.PIECE_BYTES, self.memory.swizzle_bytes)
 
 
 def _warpgroup_product(op: tile.Mma, thread: Thread) -> Registers:
@@ -105,7 +103,7 @@ def _warpgroup_product(op: tile.Mma, thread: Thread) -> Registers:
         own_rows = thread.warp // group_warps * (group_warps * unit.m) if thread.warps > group_warps else 0
         lhs = _Descriptors(op.lhs, thread, own_rows)
         transposes.insert(0, lhs.view.is_transposed)
-        lefts = iter([lhs.at((row, k)).ir] for row in rows for k in steps)
+        lefts = ([lhs.at((row, k))] for row in rows for k in steps)
 
     sums = {
         row: hopper.pin(_pick(thread.registers(op.addend), (row, 0), sum_offsets)) if op.addend else []

@@ -23,25 +23,27 @@ def invert_identity_minus(lower: tl.Value, dtype: DType) -> tl.Value:
         stack = tl.where(row // MMA_STEP == block, lower[:, block * MMA_STEP : (block + 1) * MMA_STEP], stack)
     apart = row % MMA_STEP ^ tl.iota(MMA_STEP, tl.COLUMNS)
     pairs = tl.where(apart == 0, 1.0, tl.where(apart == 1, stack, 0.0))
-    stacked = _double(pairs, stack, apart, (2, 4, 8), dtype)
     if blocks == 1:
-        return stacked
+        return _double(pairs, _share("diagonal", stack, dtype), apart, (2, 4, 8))
 
+    triangle = _share("triangle", lower, dtype)
+    stacked = _double(pairs, _share("diagonal", stack, dtype), apart, (2, 4, 8))
     spread = [tl.where(row // MMA_STEP == block, stacked, 0.0) for block in range(blocks)]
     widths = [MMA_STEP << level for level in range(blocks.bit_length() - 1)]
-    return _double(tl.concatenate(spread, tl.COLUMNS), lower, row ^ tl.iota(size, tl.COLUMNS), widths, dtype)
+    return _double(tl.concatenate(spread, tl.COLUMNS), triangle, row ^ tl.iota(size, tl.COLUMNS), widths)
 
 
-def _double(
-    inverse: tl.Value, lower: tl.Value, apart: tl.Value, widths: Iterable[int], dtype: DType
-) -> tl.Value:
+def _double(inverse: tl.Value, lower: tl.Matrix, apart: tl.Value, widths: Iterable[int]) -> tl.Value:
     """Merges blocks of each width in turn. `apart` is row XOR column, which tells a pair's corner."""
-    rows, columns = lower.shape
-    shared_lower = tl.shared("triangle", lower.shape, dtype)
-    shared_lower.store(lower)
+    blocks = lower.shape[tl.ROWS] // lower.shape[tl.COLUMNS]
     for width in widths:
-        shared_inverse = tl.shared("inverse", lower.shape, dtype)
-        shared_inverse.store(inverse)
-        corner = tl.where(apart // width == 1, tl.mma(inverse, shared_lower, blocks=rows // columns), 0.0)
-        inverse = tl.mma(corner, shared_inverse, inverse, blocks=rows // columns)
+        shared_inverse = _share("inverse", inverse, lower.dtype)
+        corner = tl.where(apart // width == 1, tl.mma(shared_inverse, lower, blocks=blocks), 0.0)
+        inverse = tl.mma(corner, shared_inverse, inverse, blocks=blocks)
     return inverse
+
+
+def _share(label: str, value: tl.Value, dtype: DType) -> tl.Matrix:
+    matrix = tl.shared(label, value.shape, dtype)
+    matrix.store(value)
+    return matrix

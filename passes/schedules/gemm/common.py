@@ -94,8 +94,8 @@ class GemmSchedule(Schedule[GroupedGemm]):
             stop = tl.where(tl.as_value(work.group) < buffers.w.extent(0), stop, start)
         if buffers.route_map is None or stop is None:
             return tl.Span(start, size, stop)
-        tokens = tl.as_index(buffers.route_map[tl.Span(start, size)].load().T)
-        return tl.where(tl.iota(size, tl.ROWS) + start < stop, tokens, -1)
+        row = tl.iota(size, tl.ROWS) + start
+        return tl.where(row < stop, tl.as_index(buffers.route_map[tl.where(row < stop, row, -1)].load()), -1)
 
     def weight_rows(self, work: Work) -> list[tl.Span]:
         """The rows of the group's weights that a tile multiplies: the gate's, then the linear ones."""

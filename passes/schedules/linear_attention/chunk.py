@@ -50,12 +50,12 @@ class Chunk:
     v: tl.Matrix
     gates: Gates
     attention: tl.Matrix
-    """scale tril(Q K' * D)"""
+    """tril(Q K' * D)"""
     solver: tl.Matrix
     """(I + tril(beta K K' * D, -1))^-1 beta"""
 
-    def relate_tokens(self) -> tuple[tl.Value, tl.Value | None]:
-        """All that needs no state: the values of `attention`, and of `solver` if there is one."""
+    def relate_tokens(self) -> None:
+        """All that needs no state: fills `attention`, and under the delta rule `solver`."""
         size, gates = self.k.shape[tl.ROWS], self.gates
         products = [tl.mma(self.q, self.k.T, is_async=True)]
         if self.op.delta:
@@ -64,18 +64,12 @@ class Chunk:
 
         lag = tl.iota(size, tl.ROWS) - tl.iota(size, tl.COLUMNS)
         decay = tl.exp2(gates.log_decay.T.load() - gates.log_decay.load())
-        attention = tl.where(lag >= 0, query_key * decay * self.op.scale, 0.0).to(self.k.dtype)
-        if not key_key:
-            return attention, None
-        lower = tl.where(lag > 0, key_key[0] * decay * -gates.strength.T.load(), 0.0)
-        # The inverse's entries are small, so f16's extra digits come free.
-        inverse = invert_identity_minus(lower, f32 if self.k.dtype == f32 else f16)
-        return attention, inverse * gates.strength.load()
-
-    def store_relations(self, attention: tl.Value, solver: tl.Value | None) -> None:
-        self.attention.store(attention)
-        if solver is not None:
-            self.solver.store(solver)
+        self.attention.store(tl.where(lag >= 0, query_key * decay, 0.0))
+        if key_key:
+            lower = tl.where(lag > 0, key_key[0] * decay * -gates.strength.T.load(), 0.0)
+            # The inverse's entries are small, so f16's extra digits come free.
+            inverse = invert_identity_minus(lower, f32 if self.k.dtype == f32 else f16)
+            self.solver.store(inverse * gates.strength.load())
 
     def read_state(self, state: tl.Value) -> list[tl.Value]:
         """What the queries, and under the delta rule the keys, find in the state on entry."""
@@ -83,18 +77,16 @@ class Chunk:
         readers = (self.q, self.k) if self.op.delta else (self.q,)
         return tl.finish(*(tl.mma(rounded, reader.T, is_async=True) for reader in readers))
 
-    def surprise(self, recalled: tl.Value | None = None) -> tl.Value:
-        """What the values say beyond what the state recalls for their keys."""
-        values = self.v.T.load()
-        return values if recalled is None else values.to(f32) - recalled * self.gates.since_start.load()
+    def compare(self, found: list[tl.Value]) -> tuple[tl.Value, tl.Value]:
+        """The state's share of the output, and what the values say beyond what it recalls."""
+        since_start, values = self.gates.since_start.load(), self.v.T.load().to(f32)
+        answer, *recalled = (part * since_start for part in found)
+        return answer, values - recalled[0] if recalled else values
 
     def advance(self, state: tl.Value, answer: tl.Value, surprise: tl.Value) -> tuple[tl.Value, tl.Value]:
-        """Starts the products for the output and for the next state; the caller finishes them."""
+        """Starts the products for the output, less its scale, and for the next state."""
         gates = self.gates
-        writes = (
-            tl.mma(surprise, self.solver.T) if self.op.delta else surprise.to(f32) * gates.strength.load()
-        )
-        answer = answer * (gates.since_start.load() * self.op.scale)
+        writes = tl.mma(surprise, self.solver.T) if self.op.delta else surprise * gates.strength.load()
         output = tl.mma(writes, self.attention.T, answer, is_async=True)
         state = state * gates.since_start[:, -1:].load()
         return output, tl.mma(writes * gates.until_end.load(), self.k, state, is_async=True)

@@ -71,12 +71,10 @@ class HopperLinearAttention(AttentionSchedule):
         with tl.role("relate", warps=4):
             strand.zero_unowned_output(values)
             for n in tl.loop(0, strand.chunks):
-                chunk = arrived(n)
-                relations = chunk.relate_tokens()
+                with has_relations.filling(n):
+                    arrived(n).relate_tokens()
                 for channel in (has_q, has_k, has_gates):
                     channel.release(n)
-                with has_relations.filling(n):
-                    chunk.store_relations(*relations)
 
         for first in range(0, self.columns, ROLE_COLUMNS):
             with tl.role(f"state {first // ROLE_COLUMNS}", warps=4):
@@ -85,14 +83,15 @@ class HopperLinearAttention(AttentionSchedule):
                 state = strand.load_state(keys, own_values)
                 for n in tl.loop(0, strand.chunks, carrying=[state]):
                     chunk = arrived(n, slice(first, first + ROLE_COLUMNS))
-                    answer, *recalled = chunk.read_state(state)
+                    found = chunk.read_state(state)
                     has_q.release(n)
                     has_v.wait(n)
-                    surprise = chunk.surprise(*recalled)
+                    answer, surprise = chunk.compare(found)
                     has_v.release(n)
                     has_relations.wait(n)
                     output, next_state = chunk.advance(state, answer, surprise)
-                    staging.T.store(*tl.finish(output, pending=1))
+                    (output,) = tl.finish(output, pending=1)
+                    staging.T.store(output * self.op.scale)
                     tl.copy(staging, strand.rows(buffers.o, n, own_values))
                     state.set(*tl.finish(next_state))
                     for channel in (has_k, has_gates, has_relations):

@@ -29,8 +29,10 @@ class PortableLinearAttention(AttentionSchedule):
         columns = max(MMA_STEP, min(columns, power_of_two_above(v.extent(2))))
 
         def shared_bytes(chunk: int) -> int:
-            rows, pairs = 2 * self.key_width + 2 * columns, 5 * chunk
-            return chunk * (rows + pairs) * element_bytes + columns * self.key_width * element_bytes
+            inputs, relations = chunk * (2 * self.key_width + columns), 5 * chunk * chunk
+            # With fewer rows than warps can share, the state changes hands on its way into a product.
+            exchange = columns * self.key_width * (columns < self.warps * MMA_STEP)
+            return (inputs + relations + exchange) * element_bytes
 
         chunks = (64, 32) if element_bytes == 2 else (32,)
         chunk = largest([(c, shared_bytes(c) <= self.target.shared_bytes) for c in chunks])
@@ -55,9 +57,9 @@ class PortableLinearAttention(AttentionSchedule):
                 solver=tl.shared("solver", (self.chunk, self.chunk), dtype),
             )
             strand.fill_gates(chunk.gates, number)
-            chunk.store_relations(*chunk.relate_tokens())
-            answer, *recalled = chunk.read_state(state)
-            output, next_state = tl.finish(*chunk.advance(state, answer, chunk.surprise(*recalled)))
-            strand.rows(buffers.o, number, values).store(output.T)
+            chunk.relate_tokens()
+            answer, surprise = chunk.compare(chunk.read_state(state))
+            output, next_state = tl.finish(*chunk.advance(state, answer, surprise))
+            strand.rows(buffers.o, number, values).store(output.T * self.op.scale)
             state.set(next_state)
         strand.store_state(state, keys, values)
