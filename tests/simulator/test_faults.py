@@ -161,11 +161,11 @@ def test_an_mbarrier_that_counts_too_many_arrivals():
 
 
 def test_a_wait_for_the_wrong_parity():
-    pipeline(parity=1).check_fault("race", "reads shared byte 0|can", "k.")
+    pipeline(parity=1).check_fault("race", "warp 2 can begin to wait .* before its phase 0", "k.wait(full")
 
 
 def test_a_producer_that_does_not_wait_for_its_slot():
-    pipeline(acquires=False).check_fault("race|deadlock"[:4], "", "k.")
+    pipeline(acquires=False).check_fault("race", "warp 2 can begin to wait", "k.wait(full")
 
 
 def test_a_warp_that_waits_but_never_arrives_can_miss_a_phase():

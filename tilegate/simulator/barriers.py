@@ -70,9 +70,9 @@ class Barrier:
         return Condition(is_met, self._describe)
 
     def until_parity(self, warp: int, parity: int) -> Condition:
-        """The wait ends whenever the running phase has the other parity, so it needs ordering on both sides."""
+        """A parity names a phase only after the one before it has ended, and until the next one has."""
         phases = self.phase + (self.phase % 2 == parity)
-        self._check_order(warp, max(phases - 1, 0), "pass its wait")
+        self._check_order(warp, max(phases - 1, 0), "begin to wait")
         self.watchers[phases][warp] = self.clocks.now
         return self.until_phases(warp, phases)
 
