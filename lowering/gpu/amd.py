@@ -51,7 +51,7 @@ class Amd(Backend):
             instruction, steps = rocdl.mfma_f32_16x16x16bf16_1k, [(right, left)]
         else:
             instruction, steps = rocdl.mfma_f32_16x16x16f16, [(self.pack(rhs), self.pack(lhs))]
-        sums = self.pack(total)
+        sums, no_permutation = self.pack(total), ir.Attribute.parse("#rocdl.mfma_perm_b<none>")
         for a, b in steps:
-            sums = instruction(sums.type, a, b, sums, 0, 0, rocdl.MFMAPermB.none).result
+            sums = instruction(sums.type, a, b, sums, 0, 0, no_permutation).result
         return self.unpack(sums)
