@@ -17,6 +17,9 @@ TARGET_ATTRIBUTE = "tg.target"
 MAIN = "main"
 _NAMESPACES = ("tg.", "kernel.", "tile.")
 
+# For each op it hands out, MLIR imports its dialect's module, and it remembers only successes.
+_cext.globals.append_dialect_search_prefix("tilegate.dialect")
+
 
 def new_context() -> ir.Context:
     context = ir.Context()
