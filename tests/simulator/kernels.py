@@ -152,7 +152,8 @@ class Kernel:
           llvm.mlir.global external @shared() {{addr_space = 3 : i32, alignment = 1024}} : !llvm.array<0 x i8>
           llvm.func @kernel({pointers}) attributes {{
               nvvm.minctasm = 1 : i32, nvvm.cluster_dim = array<i32: {self.cluster}, 1, 1>,
-              tile.kernel = {{buffers = [{buffers}], threads = {self.threads}, shared_bytes = {self.shared_bytes}}}}} {{
+              tile.kernel = {{buffers = [{buffers}], threads = {self.threads},
+                              shared_bytes = {self.shared_bytes}}}}} {{
             {body}
             llvm.return
           }}

@@ -222,8 +222,9 @@ def test_what_the_simulator_does_not_know_is_an_error_even_if_it_never_runs():
 
 @pytest.mark.parametrize(
     ("kind", "stride", "per_warp"),
-    [("i32", 4, 0), ("i32", 0, 0), ("i32", 8, 1), ("i32", 128, 31), ("i32", 132, 0), ("i16", 2, 0),
-     ("vector<2xi32>", 8, 0), ("vector<4xi32>", 16, 0), ("vector<4xi32>", 128, 28), ("vector<4xi32>", 144, 0)],
+    [("i32", 4, 0), ("i32", 0, 0), ("i32", 8, 1), ("i32", 128, 31), ("i32", 132, 0),
+     ("i16", 2, 0), ("vector<2xi32>", 8, 0), ("vector<4xi32>", 16, 0),
+     ("vector<4xi32>", 128, 28), ("vector<4xi32>", 144, 0)],
 )  # fmt: skip
 def test_bank_conflicts_are_counted_by_line(kind, stride, per_warp):
     k, conflicts = counting(shared=64 * 144), Counter()

@@ -60,7 +60,9 @@ def test_a_box_is_swizzled_and_filled_with_zeros(span, row_patterns):
     columns = span // 2
     out = loading(SOURCE, (72, 20), [144], (columns, 8), (16, 14), span).run()
     expected = np.pad(SOURCE, ((0, 8), (0, 64)))[14:22, 16 : 16 + columns].reshape(8, -1, 8)
-    for row, stored, pattern in zip(expected, out[: 8 * columns].reshape(8, -1, 8), row_patterns, strict=True):
+    for row, stored, pattern in zip(
+        expected, out[: 8 * columns].reshape(8, -1, 8), row_patterns, strict=True
+    ):
         assert np.array_equal(stored[np.arange(len(row)) ^ pattern], row)
 
 
@@ -96,7 +98,11 @@ def storing(skip=None):
     if skip != "fence":
         k.ptx("fence.proxy.async.shared::cta;")
     with k.when(k.thread < 1):
-        k.ptx("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$0+128, {0, 2}], [$1];", k.output, k.shared)
+        k.ptx(
+            "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$0+128, {0, 2}], [$1];",
+            k.output,
+            k.shared,
+        )
         k.ptx("cp.async.bulk.commit_group;")
         if skip != "wait":
             k.ptx("cp.async.bulk.wait_group.read 0;")
@@ -152,8 +158,11 @@ def multiplying(span=128, transposes=(0, 0), from_registers=False, skip=None):
         sums = ", ".join(f"${i}" for i in range(32))
         factor = "{$34, $35, $36, $37}" if from_registers else "$34"
         flags = ", ".join(map(str, transposes[from_registers:]))
-        text = f"wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {{{sums}}}, {factor}, $32, $33, 1, 1, {flags};"
-        total = k.ptx(text, right, k.value(step) >= 1, *(words[step] if from_registers else [left]), tied=total)
+        opcode = "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16"
+        text = f"{opcode} {{{sums}}}, {factor}, $32, $33, 1, 1, {flags};"
+        total = k.ptx(
+            text, right, k.value(step) >= 1, *(words[step] if from_registers else [left]), tied=total
+        )
     k.ptx("wgmma.commit_group.sync.aligned;")
     if skip == "keeping the factors":
         k.store(k.shared + 8192, 0)
@@ -247,7 +256,9 @@ def test_a_block_must_outlive_arrivals_from_its_neighbour():
     [signal] = k.make_mbarriers(k.shared, 32)
     meet_cluster(k)
     rank = k.op("nvvm.read.ptx.sreg.cluster.ctarank : i32", "i32")
-    remote = "{ .reg .b32 a; mapa.shared::cluster.u32 a, $0, $1; mbarrier.arrive.shared::cluster.b64 _, [a]; }"
+    remote = (
+        "{ .reg .b32 a; mapa.shared::cluster.u32 a, $0, $1; mbarrier.arrive.shared::cluster.b64 _, [a]; }"
+    )
     k.ptx(remote, signal, rank ^ 1)
     k.store_own([k.thread])
     k.check_fault("race", "block 0 can exit", "k.ptx(remote")

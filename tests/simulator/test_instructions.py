@@ -49,7 +49,8 @@ def test_integers_wrap_and_have_the_signs_of_their_ops(op, a, b, expected):
 @pytest.mark.parametrize(
     ("predicate", "expected"),
     {"oeq": "0100", "ogt": "0010", "oge": "0110", "olt": "1000", "ole": "1100", "one": "1010", "ord": "1110",
-     "ueq": "0101", "ugt": "0011", "uge": "0111", "ult": "1001", "ule": "1101", "une": "1011", "uno": "0001"}.items(),
+     "ueq": "0101", "ugt": "0011", "uge": "0111", "ult": "1001", "ule": "1101",
+     "une": "1011", "uno": "0001"}.items(),
 )  # fmt: skip
 def test_float_comparisons_place_nan(predicate, expected):
     k = Kernel([np.array([-1, 0, 1, np.nan], np.float32)], np.empty(4, np.int32), threads=4)
@@ -106,8 +107,12 @@ def test_ldmatrix_feeds_mma_a_row_major_product(element, dtype):
     copy_to_shared(k, k.inputs[0], k.shared, 512)
     copy_to_shared(k, k.inputs[1], k.shared + 512, 512)
     rows = k.shared + k.thread % 16 * 32 + k.thread // 16 * 16
-    left = k.ptx("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];", rows, results=["i32"] * 4)
-    right = k.ptx("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {$0, $1}, [$2+512];", rows, results=["i32"] * 2)
+    left = k.ptx(
+        "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];", rows, results=["i32"] * 4
+    )
+    right = k.ptx(
+        "ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {$0, $1}, [$2+512];", rows, results=["i32"] * 2
+    )
     opcode = f"mma.sync.aligned.m16n8k16.row.col.f32.{element}.{element}.f32"
     operands = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$0, $1, $2, $3}"
     total = k.ptx(f"{opcode} {operands};", *left, *right, tied=[k.value(1.0, "f32")] * 4)
@@ -135,7 +140,9 @@ def test_stmatrix_can_transpose_each_matrix():
     k = Kernel([matrices], matrices)
     copy_to_shared(k, k.inputs[0], k.shared, 1024)
     row = k.shared + k.thread * 16
-    words = k.ptx("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];", row, results=["i32"] * 4)
+    words = k.ptx(
+        "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];", row, results=["i32"] * 4
+    )
     k.ptx("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {$1, $2, $3, $4};", row, *words)
     k.store_own(k.load_own(k.shared, 4))
     assert np.array_equal(k.run(), matrices.swapaxes(1, 2))

@@ -1,7 +1,9 @@
 """One lowered kernel, translated and ready to launch."""
 
+import gc
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 from iree.compiler import ir
@@ -33,7 +35,8 @@ class Kernel:
         self.argument_types = [translator.type_of(value).dtype for value in body_of(function).arguments]
         for argument in body_of(function).arguments:
             translator.define(argument)
-        translator.translate(body_of(function))
+        with _garbage_collector_paused():
+            translator.translate(body_of(function))
         self.code = translator.code
 
     def launch(
@@ -56,3 +59,15 @@ class Kernel:
         except SimulationError as fault:
             fault.notes.append(f"in the kernel @{self.name}")
             raise
+
+
+@contextmanager
+def _garbage_collector_paused() -> Iterator[None]:
+    """Translation makes many closures and no garbage; looking for some would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -44,6 +44,8 @@ class RegisterType:
     def from_bits(self, value: Array) -> Array:
         if value.dtype == self.dtype and value.shape[1:] == self.shape:
             return value
+        if not self.shape and value.ndim == 1:
+            return value.view(self.dtype)
         return np.ascontiguousarray(value).view(self.dtype).reshape(len(value), *self.shape)
 
     def poison(self) -> Array:

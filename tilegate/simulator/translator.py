@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -91,10 +90,12 @@ class Translator:
 
     def constant(self, value: Array | tuple[Any, ...]) -> int:
         """A slot in which every thread has `value`, which is given for one thread."""
-        slot, for_threads = self.new_slot(), cache(lambda threads: _repeated(value, threads))
+        slot, by_size = self.new_slot(), dict[int, Any]()
 
         def step(scope: Scope) -> None:
-            scope[slot] = for_threads(scope.lanes.size)
+            if (size := scope.lanes.size) not in by_size:
+                by_size[size] = _repeated(value, size)
+            scope[slot] = by_size[size]
 
         self.emit(step)
         return slot

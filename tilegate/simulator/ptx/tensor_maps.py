@@ -123,7 +123,7 @@ class _Box:
 def _check_map(fields: np.void, rank: int) -> None:
     """The conditions that `cuTensorMapEncodeTiled` sets."""
 
-    def demand(condition: object, name: str, rule: str) -> None:
+    def demand(condition: Array | bool, name: str, rule: str) -> None:
         require(np.all(condition), "illegal", f"the tensor map's {name} is {fields[name]}; {rule}")
 
     demand(fields["rank"] == rank - 1, "rank", f"a {rank}d copy needs {rank - 1}")
@@ -186,7 +186,7 @@ def _store(lanes: Lanes, opcode: Opcode, place: Place, starts: Array, policy: Nu
     ):
         require(min(origin) >= 0, "illegal", f"a store cannot start at the negative coordinates {origin}")
         box = _Box(lanes, warp, int(opcode[1]), map_address, origin)
-        is_needed = box.is_inside.reshape(-1, CHUNK_BYTES // box.width).any(axis=1)
+        is_needed = np.logical_or.reduce(box.is_inside.reshape(-1, CHUNK_BYTES // box.width), axis=1)
         chunks = box.chunks(lanes, start)[is_needed]
         block.groups[Activity.TENSOR_STORES][thread].latest = clocks.now
         if len(chunks):
