@@ -98,11 +98,8 @@ def storing(skip=None):
     if skip != "fence":
         k.ptx("fence.proxy.async.shared::cta;")
     with k.when(k.thread < 1):
-        k.ptx(
-            "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$0+128, {0, 2}], [$1];",
-            k.output,
-            k.shared,
-        )
+        store = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$0+128, {0, 2}], [$1];"
+        k.ptx(store, k.output, k.shared)
         k.ptx("cp.async.bulk.commit_group;")
         if skip != "wait":
             k.ptx("cp.async.bulk.wait_group.read 0;")
@@ -114,9 +111,9 @@ def test_a_stored_box_is_clipped():
 
 
 def test_faults_of_a_tensor_store():
-    storing("fence").check_fault("race", "no fence.proxy.async since llvm.store", "bulk.tensor")
+    storing("fence").check_fault("race", "no fence.proxy.async since llvm.store", "k.ptx(store")
     k = storing("wait")
-    k.check_fault("race", "can exit", "bulk.tensor")
+    k.check_fault("race", "can exit", "k.ptx(store")
     k.store(k.shared, 0)
     k.check_fault("race", "cp.async.bulk.tensor.* may yet read", "k.store(k.shared, 0)")
 
