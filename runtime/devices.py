@@ -14,6 +14,8 @@ from tilegate.runtime.errors import InputError
 # CUdevice_attribute
 _MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
 _MAX_WORKERS = 64  # the most that one of IREE's executors takes
+WORKER_SCRATCH_BYTES = 8 << 20
+"""The memory in which each CPU worker keeps the tiles of a block."""
 
 
 @dataclass(frozen=True)

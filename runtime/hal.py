@@ -16,8 +16,8 @@ from tilegate.runtime import devices, dlpack
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.plan import ENTRY, Plan
 
-_WORKER_STACK_BYTES = 8 << 20  # CPU kernels keep their tiles on the stack
 _AMD_COMPUTE_UNITS = 304  # IREE cannot tell; any count gives the same results, and this one suits an MI300X
+_READ_WRITE = int(rt.MemoryAccess.READ) | int(rt.MemoryAccess.WRITE)
 _ON_DEVICE = {"memory_type": rt.MemoryType.DEVICE_LOCAL, "allowed_usage": rt.BufferUsage.DEFAULT}
 
 
@@ -49,7 +49,8 @@ class Device:
         if self.is_host:
             self.cores = devices.worker_count()
             rt.flags.parse_flags(
-                f"--task_topology_group_count={self.cores}", f"--task_worker_stack_size={_WORKER_STACK_BYTES}"
+                f"--task_topology_group_count={self.cores}",
+                f"--task_worker_local_memory={devices.WORKER_SCRATCH_BYTES}",
             )
             # IREE's cached driver would keep whichever workers it was first made with.
             self.hal = rt._binding.create_hal_driver(driver).create_default_device()
@@ -59,6 +60,7 @@ class Device:
             )
             with self.current():
                 self.hal = rt.get_device(f"{driver}://{index}")
+        self._access = _READ_WRITE | (int(rt.MemoryAccess.UNALIGNED) if self.is_host else 0)
         self._window = dlpack.Window(dlpack.HOST if self.is_host else dlpack.CUDA, index)
 
     def current(self) -> AbstractContextManager[None]:
@@ -66,7 +68,8 @@ class Device:
 
     def borrow(self, address: int, size: int) -> rt.HalBuffer:
         """This device's memory at `address`, which the caller keeps alive. Needs the lock."""
-        return self.hal.from_dlpack_capsule(self._window.capsule(address, size)).get_buffer()
+        capsule = self._window.capsule(address, size)
+        return self.hal.from_dlpack_capsule(capsule, memory_access=self._access).get_buffer()
 
     def allocate(self, size: int) -> rt.HalBuffer:
         return self.hal.allocator.allocate_buffer(allocation_size=size, **_ON_DEVICE)

@@ -1,0 +1,93 @@
+"""Replaces each kernel by an executable that IREE's LLVM back end compiles as it stands."""
+
+from math import prod
+
+from iree.compiler import ir
+
+from tilegate.dialect import tile
+from tilegate.dialect.core import body_of, create, error_at
+from tilegate.dialect.targets import Target
+from tilegate.dialect.types import MemoryType
+from tilegate.lowering.cpu.arithmetic import buffer_kind
+from tilegate.lowering.cpu.kernel import Lowering
+from tilegate.lowering.cpu.promotion import promote_shared_memory, split_copies
+from tilegate.lowering.cpu.registers import Register, index
+from tilegate.lowering.cpu.scratch import WORD_BYTES
+from tilegate.lowering.cpu.windows import Buffer
+from tilegate.passes.manager import compiler_pass
+from tilegate.runtime.devices import WORKER_SCRATCH_BYTES
+
+IREE_FLAGS = (
+    "--iree-hal-target-device=local",
+    "--iree-hal-local-target-device-backends=llvm-cpu",
+    "--iree-llvmcpu-target-cpu=host",
+    # The loops are already as they should be, and LLVM's second thoughts cost compile time.
+    "--iree-llvmcpu-loop-unrolling=false",
+    "--iree-llvmcpu-loop-vectorization=false",
+    "--iree-llvmcpu-slp-vectorization=false",
+)
+
+_SHELL = """
+stream.executable private @"{name}" {{
+  stream.executable.export public @"{name}" workgroups(%blocks: index) -> (index, index, index) {{
+    %one = arith.constant 1 : index
+    stream.return %blocks, %one, %one : index, index, index
+  }}
+  builtin.module {{
+    func.func @"{name}"({arguments}) attributes {{
+      translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>
+    }} {{ return }}
+  }}
+}}
+"""
+
+
+@compiler_pass("lower-to-vectors")
+def lower_to_vectors(module: ir.OpView, target: Target) -> None:
+    """Turn each kernel into loops that one thread runs on vector registers."""
+    for kernel in tile.kernels(module):
+        split_copies(kernel)
+        promote_shared_memory(kernel)
+        arrays = [MemoryType.of(argument) for argument in body_of(kernel).arguments]
+        executable, body = _shell(kernel, arrays)
+        with ir.InsertionPoint.at_block_terminator(body), kernel.location:
+            lowering = Lowering(kernel, target.vector_bytes // WORD_BYTES)
+            lowering.block(body_of(kernel), _buffers(body, arrays))
+        scratch_bytes = lowering.scratch.finish()
+        if scratch_bytes > WORKER_SCRATCH_BYTES:
+            raise error_at(
+                kernel,
+                f"the tiles of {kernel.attributes['sym_name'].value} need {scratch_bytes >> 10} KiB; "
+                f"a CPU worker has {WORKER_SCRATCH_BYTES >> 10} KiB",
+                help="use narrower rows or a smaller tiling",
+            )
+        tile.record_facts(
+            executable, **tile.kernel_facts(kernel) | {"threads": 1, "shared_bytes": scratch_bytes}
+        )
+        kernel.erase()
+
+
+def _shell(kernel: ir.OpView, arrays: list[MemoryType]) -> tuple[ir.OpView, ir.Block]:
+    """An executable beside the kernel, and the empty body of its function."""
+    types = ["i32"] * sum(array.extents.count(None) for array in arrays) + ["!stream.binding"] * len(arrays)
+    arguments = ", ".join(f"%argument{number}: {kind}" for number, kind in enumerate(types))
+    parsed = ir.Module.parse(_SHELL.format(name=kernel.attributes["sym_name"].value, arguments=arguments))
+    executable = parsed.body.operations[0].clone(ip=ir.InsertionPoint(kernel))
+    return executable, body_of(body_of(body_of(executable).operations[1]).operations[0])
+
+
+def _buffers(body: ir.Block, arrays: list[MemoryType]) -> list[Buffer]:
+    arguments = iter(body.arguments)
+    shapes = [
+        tuple(
+            index(Register(next(arguments), "i32")) if extent is None else extent for extent in array.extents
+        )
+        for array in arrays
+    ]
+    buffers = []
+    for array, extents, binding in zip(arrays, shapes, arguments, strict=True):
+        flat = ir.Type.parse(f"memref<?x{buffer_kind(array.dtype)}>")
+        size = prod(extents, start=index(1))  # type: ignore[call-overload]
+        memory = create("stream.binding.subspan", [binding, index(0).ir, size.ir], [flat]).result
+        buffers.append(Buffer(memory, extents, array.dtype))
+    return buffers

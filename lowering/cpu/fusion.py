@@ -1,0 +1,101 @@
+"""Decides which tiles are never stored, and which may overwrite one that has just died."""
+
+from collections import defaultdict
+from enum import IntEnum
+
+from iree.compiler import ir
+
+from tilegate.dialect import tile
+from tilegate.dialect.core import body_of, name_of, producer, users, walk
+from tilegate.dialect.types import is_tile, space_of
+
+_LONGEST_CHAIN = 48
+"""Of fused ops, which are emitted by recursion."""
+_FREE = (
+    "arith.constant",
+    "tensor.splat",
+    "tile.iota",
+    "tile.slice",
+    "tile.transpose",
+    "tile.broadcast",
+    "tile.window",
+)
+
+
+class Access(IntEnum):
+    """How a loop reads a tile. Along a chain of ops, the worst counts."""
+
+    IN_STEP = 0
+    """Each element once, to compute the same element of the result."""
+    ONCE = 1
+    OFTEN = 2
+
+
+def _access(op: ir.OpView, operand: int) -> Access:
+    if isinstance(op, tile.Mma):
+        return (Access.OFTEN, Access.ONCE, Access.IN_STEP)[operand]
+    if isinstance(op, tile.Broadcast | tile.Window) or name_of(op) == "scf.yield":
+        return Access.OFTEN
+    return Access.IN_STEP if tile.is_elementwise(op) else Access.ONCE
+
+
+class Fusion:
+    """Ops go by their place in the program. One that is not fused is a loop of its own."""
+
+    def __init__(self, kernel: ir.OpView) -> None:
+        self.ops = list(walk(kernel))
+        self.inputs = list(body_of(kernel).arguments)[: -tile.kernel_facts(kernel)["outputs"] or None]
+        self.fused: set[ir.Value] = set()
+        self.readers: dict[ir.Value, dict[int, Access]] = defaultdict(dict)
+        """For each value, the loops that read it, however many fused ops lie between."""
+        chain: dict[ir.Value, int] = defaultdict(int)
+        for place, op in reversed(list(enumerate(self.ops))):
+            is_fused = name_of(op) in _FREE or (self._can_fuse(op) and chain[op.result] < _LONGEST_CHAIN)
+            if is_fused:
+                self.fused.add(op.result)
+            for number, operand in enumerate(op.operands):
+                readers = self.readers[operand]
+                for loop, access in (
+                    self.readers[op.result] if is_fused else {place: Access.IN_STEP}
+                ).items():
+                    readers[loop] = max(access, _access(op, number), readers.get(loop, access))
+                if is_fused:
+                    chain[operand] = max(chain[operand], chain[op.result] + 1)
+
+    def dying_at(self, op: ir.OpView) -> list[ir.Value]:
+        """The stored tiles that `op` reads in step with its result, and that nothing reads later."""
+        found, seen, pending = [], set(), list(op.operands)
+        while pending:
+            value = pending.pop()
+            if value in seen or not is_tile(value):
+                continue
+            seen.add(value)
+            source = producer(value)
+            if source is not None and value in self.fused:
+                pending += source.operands
+                continue
+            last, access = max(self.readers[value].items())
+            block = value.owner if source is None else source.operation.block
+            if self.ops[last] == op and access == Access.IN_STEP and block == op.operation.block:
+                found.append(value)
+        return found
+
+    def _can_fuse(self, op: ir.OpView) -> bool:
+        if isinstance(op, tile.Load):
+            # Only an input is sure to be unchanged when the fused load comes to run.
+            if space_of(op.source) != "window" or tile.window_of(op.source).buffer not in self.inputs:
+                return False
+        elif not (tile.is_elementwise(op) and is_tile(op.result)):
+            return False
+        readers = self.readers[op.result]
+        return len(readers) <= 1 and all(
+            access < Access.OFTEN and self.ops[loop].operation.block == op.operation.block
+            for loop, access in readers.items()
+        )
+
+
+def is_only_left_factor(value: ir.Value) -> bool:
+    return all(
+        isinstance(op, tile.Mma) and op.blocks == 1 and value not in list(op.operands)[1:]
+        for op in users(value)
+    )

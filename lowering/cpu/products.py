@@ -1,0 +1,128 @@
+"""Matrix products as fused multiply-adds on a patch of sums that stays in registers."""
+
+from dataclasses import dataclass, replace
+from math import gcd
+
+from tilegate.dialect.layout import COLUMNS, ROWS
+from tilegate.dialect.sizes import ceil_div
+from tilegate.lowering.cpu.loops import assign, transpose
+from tilegate.lowering.cpu.registers import Index, Register, choose, constant, fold, index, loop, pieces, when
+from tilegate.lowering.cpu.scratch import Stored
+from tilegate.lowering.cpu.tiles import Tile
+
+PATCH_ROWS = 6
+"""By two vectors it fills 16 registers, and by four, 32, with the factors."""
+_FEW_ROWS = 4
+"""Up to here, transposing the right factor would cost more than it saves."""
+_UNROLLED = 2
+_PREFETCH_DEPTH = 16
+"""Elements of f32 in a cache line."""
+
+
+@dataclass(frozen=True)
+class Product:
+    """`sums += lhs @ rhs`, or with `starts_at_zero`, `sums = lhs @ rhs`; for the live rows of `lhs`."""
+
+    sums: Stored
+    lhs: Stored
+    rhs: Tile
+    starts_at_zero: bool
+    lanes: int
+
+    @property
+    def depth(self) -> int:
+        return self.lhs.shape[COLUMNS]
+
+    def emit(self, blocks: int) -> None:
+        rows, columns = self.sums.shape[ROWS] // blocks, self.sums.shape[COLUMNS]
+        if blocks > 1:
+            for block in loop(0, blocks):
+                sums = self.sums.part(block * rows, 0, (rows, columns))
+                lhs = self.lhs.part(block * rows, 0, (rows, self.depth))
+                rhs = self.rhs.part(block * self.depth, 0, (self.depth, columns))
+                replace(self, sums=sums, lhs=lhs, rhs=rhs).emit(1)
+            return
+        live = self.lhs.live_rows()
+        runs_along_depth = (self.lhs.grain, self.rhs.grain) == (COLUMNS, ROWS)
+        if isinstance(live, Register) and runs_along_depth and gcd(self.depth, columns) % self.lanes == 0:
+            choose(live.compare("sle", _FEW_ROWS), self._by_dot_products, self._by_panels)
+        else:
+            self._by_panels()
+
+    def _by_panels(self) -> None:
+        """A few columns of the right factor stay in the nearest cache while all rows pass by."""
+        (rows, columns), live = self.sums.shape, self.lhs.live_rows()
+        whole = rows - rows % PATCH_ROWS
+        for column, width in pieces(columns, self.lanes * (4 if self.lanes >= 16 else 2)):
+            panel = self.rhs.part(0, column, (self.depth, width))
+            if not (isinstance(panel, Stored) and panel.grain == COLUMNS):
+                source, panel = panel, self.sums.storage.scratch.matrix(panel.shape, "f32")
+                assign(panel, source, self.lanes)
+            for row in loop(0, whole if isinstance(live, int) else live.minimum(whole), PATCH_ROWS):
+                self._patch(panel, row, PATCH_ROWS, column)
+            if whole < rows:
+                with when(index(live).compare("sgt", whole)):
+                    self._patch(panel, whole, rows - whole, column)
+
+    def _patch(self, panel: Stored, row: Index, height: int, column: Index) -> None:
+        width, lanes = panel.shape[COLUMNS], self.lanes
+        vectors = [(start, min(lanes, width - start)) for start in range(0, width, lanes)]
+        patch, lhs = self.sums.part(row, column, (height, width)), self.lhs.part(row, 0, (height, self.depth))
+        places = [(i, start, count) for i in range(height) for start, count in vectors]
+        unrolled = gcd(self.depth, _UNROLLED)
+
+        def multiply(first: Index, sums: list[Register]) -> list[Register]:
+            for step in (first + i for i in range(unrolled)):
+                read_left, read_right = lhs.reader(ROWS, step, {}), panel.reader(COLUMNS, step, {})
+                right = [read_right(start, count) for start, count in vectors]
+                totals, sums = iter(sums), []
+                for i in range(height):
+                    left = read_left(i, 1).lane(0)
+                    sums += [left.spread(factor.lanes).fma(factor, next(totals)) for factor in right]
+            return sums
+
+        def prefetch_and_multiply(first: Index, sums: list[Register]) -> list[Register]:
+            for ahead in loop(*share):
+                self.rhs.prefetch(next_depth + first, next_column + ahead)
+            return fold(0, _PREFETCH_DEPTH, unrolled, sums, lambda step, sums: multiply(first + step, sums))
+
+        sums = [self._initial(patch, *place) for place in places]
+        if self.rhs.is_distant and self.rhs.grain == ROWS and self.depth % _PREFETCH_DEPTH == 0:
+            # Each patch fetches its share of the next panel. After the last comes the next depth's first.
+            each = index(width - 1) // ceil_div(index(self.lhs.live_rows()), PATCH_ROWS) + 1
+            share = (each * (row // PATCH_ROWS), (each * (row // PATCH_ROWS + 1)).minimum(width))
+            is_last = index(column + width).compare("sge", self.sums.shape[COLUMNS])
+            next_depth, next_column = (
+                is_last.select(self.depth, index(0)),
+                is_last.select(0, index(column + width)),
+            )
+            sums = fold(0, self.depth, _PREFETCH_DEPTH, sums, prefetch_and_multiply)
+        else:
+            sums = fold(0, self.depth, unrolled, sums, multiply)
+        for (i, start, _), total in zip(places, sums, strict=True):
+            patch.writer(COLUMNS, i)(start, total)
+
+    def _by_dot_products(self) -> None:
+        """Streams through the right factor where it lies, a vector's worth of columns at a time."""
+        lanes = self.lanes
+        for column in loop(0, self.sums.shape[COLUMNS], lanes):
+            for row in loop(0, self.lhs.live_rows()):
+                terms = transpose(self._dot_products(row, column))
+                total = sum(terms, self._initial(self.sums, row, column, lanes))
+                self.sums.writer(COLUMNS, row)(column, total)
+
+    def _dot_products(self, row: Index, column: Index) -> list[Register]:
+        lanes = self.lanes
+        read_left = self.lhs.reader(COLUMNS, row, {})
+        readers = [self.rhs.reader(ROWS, column + i, {}) for i in range(lanes)]
+
+        def multiply(step: Index, sums: list[Register]) -> list[Register]:
+            left = read_left(step, lanes)
+            return [left.fma(read(step, lanes), total) for read, total in zip(readers, sums, strict=True)]
+
+        return fold(0, self.depth, lanes, [constant(0, "f32", lanes)] * lanes, multiply)
+
+    def _initial(self, sums: Stored, row: Index, column: Index, lanes: int) -> Register:
+        return (
+            constant(0, "f32", lanes) if self.starts_at_zero else sums.reader(COLUMNS, row, {})(column, lanes)
+        )

@@ -1,0 +1,157 @@
+"""Buffers and the windows into them. A vector that is wholly inside is one load or store."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from iree.compiler import ir
+
+from tilegate.dialect.core import create
+from tilegate.dialect.dtypes import DType
+from tilegate.dialect.layout import COLUMNS, ROWS, Shape
+from tilegate.lowering.cpu.arithmetic import buffer_kind, from_buffer, register_kind, to_buffer
+from tilegate.lowering.cpu.registers import Index, Register, choose, constant, emit, fold, index, likely, loop
+from tilegate.lowering.cpu.tiles import Memory, Reader, Readers, Tile, Writer
+
+
+@dataclass(frozen=True)
+class Buffer:
+    memory: ir.Value
+    """All of the elements, as a memref of rank 1."""
+    extents: tuple[Index, ...]
+    dtype: DType
+
+    def load(self, offset: Index, lanes: int) -> Register:
+        operands = [self.memory, index(offset).ir]
+        name = "vector.load" if lanes else "memref.load"
+        return from_buffer(emit(name, operands, buffer_kind(self.dtype), lanes), self.dtype)
+
+    def store(self, offset: Index, stored: Register) -> None:
+        create("vector.store" if stored.lanes else "memref.store", [stored.ir, self.memory, index(offset).ir])
+
+
+class Window(Memory):
+    """See `tile.Window`. The last index is always the first column's."""
+
+    def __init__(
+        self,
+        buffer: Buffer,
+        shape: Shape,
+        indices: Sequence[Register | Tile],
+        row_axis: int | None = None,
+        has_columns: bool = False,
+        stop: Register | None = None,
+    ) -> None:
+        self.buffer, self.shape, self.kind = buffer, shape, register_kind(buffer.dtype)
+        self.row_axis, self.grain = row_axis, COLUMNS
+        self.indices = [start if isinstance(start, Tile) else index(start) for start in indices]
+        self.extents = list(buffer.extents)
+        if not has_columns:
+            self.extents.append(1)
+        self.first_column = cast(Register, self.indices.pop()) if has_columns else index(0)
+        self.limits = self.extents[:-1]
+        if stop is not None and row_axis is not None:
+            self.limits[row_axis] = index(stop).maximum(0).minimum(self.limits[row_axis])
+
+    @property
+    def is_distant(self) -> bool:
+        return True
+
+    def live_rows(self) -> Index:
+        rows = self.shape[ROWS]
+        if self.row_axis is None:
+            return rows
+        start, limit = self.indices[self.row_axis], index(self.limits[self.row_axis])
+        if isinstance(start, Register):
+            return (limit - start).maximum(0).minimum(rows)
+
+        def count(row: Index, live: list[Register]) -> list[Register]:
+            return [_gathered(start, row).compare("ult", limit).select(row + 1, live[0])]
+
+        return fold(0, rows, 1, [index(0)], count)[0]
+
+    def prefetch(self, row: Index, column: Index) -> None:
+        if any(isinstance(start, Tile) for start in self.indices):
+            row = index(row).minimum(self.shape[ROWS] - 1)
+        offset = self._row(row)[0] + self.first_column + column
+        locality = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 2)
+        operands = [self.buffer.memory, offset.ir]
+        create("memref.prefetch", operands, isWrite=False, isDataCache=True, localityHint=locality)
+
+    def reader(self, axis: int, line: Index, readers: Readers) -> Reader:
+        if axis == ROWS:
+            return lambda row, lanes: self._read_column(row, line, lanes)
+        offset, length = self._row(line)
+
+        def read(position: Index, lanes: int) -> Register:
+            column = self.first_column + position
+
+            def insert(lane: Index, vector: list[Register]) -> list[Register]:
+                return [vector[0].with_lane(lane, self.buffer.load(offset + column + lane, 0))]
+
+            def edge() -> list[Register]:
+                zeros = [constant(0, self.kind, lanes)]
+                return zeros if lanes == 1 else fold(*_lanes_inside(column, lanes, length), 1, zeros, insert)
+
+            return choose(
+                _is_inside(column, lanes, length), lambda: [self.buffer.load(offset + column, lanes)], edge
+            )[0]
+
+        return read
+
+    def writer(self, axis: int, line: Index) -> Writer:
+        if axis == ROWS:
+            return lambda row, vector: self._write_column(row, line, vector)
+        offset, length = self._row(line)
+
+        def write(position: Index, vector: Register) -> None:
+            column, lanes = self.first_column + position, vector.lanes
+            stored = to_buffer(vector, self.buffer.dtype)
+
+            def edge() -> None:
+                for lane in loop(*_lanes_inside(column, lanes, length)) if lanes > 1 else ():
+                    self.buffer.store(offset + column + lane, stored.lane(lane))
+
+            choose(
+                _is_inside(column, lanes, length), lambda: self.buffer.store(offset + column, stored), edge
+            )
+
+        return write
+
+    def _read_column(self, row: Index, column: Index, lanes: int) -> Register:
+        def insert(lane: Index, vector: list[Register]) -> list[Register]:
+            return [vector[0].with_lane(lane, self.reader(COLUMNS, row + lane, {})(column, 1).lane(0))]
+
+        return fold(0, lanes, 1, [constant(0, self.kind, lanes)], insert)[0]
+
+    def _write_column(self, row: Index, column: Index, vector: Register) -> None:
+        for lane in loop(0, vector.lanes):
+            self.writer(COLUMNS, row + lane)(column, vector.lane(lane).spread(1))
+
+    def _row(self, row: Index) -> tuple[Register, Register]:
+        """Where the buffer's row starts, and its length, which is 0 for a row outside."""
+        offset, length = index(0), index(self.extents[-1])
+        for axis, start in enumerate(self.indices):
+            at = (
+                _gathered(start, row)
+                if isinstance(start, Tile)
+                else start + (row if axis == self.row_axis else 0)
+            )
+            offset = (offset + at) * self.extents[axis + 1]
+            length = at.compare("uge", self.limits[axis]).select(0, length)
+        return offset, length
+
+
+def _gathered(rows: Tile, row: Index) -> Register:
+    return index(rows.reader(ROWS, 0, {})(row, 1).lane(0))
+
+
+def _is_inside(column: Register, lanes: int, length: Register) -> Register:
+    # Unsigned, so that one comparison covers both ends, and all else is the same along a row.
+    return likely(column.compare("ult", (length - (lanes - 1)).maximum(0)))
+
+
+def _lanes_inside(column: Register, lanes: int, length: Register) -> tuple[Register, Register]:
+    return (index(0) - column).maximum(0), (length - column).minimum(lanes)
