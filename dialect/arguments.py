@@ -10,6 +10,10 @@ from tilegate.dialect.sizes import Size
 from tilegate.dialect.symbolic import are_equal
 from tilegate.dialect.types import ArrayType
 
+Inputs = Mapping[str, ArrayType]
+Options = Mapping[str, Any]
+Results = dict[str, ArrayType]
+
 FLOATS = (f32, bf16, f16)
 INDICES = (i32, i64)
 

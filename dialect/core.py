@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from iree.compiler import ir
 from iree.compiler.dialects._ods_common import _cext
 
 from tilegate.dialect.errors import CompileError
 from tilegate.dialect.locations import current_location, source_line
+from tilegate.dialect.sizes import Size
 from tilegate.dialect.types import ArrayType
 
 T = TypeVar("T")
@@ -139,11 +140,28 @@ class Op(ir.OpView):
             raise error_at(self, f"{self.OPERATION_NAME}: {problem}") from None
 
 
-class ArrayOp(Op):
-    """An op on whole arrays. Operands go by name, so any of them may be optional."""
+class Promise(NamedTuple):
+    """What an op expects of an input's contents; `runtime.plan.Promise` lists the kinds."""
 
-    is_pure = True
+    kind: str
+    array: ir.Value | None
+    size: Size
+
+
+class ArrayOp(Op):
+    """An op on whole arrays. Operands go by name, so any of them may be optional.
+
+    A result that has the name of an input is that input, updated in place.
+    """
+
     names = Attribute[list[str]]()
+
+    @property
+    def is_pure(self) -> bool:  # type: ignore[override]
+        return not self.output_types.keys() & self.names
+
+    def promises(self) -> list[Promise]:
+        return []
 
     @classmethod
     def infer(cls, inputs: Mapping[str, ArrayType], options: Mapping[str, Any]) -> dict[str, ArrayType]:

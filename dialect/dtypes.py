@@ -29,10 +29,14 @@ class DType:
 f32 = DType("f32", 32)
 f16 = DType("f16", 16)
 bf16 = DType("bf16", 16)
+e4m3 = DType("f8E4M3FN", 8)
+e5m2 = DType("f8E5M2", 8)
 i1 = DType("i1", 1)
 i8 = DType("i8", 8)
 i16 = DType("i16", 16)
 i32 = DType("i32", 32)
 i64 = DType("i64", 64)
 
-BY_NAME = {dtype.name: dtype for dtype in (f32, f16, bf16, i1, i8, i16, i32, i64)}
+BY_NAME = {dtype.name: dtype for dtype in (f32, f16, bf16, e4m3, e5m2, i1, i8, i16, i32, i64)}
+LARGEST = {e4m3: 448.0, e5m2: 57344.0}
+"""Rounding to these types saturates."""

@@ -11,7 +11,7 @@ from iree.compiler import ir
 
 from tilegate.dialect import tile
 from tilegate.dialect.control import Variable, loop, when
-from tilegate.dialect.core import MAIN, body_of, create, find, symbol
+from tilegate.dialect.core import MAIN, Op, body_of, create, find, symbol
 from tilegate.dialect.dtypes import DType, f32, i32
 from tilegate.dialect.layout import COLUMNS, ROWS, Shape
 from tilegate.dialect.locations import following_python
@@ -34,10 +34,45 @@ from tilegate.dialect.values import (
 )
 
 __all__ = [
-    "COLUMNS", "ROWS", "Buffer", "Channel", "Matrix", "Operand", "Ring", "Span", "Value", "Variable",
-    "as_index", "as_value", "block_count", "block_id", "broadcast", "clamp", "concatenate", "copy",
-    "exp2", "finish", "full", "iota", "launch", "log2", "loop", "maximum", "minimum", "mma", "reduce",
-    "role", "rsqrt", "scan", "shared", "staged", "when", "where", "zeros",
+    "COLUMNS",
+    "ROWS",
+    "Buffer",
+    "Channel",
+    "Matrix",
+    "Operand",
+    "Ring",
+    "Span",
+    "Value",
+    "Variable",
+    "as_index",
+    "as_value",
+    "block_count",
+    "block_id",
+    "broadcast",
+    "clamp",
+    "concatenate",
+    "copy",
+    "deinterleave",
+    "exp2",
+    "finish",
+    "full",
+    "interleave",
+    "iota",
+    "launch",
+    "log2",
+    "loop",
+    "maximum",
+    "minimum",
+    "mma",
+    "reduce",
+    "role",
+    "rsqrt",
+    "scan",
+    "shared",
+    "staged",
+    "when",
+    "where",
+    "zeros",
 ]  # fmt: skip
 
 
@@ -212,10 +247,28 @@ def iota(size: int, axis: int) -> Value:
 
 
 def concatenate(parts: Sequence[Value], axis: int) -> Value:
+    return _join(tile.Concatenate, parts, axis)
+
+
+def interleave(parts: Sequence[Value], axis: int) -> Value:
+    return _join(tile.Interleave, parts, axis)
+
+
+def _join(kind: type[Op], parts: Sequence[Value], axis: int) -> Value:
     rows, columns = parts[0].shape
     shape = (rows * len(parts), columns) if axis == ROWS else (rows, columns * len(parts))
-    result = TileType(shape, parts[0].dtype).mlir
-    return Value(tile.Concatenate.build([part.ir for part in parts], [result], axis=axis).result)
+    return Value(
+        kind.build([part.ir for part in parts], [TileType(shape, parts[0].dtype).mlir], axis=axis).result
+    )
+
+
+def deinterleave(value: Value, ways: int, axis: int) -> list[Value]:
+    rows, columns = value.shape
+    part = TileType((rows // ways, columns) if axis == ROWS else (rows, columns // ways), value.dtype).mlir
+    return [
+        Value(tile.Deinterleave.build([value.ir], [part], axis=axis, ways=ways, first=i).result)
+        for i in range(ways)
+    ]
 
 
 def reduce(kind: str, value: Value, axis: int) -> Value:
@@ -266,9 +319,13 @@ def launch(
     """Adds `program` to the module as a kernel, and launches it at the insertion point.
 
     The program is called once, with a `Buffer` for each input and output as keyword arguments.
-    If it has roles, they decide the number of warps.
+    An output that has an input's name is that input, updated in place. If the program has roles,
+    they decide the number of warps.
     """
-    arrays = {key: ArrayType.of(value) for key, value in inputs.items()} | dict(outputs)
+    updated = [key for key in outputs if key in inputs]
+    operands = {key: inputs[key] for key in [*(key for key in inputs if key not in updated), *updated]}
+    written = {key: outputs[key] for key in updated} | dict(outputs)
+    arrays = {key: ArrayType.of(value) for key, value in operands.items()} | written
     types = [array.buffer for array in arrays.values()]
     taken = {kernel.attributes["sym_name"].value for kernel in tile.kernels(module)}
     name = next(n for n in (name, *(f"{name}_{i + 1}" for i in range(len(taken)))) if n not in taken)
@@ -281,8 +338,12 @@ def launch(
         program(**dict(zip(arrays, map(Buffer, body_of(kernel).arguments), strict=True)))
         create("func.return")
     tile.record_facts(kernel, warps=sum(role.warps for role in find(kernel, tile.Role)) or warps)
-    results = [array.mlir for array in outputs.values()]
-    kernel_name = ir.FlatSymbolRefAttr.get(name)
-    return list(
-        tile.Launch.build(list(inputs.values()), results, kernel=kernel_name, blocks=str(blocks)).results
+    op = tile.Launch.build(
+        list(operands.values()),
+        [array.mlir for array in written.values()],
+        kernel=ir.FlatSymbolRefAttr.get(name),
+        blocks=str(blocks),
+        updates=len(updated) or None,
     )
+    results = dict(zip(written, op.results, strict=True))
+    return [results[key] for key in outputs]

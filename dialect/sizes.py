@@ -22,6 +22,12 @@ class Formula:
     def __sub__(self, other: Size) -> Size:
         return self if other == 0 else Formula(f"{self} - {_grouped(other)}")
 
+    def __rsub__(self, other: int) -> Size:
+        return Formula(f"{other} - {_grouped(self)}")
+
+    def __rfloordiv__(self, other: int) -> Size:
+        return Formula(f"{other} // {_grouped(self)}")
+
     def __mul__(self, other: Size) -> Size:
         return self if other == 1 else Formula(f"{_grouped(self)} * {_grouped(other)}")
 
@@ -62,7 +68,12 @@ def maximum(a: Size, b: Size) -> Size:
     return max(a, b) if isinstance(a, int) and isinstance(b, int) else Formula(f"max({a}, {b})")
 
 
-def ceil_div(size: Any, step: int) -> Any:
+def at_most(size: Size, limit: Size) -> Size:
+    """1 if `size` is at most `limit`, and else 0."""
+    return maximum(0, minimum(1, limit + 1 - size))
+
+
+def ceil_div(size: Any, step: Any) -> Any:
     """Works on integers, formulas and the run-time scalars of a tile program alike."""
     return (size + (step - 1)) // step
 

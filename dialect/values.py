@@ -26,8 +26,19 @@ _ARITHMETIC = {
     "and": ("andi", None),
     "or": ("ori", None),
     "xor": ("xori", None),
+    "shift left": ("shli", None),
+    "shift right": ("shrui", None),
 }
-_NEUTRAL = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1, "or": 0, "xor": 0}
+_NEUTRAL = {
+    "add": 0,
+    "subtract": 0,
+    "multiply": 1,
+    "divide": 1,
+    "or": 0,
+    "xor": 0,
+    "shift left": 0,
+    "shift right": 0,
+}
 # The numbers of arith's predicates: signed for integers; ordered for floats, except "!=".
 _PREDICATES = {"==": (0, 1), "!=": (1, 13), "<": (2, 4), "<=": (3, 5), ">": (4, 2), ">=": (5, 3)}
 
@@ -54,19 +65,34 @@ class Value:
         origin, shape = sliced(self.shape, key)
         return Value(tile.Slice.build([self.ir], [TileType(shape, self.dtype).mlir], origin=origin).result)
 
-    def to(self, dtype: DType) -> Value:
-        old = self.dtype
+    def to(self, dtype: DType, *, unsigned: bool = False) -> Value:
+        """The same number in another type. An `unsigned` integer's top bit is no sign."""
+        old, unsigned = self.dtype, unsigned or self.dtype == i1
         if old == dtype:
             return self
         if old.is_float and dtype.is_float:
-            if old.bits == dtype.bits:
+            if f32 not in (old, dtype) and dtype.bits <= old.bits:
                 return self.to(f32).to(dtype)
             name = "extf" if dtype.bits > old.bits else "truncf"
         elif old.is_float or dtype.is_float:
-            name = "fptosi" if old.is_float else "uitofp" if old == i1 else "sitofp"
+            name = "fptosi" if old.is_float else "uitofp" if unsigned else "sitofp"
         else:
-            name = "trunci" if dtype.bits < old.bits else "extui" if old == i1 else "extsi"
+            name = "trunci" if dtype.bits < old.bits else "extui" if unsigned else "extsi"
         return elementwise(f"arith.{name}", [self], dtype)
+
+    def bitcast(self, dtype: DType) -> Value:
+        """The same bits as another type of the same width."""
+        return self if dtype == self.dtype else elementwise("arith.bitcast", [self], dtype)
+
+    def __lshift__(self, bits: Operand) -> Value:
+        return arithmetic("shift left", self, bits)
+
+    def __rshift__(self, bits: Operand) -> Value:
+        """Zeros come in from the left."""
+        return arithmetic("shift right", self, bits)
+
+    def __abs__(self) -> Value:
+        return elementwise("math.absf", [self])
 
     def __add__(self, other: Operand) -> Value:
         return arithmetic("add", self, other)

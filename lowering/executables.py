@@ -1,9 +1,11 @@
 """Wraps each GPU kernel as an executable of IREE's HAL. CPU kernels are executables already."""
 
+from typing import Any
+
 from iree.compiler import ir, passmanager
 
 from tilegate.dialect import tile
-from tilegate.dialect.core import body_of, create, name_of
+from tilegate.dialect.core import body_of, create, name_of, symbol, to_attribute
 from tilegate.dialect.targets import Target
 from tilegate.runtime.plan import Dispatch
 
@@ -31,13 +33,34 @@ def wrap_kernels(module: ir.OpView, dispatches: list[Dispatch], target: Target) 
         module.attributes["hal.device.targets"] = ir.ArrayAttr.get([_cuda_device(target)])
 
 
+def without_code(executable: ir.OpView) -> ir.OpView:
+    """A declaration of a CPU or GPU executable, at the insertion point."""
+    name = executable.attributes["sym_name"].value
+    if name_of(executable) == "stream.executable":
+        declaration = _declare(name, body_of(symbol(_code_of(executable), name)), tile.kernel_facts(executable))
+    else:
+        declaration = executable.clone()
+        _code_of(declaration).erase()
+    # IREE merges executables that differ in their symbols alone.
+    declaration.attributes["tile.declares"] = to_attribute(name)
+    return declaration
+
+
+def _code_of(executable: ir.OpView) -> ir.OpView:
+    return next(op for op in body_of(executable).operations if name_of(op) == "builtin.module")
+
+
 def _executable(kernel: ir.OpView, shared: list[ir.OpView], dispatch: Dispatch, target: Target) -> ir.OpView:
-    name, facts = dispatch.kernel, tile.kernel_facts(kernel)
-    executable = create("hal.executable.source", regions=1, sym_name=name, sym_visibility="private")
-    with ir.InsertionPoint(executable.regions[0].blocks.append()):
-        _export(dispatch, facts["outputs"], target)
+    is_dynamic = target.backend == "nvvm"  # AMD kernels declare their own shared memory
+    executable = _declare(
+        dispatch.kernel,
+        body_of(kernel),
+        tile.kernel_facts(kernel),
+        workgroup_size=[_index(dispatch.threads), _index(1), _index(1)],
+        workgroup_local_memory=_index(dispatch.shared_bytes) if is_dynamic else None,
+    )
+    with ir.InsertionPoint.at_block_begin(body_of(executable)):
         code = create("builtin.module", regions=1).regions[0].blocks.append()
-        create("hal.executable.source_end")
     with ir.InsertionPoint(code):
         for op in shared:
             op.clone()
@@ -50,30 +73,29 @@ def _executable(kernel: ir.OpView, shared: list[ir.OpView], dispatch: Dispatch, 
     return executable
 
 
-def _export(dispatch: Dispatch, outputs: int, target: Target) -> None:
-    index = ir.IndexType.get()
+def _declare(name: str, body: ir.Block, facts: dict[str, Any], **attributes: Any) -> ir.OpView:
+    """An executable with one export and no code. `body` takes the kernel's arrays and constants."""
+    arrays, outputs = len(facts["buffers"]), facts["outputs"]
     read, written = "#hal.pipeline.binding<storage_buffer, ReadOnly>", "#hal.pipeline.binding<storage_buffer>"
-    bindings = ", ".join([read] * (len(dispatch.buffers) - outputs) + [written] * outputs)
-    layout = f"#hal.pipeline.layout<constants = {len(dispatch.constants)}, bindings = [{bindings}]>"
-    is_dynamic = target.backend == "nvvm"  # AMD kernels declare their own shared memory
-    export = create(
-        "hal.executable.export",
-        regions=2,
-        sym_name=dispatch.kernel,
-        ordinal=ir.IntegerAttr.get(index, 0),
-        layout=ir.Attribute.parse(layout),
-        workgroup_size=[ir.IntegerAttr.get(index, size) for size in (dispatch.threads, 1, 1)],
-        workgroup_local_memory=ir.IntegerAttr.get(index, dispatch.shared_bytes) if is_dynamic else None,
-    )
+    bindings = ", ".join([read] * (arrays - outputs) + [written] * outputs)
+    layout = f"#hal.pipeline.layout<constants = {len(body.arguments) - arrays}, bindings = [{bindings}]>"
+    attributes |= {"sym_name": name, "ordinal": _index(0), "layout": ir.Attribute.parse(layout)}
+    executable = create("hal.executable.source", regions=1, sym_name=name, sym_visibility="private")
+    with ir.InsertionPoint(executable.regions[0].blocks.append()):
+        export = create("hal.executable.export", regions=2, **attributes)
+        create("hal.executable.source_end")
+    index = ir.IndexType.get()
     count = export.regions[0].blocks.append(ir.Type.parse("!hal.device"), index)
     with ir.InsertionPoint(count):
-        blocks, one = (
-            count.arguments[1],
-            create("arith.constant", [], [index], value=ir.IntegerAttr.get(index, 1)),
-        )
+        blocks, one = count.arguments[1], create("arith.constant", [], [index], value=_index(1)).result
         # IREE skips a dispatch only if all three counts are 0, and CUDA refuses any count of 0.
-        depth = create("arith.minui", [blocks, one.result], [index]).result
+        depth = create("arith.minui", [blocks, one], [index]).result
         create("hal.return", [blocks, depth, depth])
+    return executable
+
+
+def _index(value: int) -> ir.Attribute:
+    return ir.IntegerAttr.get(ir.IndexType.get(), value)
 
 
 def _cuda_device(target: Target) -> ir.Attribute:

@@ -4,9 +4,7 @@ from typing import Any
 
 from iree.compiler import ir
 
-from tilegate.dialect import graph
-from tilegate.dialect.core import body_of, find, from_attribute, to_attribute
-from tilegate.dialect.types import ArrayType
+from tilegate.dialect.core import ArrayOp, body_of, find, from_attribute, to_attribute
 
 NAME = "tg.name"
 RETURNS_TUPLE = "tg.returns_tuple"
@@ -22,18 +20,12 @@ def argument_names(main: ir.OpView) -> list[str]:
 def record_promises(main: ir.OpView) -> None:
     """Notes what the operators expect of the arguments, for the runtime to check; see `plan.Promise`."""
     arguments = list(body_of(main).arguments)
-    promises = []
-
-    def promise(kind: str, array: ir.Value | None, size: object) -> None:
-        if array is not None and array in arguments:
-            promises.append({"kind": kind, "input": arguments.index(array), "size": str(size)})
-
-    for gemm in find(main, graph.GatedGemm):
-        promise("group_sizes", gemm.inputs["group_sizes"], ArrayType.of(gemm.result).shape[0])
-    for attention in find(main, graph.LinearAttention):
-        tokens, sequences = (ArrayType.of(result).shape[0] for result in attention.results)
-        promise("offsets", attention.inputs.get("cu_seqlens"), tokens)
-        promise("one_per_sequence", attention.inputs.get("initial_state"), sequences)
+    promises = [
+        {"kind": kind, "input": arguments.index(array), "size": str(size)}
+        for op in find(main, ArrayOp)
+        for kind, array, size in op.promises()
+        if array is not None and array in arguments
+    ]
     if promises:
         main.attributes[PROMISES] = to_attribute(promises)
 

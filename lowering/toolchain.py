@@ -1,8 +1,4 @@
-"""The calls into IREE's compiler. It runs as a process of its own, so a crash is only an error.
-
-GPU kernels are compiled apart from the host program, which then embeds their binaries: IREE's
-passes over a whole program would spend most of their time walking the unrolled kernels.
-"""
+"""The calls into IREE's compiler. It runs as a process of its own, so a crash is only an error."""
 
 import re
 import signal
@@ -15,11 +11,11 @@ from iree.compiler import ir
 from iree.compiler.tools.binaries import find_tool
 
 from tilegate.dialect.bytecode import to_bytecode
-from tilegate.dialect.core import body_of, name_of, symbol, to_attribute
+from tilegate.dialect.core import body_of, name_of, symbol
 from tilegate.dialect.errors import CompileError
 from tilegate.dialect.targets import Target
+from tilegate.lowering.executables import without_code
 from tilegate.runtime import saved
-from tilegate.runtime.plan import ENTRY
 
 _COMMON_FLAGS = (
     "--iree-hal-link-executables=false",  # unlinked kernels go through LLVM side by side
@@ -31,63 +27,57 @@ _COMMON_FLAGS = (
     "--mlir-print-op-on-diagnostic=false",
     "--verify=false",  # after every pass, that is; the input is verified as it is read
 )
-_KERNELS_ONLY = ("--compile-from=stream", "--compile-to=hal")
-# IREE's backend and format for each GPU stage, and the suffix of a kernel's binary.
-_BINARIES = {"nvvm": ("cuda", "cuda-nvptx-fb", "ptx"), "rocdl": ("rocm", "rocm-hsaco-fb", "hsaco")}
+_EXECUTABLES = ("stream.executable", "hal.executable.source")
 _NOTE_LINES = 12
 
 
 def compile_module(module: ir.OpView, target: Target) -> tuple[bytes, dict[str, str]]:
-    """The sealed .vmfb and, for an NVIDIA target, each kernel's PTX. It uses up the "hal" stage `module`."""
-    with module.context, tempfile.TemporaryDirectory(prefix="tilegate-") as folder:
-        binaries = _replace_kernels_by_binaries(module, target, Path(folder)) if target.is_gpu else {}
-        vmfb = _run(module, target)
-        ptx = {name: path.read_text() for name, path in binaries.items() if path.suffix == ".ptx"}
+    """The sealed .vmfb of a "hal" stage and, for an NVIDIA target, each kernel's PTX."""
+    vmfb, texts = (
+        _compile(module, target, "binaries", "*.ptx")
+        if target.backend == "nvvm"
+        else _compile(module, target)
+    )
     if saved.BLANK_SEAL.encode() not in vmfb:
         raise CompileError(
             "this hal stage has no launch plan", help='start from the text of module.ir("hal")'
         )
-    return saved.seal(vmfb), ptx
+    return saved.seal(vmfb), {name: ptx for ptx in texts for name in re.findall(r"\.entry (\S+)\(", ptx)}
 
 
 def assembly(module: ir.OpView, target: Target) -> str:
     """AMD or CPU assembly, which costs LLVM a second run and so is made only on request."""
+    return "\n".join(_compile(module, target, "intermediates", "*.rocmasm" if target.is_gpu else "*.s")[1])
+
+
+def _compile(module: ir.OpView, target: Target, dump: str = "", files: str = "*") -> tuple[bytes, list[str]]:
+    """The .vmfb, and the text of the `files` in one of IREE's dumps."""
     with module.context, tempfile.TemporaryDirectory(prefix="tilegate-") as folder:
-        dump = f"--iree-hal-dump-executable-intermediates-to={folder}"
-        if target.is_gpu:
-            _compile_kernels(module, target, dump)
-        else:
-            _run(module, target, [dump])
-        listings = sorted(Path(folder).glob("*.rocmasm" if target.is_gpu else "*.s"))
-        return "\n".join(path.read_text() for path in listings)
+        flags = [f"--iree-hal-dump-executable-{dump}-to={folder}"] if dump else []
+        vmfb = _run(_schedule_host(module, target), target, ["--compile-from=stream", *flags])
+        return vmfb, [path.read_text() for path in sorted(Path(folder).glob(files))]
+
+
+def _schedule_host(module: ir.OpView, target: Target) -> ir.OpView:
+    """The module after IREE's stream phase, whose passes would spend seconds walking our kernels.
+
+    So they get only the kernels' declarations, and the code is put back afterwards.
+    """
+    host = module.operation.clone(ip=False)
+    for executable in _executables(host):
+        with ir.InsertionPoint(executable), executable.location:
+            without_code(executable)
+        executable.erase()
+    bytecode = _run(host, target, ["--compile-to=stream", "--emit-mlir-bytecode"])
+    scheduled = ir.Module.parse(bytecode).operation.opview
+    for declaration in _executables(scheduled):
+        symbol(module, declaration.attributes["sym_name"].value).clone(ip=ir.InsertionPoint(declaration))
+        declaration.erase()
+    return scheduled
 
 
 def _executables(module: ir.OpView) -> list[ir.OpView]:
-    return [op for op in body_of(module).operations if name_of(op) == "hal.executable.source"]
-
-
-def _compile_kernels(module: ir.OpView, target: Target, dump: str) -> None:
-    kernels = module.operation.clone(ip=False)
-    symbol(kernels, ENTRY).erase()
-    for executable in _executables(kernels):
-        executable.attributes["sym_visibility"] = to_attribute("public")
-    _run(kernels, target, [*_KERNELS_ONLY, dump])
-
-
-def _replace_kernels_by_binaries(module: ir.OpView, target: Target, folder: Path) -> dict[str, Path]:
-    _compile_kernels(module, target, f"--iree-hal-dump-executable-binaries-to={folder}")
-    backend, kind, suffix = _BINARIES[target.backend]
-    binaries = {}
-    for executable in _executables(module):
-        name = executable.attributes["sym_name"].value
-        binaries[name] = folder / f"module_{name}_{kind.replace('-', '_')}.{suffix}"
-        file = f"#hal.executable.object<{{path = {to_attribute(binaries[name])}}}>"
-        objects = f'#hal.executable.objects<{{#hal.executable.target<"{backend}", "{kind}"> = [{file}]}}>'
-        executable.attributes["objects"] = ir.Attribute.parse(objects)
-        for op in list(body_of(executable).operations):
-            if name_of(op) == "builtin.module":
-                op.erase()
-    return binaries
+    return [op for op in body_of(module).operations if name_of(op) in _EXECUTABLES]
 
 
 def _target_flags(target: Target) -> Sequence[str]:

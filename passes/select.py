@@ -4,35 +4,21 @@ from typing import Any
 
 from iree.compiler import ir
 
-from tilegate.dialect import kernels
+from tilegate.dialect import kernels, sizes
 from tilegate.dialect import language as tl
 from tilegate.dialect.core import error_at, find, replace
 from tilegate.dialect.kernels import KernelOp
 from tilegate.dialect.targets import Target
 from tilegate.passes.manager import compiler_pass
-from tilegate.passes.schedules import routing, rowwise
-from tilegate.passes.schedules.gemm.hopper import HopperGemm
-from tilegate.passes.schedules.gemm.portable import PortableGemm
-from tilegate.passes.schedules.linear_attention.hopper import HopperLinearAttention
-from tilegate.passes.schedules.linear_attention.portable import PortableLinearAttention
-from tilegate.passes.schedules.schedule import Schedule
-from tilegate.passes.schedules.sparse_mla.hopper import HopperMla
-from tilegate.passes.schedules.sparse_mla.portable import PortableMla
+from tilegate.passes.schedules import linear_attention, moe, rowwise, sparse_mla
+from tilegate.passes.schedules.schedule import Schedule, Table
 
-SCHEDULES: dict[type[KernelOp], tuple[type[Schedule[Any]], ...]] = {
-    kernels.GroupedGemm: (HopperGemm, PortableGemm),
-    kernels.LinearAttention: (HopperLinearAttention, PortableLinearAttention),
-    kernels.SparseMla: (HopperMla, PortableMla),
-    kernels.Route: (routing.Route,),
-    kernels.CountPairs: (routing.CountPairs,),
-    kernels.SumCounts: (routing.SumCounts,),
-    kernels.PlanTiles: (routing.PlanTiles,),
-    kernels.PlacePairs: (routing.PlacePairs,),
-    kernels.Combine: (routing.Combine,),
-    kernels.Normalize: (rowwise.Normalize,),
+SCHEDULES: Table = {
+    **moe.SCHEDULES,
+    **linear_attention.SCHEDULES,
+    **sparse_mla.SCHEDULES,
     kernels.Elementwise: (rowwise.Elementwise,),
 }
-"""Each kernel's schedules, the fastest first. The last one takes every legal input."""
 
 
 @compiler_pass("select-schedules")
@@ -64,7 +50,7 @@ def apply_schedules(module: ir.OpView, target: Target) -> None:
                 schedule.program,
                 op.inputs,
                 op.output_types,
-                blocks=schedule.blocks(),
+                blocks=schedule.blocks() * sizes.parse(op.only_if),
                 warps=schedule.warps,
                 schedule=op.schedule,
                 tiling=op.tiling,

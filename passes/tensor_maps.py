@@ -59,7 +59,11 @@ def _add_result(launch: tile.Launch, array: ArrayType) -> ir.Value:
     with ir.InsertionPoint(launch), launch.location:
         results = [*(result.type for result in launch.results), array.mlir]
         wider = tile.Launch.build(
-            launch.operands, results, kernel=launch.attributes["kernel"], blocks=launch.blocks
+            launch.operands,
+            results,
+            kernel=launch.attributes["kernel"],
+            blocks=launch.blocks,
+            updates=launch.updates or None,
         )
     replace(launch, list(wider.results)[:-1])
     return argument

@@ -15,7 +15,7 @@ from tilegate.runtime.errors import InputError
 from tilegate.runtime.spec import NUMPY_DTYPES, Spec, describe, dtype_name
 
 ALIGNMENT = 64
-"""What IREE and the kernels assume of every array's address, in bytes."""
+"""What GPU kernels assume of an array's address, in bytes. CPU kernels need only its elements aligned."""
 
 _INT32 = np.iinfo(np.int32)
 _cached_dtype_name = cache(dtype_name)
@@ -123,7 +123,7 @@ def dense(array: Any, dtype: str) -> Any:
     """
     narrows = dtype == "i32" and dtype_of(array) == "i64"
     if isinstance(array, np.ndarray):
-        is_laid_out = array.flags.c_contiguous and array.ctypes.data % ALIGNMENT == 0
+        is_laid_out = array.flags.c_contiguous and array.ctypes.data % array.itemsize == 0
         if is_laid_out and array.dtype == NUMPY_DTYPES[dtype]:
             return array
         copy = empty(array.shape, dtype)

@@ -84,9 +84,9 @@ def test_results_are_the_kind_of_the_first_argument():
 
 
 @pytest.mark.parametrize("convert", [np.asarray, read_only, lambda array: arrays.like(torch.ones(1), array)])
-def test_an_aligned_input_is_not_copied(double, convert):
-    x = arrays.empty((2**17, 8), "bf16")
-    x[...] = 1
+@pytest.mark.parametrize("offset", [0, 2, 24])
+def test_a_row_major_input_is_not_copied(double, convert, offset):
+    x = shifted(np.ones((2**17, 8), bf16), offset)
     given = convert(x)
     double(given)
     tracemalloc.start()
@@ -94,6 +94,13 @@ def test_an_aligned_input_is_not_copied(double, convert):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert x.nbytes <= peak < 1.5 * x.nbytes, "only the result takes memory"
+
+
+@pytest.mark.parametrize("offset", [4, 16, 24])
+def test_kernels_assume_no_more_alignment_than_an_elements(offset):
+    x, w = np.arange(40 * 64, dtype=np.float32).reshape(40, 64), np.eye(64, dtype=np.float32)
+    module = tg.compile(lambda x, w: x @ w.T + x, x, w, target="cpu")
+    np.testing.assert_array_equal(module(shifted(x, offset), shifted(w, offset)), 2 * x)
 
 
 @pytest.mark.parametrize(("compiled", "given"), [("i32", np.int64), ("i64", np.int32)])

@@ -10,12 +10,12 @@ from tilegate import bench, reference
 
 torch = pytest.importorskip("torch")
 
-from tilegate.bench import cases, cpu_peers, gpu_peers, report  # noqa: E402
+from tilegate.bench import linear_attention, moe, report, sparse_mla, suite  # noqa: E402
 from tilegate.bench.measure import measure  # noqa: E402
 
-MOE = cases.Moe(tokens=40, experts=6, top_k=2, hidden=128, intermediate=192)
-DELTA_RULE = cases.GatedDeltaRule(lengths=(70, 70, 70), key_heads=1, value_heads=2)
-MLA = cases.SparseMla(tokens=3, rows=80, heads=8, d_qk=576, topk=70, dtype=torch.float32)
+MOE = moe.Moe(tokens=40, experts=6, top_k=2, hidden=128, intermediate=192)
+DELTA_RULE = linear_attention.GatedDeltaRule(lengths=(70, 70, 70), key_heads=1, value_heads=2)
+MLA = sparse_mla.SparseMla(tokens=3, rows=80, heads=8, d_qk=576, topk=70, dtype=torch.float32)
 
 
 def run_command(*words):
@@ -27,7 +27,7 @@ def run_command(*words):
 @pytest.mark.parametrize("case", [MOE, DELTA_RULE, MLA], ids=lambda case: case.operator)
 def test_tilegate_and_transformers_both_pass_the_check(case):
     pytest.importorskip("transformers")
-    result = measure(case, "cpu", cpu_peers.PEERS[case.operator], rounds=1)
+    result = measure(case, "cpu", suite.CPU_PEERS[case.operator], rounds=1)
     assert {(entry.status, entry.reason) for entry in result.entries.values()} == {("ok", None)}
     assert result.ratio == result.entries["tilegate"].ms / result.entries[result.fastest_peer].ms
 
@@ -71,7 +71,7 @@ def test_a_wrong_result_fails_the_run_even_outside_the_slice(monkeypatch, capsys
 
 def test_routing_tables_of_the_peers():
     ids = torch.tensor([[0, 2], [2, 3], [2, 0], [3, 2], [2, 0]], dtype=torch.int32)
-    routing = gpu_peers.Routing.of(ids, experts=4, tile=4)
+    routing = moe.Routing.of(ids, experts=4, tile=4)
     assert routing.slot_of_pair.tolist() == [0, 4, 5, 12, 6, 1, 13, 7, 8, 2]
     assert routing.pair_of_slot.tolist() == [0, 5, 9, 10, 1, 2, 4, 7, 8, 10, 10, 10, 3, 6, 10, 10]
     assert routing.expert_of_slot.tolist() == [0, 0, 0, -1, 2, 2, 2, 2, 2, -1, -1, -1, 3, 3, -1, -1]
@@ -83,5 +83,5 @@ def test_routing_tables_of_the_peers():
     [("M1", 2.336, "TFLOP/s"), ("L2", 0.424, "GB/s"), ("L4", 0.965, "GB/s"), ("G1", 0.6185, "TFLOP/s")],
 )
 def test_work_that_the_rates_divide_by(name, amount, unit):
-    case = cases.GPU_CASES[name]
+    case = suite.GPU_CASES[name]
     assert case.work(case.arguments("meta")) == (pytest.approx(amount, rel=1e-3), unit)

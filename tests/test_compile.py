@@ -91,6 +91,15 @@ def test_outputs_may_be_reshaped_repeated_or_plain_inputs(tokens):
         assert not any(np.shares_memory(output, other) for other in (x, *outputs) if other is not output)
 
 
+def test_kernels_of_one_signature_stay_apart():
+    def polynomial(a, b):
+        return (a + b) * a
+
+    np.testing.assert_array_equal(tg.compile(polynomial, X, X, target="cpu")(X, 2 * X), polynomial(X, 2 * X))
+    entries = re.findall(r"\.entry (\w+)", tg.compile(polynomial, X, X, target="sm_80").asm())
+    assert sorted(entries) == ["elementwise", "elementwise_1"]
+
+
 def test_a_function_that_launches_nothing():
     (result,) = tg.compile(lambda x: (x.reshape((2, -1)),), X, target="cpu")(X)
     np.testing.assert_array_equal(result, X.reshape(2, -1))

@@ -5,7 +5,9 @@ from typing import Any
 
 from tilegate.dialect.errors import CompileError
 from tilegate.module import Module, compile, load
-from tilegate.operators import gated_gemm, linear_attention, moe, route, sparse_mla
+from tilegate.operators.linear_attention import *  # noqa: F403
+from tilegate.operators.moe import *  # noqa: F403
+from tilegate.operators.sparse_mla import *  # noqa: F403
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.spec import Spec
 

@@ -10,8 +10,6 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-import platformdirs
-
 from tilegate.runtime import devices, saved
 from tilegate.runtime.program import Program
 
@@ -20,6 +18,8 @@ _COMPILER_SOURCES = ("*.py", "dialect/**/*.py", "passes/**/*.py", "lowering/**/*
 
 
 def directory() -> Path:
+    import platformdirs  # a machine that only loads modules may lack it
+
     return Path(os.environ.get("TILEGATE_CACHE_DIR") or platformdirs.user_cache_dir("tilegate")).expanduser()
 
 

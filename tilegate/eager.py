@@ -10,22 +10,15 @@ from tilegate.runtime.errors import InputError
 from tilegate.runtime.program import Program
 from tilegate.runtime.spec import Spec
 
-# The inputs whose first axis may change from call to call, with that axis's name.
-_DYNAMIC_AXES: dict[str, dict[str, str]] = {
-    "Route": {"logits": "T"},
-    "Moe": dict.fromkeys(("x", "ids", "weights"), "T"),
-    "GatedGemm": {"x": "T", "route_map": "P"},
-    "LinearAttention": dict.fromkeys(("q", "k", "v", "log_gate", "beta"), "T") | {"cu_seqlens": "N + 1"},
-    "SparseMla": dict.fromkeys(("q", "indices", "topk_length"), "s_q") | {"kv": "s_kv"},
-}
 _programs: dict[tuple[Any, ...], Program] = {}
 
 
-def run(op_name: str, given: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
+def run(
+    op_name: str, given: Mapping[str, Any], dynamic: Mapping[str, str], options: Mapping[str, Any]
+) -> Any:
     names = list(given)
     inputs = list(map(arrays.adopt, names, given.values()))
     gpu = arrays.common_gpu(names, inputs)
-    dynamic = _DYNAMIC_AXES[op_name] | ({"initial_state": "N"} if "cu_seqlens" in given else {})
     shapes = [
         (dynamic[name], *array.shape[1:]) if name in dynamic and array.ndim else tuple(array.shape)
         for name, array in zip(names, inputs, strict=True)

@@ -187,7 +187,7 @@ def _unsupported(message: str) -> CompileError:
 
 def _users_line() -> tuple[str, int]:
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__") in (__name__, "tilegate.operators"):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith((__name__, "tilegate.operators")):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
 

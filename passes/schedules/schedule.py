@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from math import log2
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
 from tilegate.dialect.kernels import KernelOp
 from tilegate.dialect.sizes import Size
@@ -41,6 +41,10 @@ class Schedule(ABC, Generic[OpT]):
 
     @abstractmethod
     def blocks(self) -> Size: ...
+
+
+Table: TypeAlias = dict[type[KernelOp], tuple[type[Schedule[Any]], ...]]
+"""Each kernel's schedules, the fastest first. The last one takes every legal input."""
 
 
 def power_of_two_above(size: int) -> int:

@@ -7,7 +7,10 @@ from .places import Gpu
 torch = pytest.importorskip("torch")
 
 from tilegate import reference  # noqa: E402
-from tilegate.bench.cases import GPU_CASES, Expected, GatedDeltaRule, Moe, worst_error  # noqa: E402
+from tilegate.bench.cases import Expected, worst_error  # noqa: E402
+from tilegate.bench.linear_attention import GatedDeltaRule  # noqa: E402
+from tilegate.bench.moe import Moe  # noqa: E402
+from tilegate.bench.suite import GPU_CASES  # noqa: E402
 
 
 @pytest.fixture(autouse=True)

@@ -11,8 +11,7 @@ import torch
 import tilegate as tg
 from tilegate.bench import timing
 from tilegate.bench.calls import split_call
-from tilegate.bench.cases import Arguments, Case, worst_error
-from tilegate.bench.gpu_peers import Call, Peer
+from tilegate.bench.cases import Arguments, Call, Case, Peer, worst_error
 
 OURS, OURS_THROUGH_IREE = "tilegate", "tilegate, whole IREE call"
 PEER_ERROR_LIMIT = 2e-2
@@ -85,18 +84,19 @@ def measure(case: Case, device: str, peers: Mapping[str, Peer], rounds: int, ker
                 if entry.error > (PEER_ERROR_LIMIT if entry.is_peer else case.limit):
                     entry.status = "wrong"
             is_graphed = device == "cuda" and name != OURS_THROUGH_IREE
-            if kernels and is_graphed:
-                entry.kernels_ms = timing.kernel_times(call)
             stopwatches[name] = (timing.on_device if is_graphed else timing.on_host)(call)
 
     for _ in range(rounds):
         for name, stopwatch in stopwatches.items():
             with entries[name].noting_failure():
                 entries[name].samples_ms.append(stopwatch())
-    for entry in entries.values():
+    for name, entry in entries.items():
         if entry.samples_ms:
             entry.ms = median(entry.samples_ms)
             entry.rate = 1e3 * work / entry.ms
+            if kernels and device == "cuda" and name != OURS_THROUGH_IREE:
+                with entry.noting_failure():
+                    entry.kernels_ms = timing.kernel_times(calls[name])
 
     result = Result(unit, entries)
     times = {name: entry.ms for name, entry in entries.items() if entry.ms and entry.status == "ok"}

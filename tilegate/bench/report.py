@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 import tilegate as tg
-from tilegate.bench import cpu_peers, gpu_peers
-from tilegate.bench.cases import CPU_CASES, GPU_CASES, Case
+from tilegate.bench.cases import Case
 from tilegate.bench.measure import Result, measure
+from tilegate.bench.suite import CPU_CASES, CPU_PEERS, GPU_CASES, GPU_PEERS
 
 
 def _select(cases: Mapping[str, Case], beginnings: Sequence[str]) -> dict[str, Case]:
@@ -46,10 +46,10 @@ def measure_and_report(args: argparse.Namespace) -> int:
     if device == "cuda" and not torch.cuda.is_available():
         raise tg.InputError("--device: 'cuda' was given, but torch sees no GPU; use --device cpu")
     if device == "cuda":
-        cases, peers, rounds, hardware = GPU_CASES, gpu_peers.PEERS, 20, torch.cuda.get_device_name()
+        cases, peers, rounds, hardware = GPU_CASES, GPU_PEERS, 20, torch.cuda.get_device_name()
     else:
         hardware = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
-        cases, peers, rounds = CPU_CASES, cpu_peers.PEERS, 3
+        cases, peers, rounds = CPU_CASES, CPU_PEERS, 3
     cases, rounds = _select(cases, args.cases), args.rounds or rounds
     record: dict[str, Any] = {"hardware": hardware, "torch": torch.__version__, "rounds": rounds, "cases": {}}
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from tilegate.bench.gpu_peers import Call
+from tilegate.bench.cases import Call
 
 Stopwatch = Callable[[], float]
 
@@ -27,7 +27,7 @@ def on_host(call: Call) -> Stopwatch:
 def on_device(call: Call) -> Stopwatch:
     """The GPU's time alone: the call's launches are replayed from a CUDA graph."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # IREE's threads call CUDA too
         call()
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 

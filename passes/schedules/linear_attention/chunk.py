@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from tilegate.dialect import language as tl
 from tilegate.dialect.dtypes import f16, f32
 from tilegate.dialect.kernels import LinearAttention
+from tilegate.passes.schedules.linear_attention.triangular import invert_identity_minus
 from tilegate.passes.schedules.schedule import LOG2_E
-from tilegate.passes.schedules.triangular import invert_identity_minus
 
 LEAST_LOG_GATE = -30.0
 """A full reset, -inf, would make differences of G NaN; a lower floor would cost them digits."""

@@ -1,29 +1,12 @@
-"""The `kernel` dialect: one op for each launch, still on whole arrays."""
-
-from collections.abc import Mapping
-from typing import Any, TypeAlias
+"""The launches of a mixture-of-experts layer."""
 
 from tilegate.dialect import graph, sizes
-from tilegate.dialect.core import ArrayOp, Attribute
+from tilegate.dialect.arguments import Inputs, Options, Results
+from tilegate.dialect.core import Attribute
 from tilegate.dialect.dtypes import i32
+from tilegate.dialect.graph.moe import GATED_ACTIVATIONS
+from tilegate.dialect.kernels.kernel import KernelOp
 from tilegate.dialect.types import ArrayType
-
-Arrays: TypeAlias = Mapping[str, ArrayType]
-Options: TypeAlias = Mapping[str, Any]
-
-GATED_ACTIVATIONS = ("swiglu", "geglu")
-
-
-class KernelOp(ArrayOp):
-    """Selection fills in the attributes. IR that already has a schedule or tiling keeps them."""
-
-    schedule = Attribute[str]("")
-    tiling = Attribute[dict[str, int]]({})
-    why = Attribute[list[str]]([])
-
-    @property
-    def label(self) -> str:
-        return self.options.get("label", self.OPERATION_NAME.removeprefix("kernel."))
 
 
 class Route(KernelOp, name="kernel.route"):
@@ -31,7 +14,7 @@ class Route(KernelOp, name="kernel.route"):
     method = Attribute[str]()
 
     @classmethod
-    def infer(cls, inputs: Arrays, options: Options) -> dict[str, ArrayType]:
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
         return dict(zip(("ids", "weights"), graph.Route.infer(inputs, options).values(), strict=True))
 
 
@@ -47,7 +30,7 @@ class CountPairs(PairKernel, name="kernel.count_pairs"):
     """How many pairs of each block go to each local expert."""
 
     @classmethod
-    def infer(cls, inputs: Arrays, options: Options) -> dict[str, ArrayType]:
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
         blocks = sizes.ceil_div(inputs["ids"].shape[0], options["block_pairs"])
         return {"counts": ArrayType((options["experts"], blocks), i32)}
 
@@ -56,7 +39,7 @@ class SumCounts(KernelOp, name="kernel.sum_counts"):
     """For each expert, its pairs in all earlier blocks, and its pairs in all."""
 
     @classmethod
-    def infer(cls, inputs: Arrays, options: Options) -> dict[str, ArrayType]:
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
         counts = inputs["counts"]
         return {"earlier": counts, "group_sizes": ArrayType(counts.shape[:1], i32)}
 
@@ -72,7 +55,7 @@ class PlanTiles(KernelOp, name="kernel.plan_tiles"):
     covers_rest = Attribute[bool]()
 
     @classmethod
-    def infer(cls, inputs: Arrays, options: Options) -> dict[str, ArrayType]:
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
         groups, rows = inputs["group_sizes"].extent(0), inputs["rows"].shape[0]
         # The most tiles arise when every group starts one with a single row.
         started = sizes.minimum(groups + options["covers_rest"], rows)
@@ -89,7 +72,7 @@ class PlacePairs(PairKernel, name="kernel.place_pairs"):
     top_k = Attribute[int]()
 
     @classmethod
-    def infer(cls, inputs: Arrays, options: Options) -> dict[str, ArrayType]:
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
         pairs = ArrayType(inputs["ids"].shape, i32)
         return {"route_map": pairs, "row_of_pair": pairs}
 
@@ -109,7 +92,7 @@ class GroupedGemm(KernelOp, name="kernel.grouped_gemm"):
         return self.activation in GATED_ACTIVATIONS
 
     @classmethod
-    def infer(cls, inputs: Arrays, options: Options) -> dict[str, ArrayType]:
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
         rows = inputs.get("route_map", inputs["x"]).shape[0]
         halves = 2 if options.get("activation") in GATED_ACTIVATIONS else 1
         return {"y": ArrayType((rows, inputs["w"].extent(1) // halves), inputs["x"].dtype)}
@@ -119,43 +102,6 @@ class Combine(KernelOp, name="kernel.combine"):
     """Each token's weighted sum of its pairs' rows."""
 
     @classmethod
-    def infer(cls, inputs: Arrays, options: Options) -> dict[str, ArrayType]:
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
         rows = inputs["rows"]
         return {"y": ArrayType((inputs["weights"].shape[0], rows.shape[1]), rows.dtype)}
-
-
-class Normalize(KernelOp, name="kernel.normalize"):
-    """Scales each row of a matrix to length 1."""
-
-    @classmethod
-    def infer(cls, inputs: Arrays, options: Options) -> dict[str, ArrayType]:
-        return {"y": inputs["x"]}
-
-
-class Elementwise(KernelOp, name="kernel.elementwise"):
-    kind = Attribute[str]()
-
-    @classmethod
-    def infer(cls, inputs: Arrays, options: Options) -> dict[str, ArrayType]:
-        return {"y": inputs["a"]}
-
-
-class LinearAttention(KernelOp, name="kernel.linear_attention"):
-    delta = Attribute[bool]()
-    scale = Attribute[float]()
-    l2norm = Attribute[bool](False)
-
-    @classmethod
-    def infer(cls, inputs: Arrays, options: Options) -> dict[str, ArrayType]:
-        results = graph.LinearAttention.infer(inputs, options).values()
-        return dict(zip(("o", "final_state"), results, strict=True))
-
-
-class SparseMla(KernelOp, name="kernel.sparse_mla"):
-    sm_scale = Attribute[float]()
-    d_v = Attribute[int]()
-
-    @classmethod
-    def infer(cls, inputs: Arrays, options: Options) -> dict[str, ArrayType]:
-        results = graph.SparseMla.infer(inputs, options).values()
-        return dict(zip(("out", "max_logits", "lse"), results, strict=True))

@@ -8,7 +8,7 @@ from tilegate.dialect.dtypes import DType, f32
 from tilegate.dialect.kernels import GroupedGemm
 from tilegate.dialect.sizes import Size, ceil_div
 from tilegate.dialect.targets import Target
-from tilegate.passes.schedules.activations import activate
+from tilegate.passes.schedules.moe.activations import activate
 from tilegate.passes.schedules.schedule import Schedule
 
 BAND_ROW_TILES = 8

@@ -2,7 +2,7 @@
 
 from tilegate.dialect import language as tl
 from tilegate.dialect.sizes import Size, round_up
-from tilegate.passes.schedules.gemm.common import GemmBuffers, GemmSchedule
+from tilegate.passes.schedules.moe.common import GemmBuffers, GemmSchedule
 from tilegate.passes.schedules.schedule import MMA_STEP, power_of_two_above
 
 

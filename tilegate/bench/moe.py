@@ -1,59 +1,49 @@
-"""Other libraries' GPU kernels.
+"""The mixture-of-experts layer: its cases, other libraries' GPU kernels, and Transformers' CPU code."""
 
-A peer takes the operator's arguments, does what need not be timed, and returns the call to time.
-That call's results are laid out as tilegate's. A peer that is not installed raises ImportError.
-"""
+from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import find_spec
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
-Call = Callable[[], Any]
-Peer = Callable[..., Call]
+from tilegate import reference
+from tilegate.bench.cases import Arguments, Call, Case, Expected, Peers, spread
 
 
-def flash_mla(q: Tensor, kv: Tensor, indices: Tensor, sm_scale: float) -> Call:
-    if find_spec("flash_mla"):
-        from flash_mla import flash_mla_sparse_fwd
-    else:
-        from vllm.third_party.flashmla.flash_mla_interface import flash_mla_sparse_fwd
+@dataclass(frozen=True)
+class Moe(Case):
+    operator = "moe"
+    narrow_limit = 5e-3
+    tokens: int
+    experts: int
+    top_k: int
+    hidden: int
+    intermediate: int
 
-    return lambda: flash_mla_sparse_fwd(q, kv, indices, sm_scale)
+    def _draw(self) -> Arguments:
+        experts, hidden, intermediate = self.experts, self.hidden, self.intermediate
+        logits, ids = torch.randn(self.tokens, experts).topk(self.top_k)
+        return {
+            "x": self._normal(self.tokens, hidden),
+            "w_gate_up": self._normal(experts, 2 * intermediate, hidden, scale=hidden**-0.5),
+            "w_down": self._normal(experts, hidden, intermediate, scale=intermediate**-0.5),
+            "ids": ids.int(),
+            "weights": logits.softmax(-1),
+        }
 
+    def expected(self, arguments: Arguments) -> list[Expected]:
+        tokens = spread(self.tokens)
+        sliced = arguments | {name: arguments[name][tokens] for name in ("x", "ids", "weights")}
+        return [Expected(tokens, reference.moe(**sliced))]
 
-def fla(
-    q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, beta: Tensor, cu_seqlens: Tensor, **_: Any
-) -> Call:
-    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-
-    lengths = cu_seqlens.diff().tolist()
-    batch, bounds = (len(lengths), None) if len(set(lengths)) == 1 else (1, cu_seqlens.long())
-    batched = [tensor.unflatten(0, (batch, -1)) for tensor in (q, k, v, log_gate, beta)]
-
-    def call() -> tuple[Tensor, Tensor]:
-        o, state = chunk_gated_delta_rule(*batched, output_final_state=True, cu_seqlens=bounds)
-        return o.flatten(0, 1), state
-
-    return call
-
-
-def flashinfer(
-    q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, beta: Tensor, cu_seqlens: Tensor, **_: Any
-) -> Call:
-    from flashinfer.gdn_prefill import chunk_gated_delta_rule
-
-    gate = log_gate.exp()
-    options = {"cu_seqlens": cu_seqlens.long(), "max_seqlen": int(cu_seqlens.diff().max())}
-
-    def call() -> tuple[Tensor, Tensor]:
-        o, state = chunk_gated_delta_rule(q, k, v, gate, beta, output_final_state=True, **options)
-        return o, state.mT
-
-    return call
+    def work(self, arguments: Arguments) -> tuple[float, str]:
+        weights_per_expert = 3 * self.hidden * self.intermediate
+        if self.tokens * self.top_k < 8 * self.experts:  # so few rows that reading the weights is the work
+            return 1e-9 * len(arguments["ids"].unique()) * weights_per_expert * self.dtype.itemsize, "GB/s"
+        return 2e-12 * self.tokens * self.top_k * weights_per_expert, "TFLOP/s"
 
 
 @dataclass(frozen=True)
@@ -71,7 +61,7 @@ class Routing:
     group_ends: Tensor
 
     @staticmethod
-    def of(ids: Tensor, experts: int, tile: int) -> "Routing":
+    def of(ids: Tensor, experts: int, tile: int) -> Routing:
         sorted_ids, order = ids.flatten().sort(stable=True)
         counts = sorted_ids.bincount(minlength=experts)
         padding = -counts % tile
@@ -147,8 +137,33 @@ def vllm_triton(x: Tensor, w_gate_up: Tensor, w_down: Tensor, ids: Tensor, weigh
     return lambda: combine(multiply(swiglu(multiply(x, w_gate_up, top_k)), w_down, 1), pairs, weights)
 
 
-PEERS: dict[str, dict[str, Peer]] = {
-    "sparse_mla": {"FlashMLA": flash_mla},
-    "linear_attention": {"FlashInfer": flashinfer, "flash-linear-attention": fla},
+def experts(
+    implementation: str, x: Tensor, w_gate_up: Tensor, w_down: Tensor, ids: Tensor, weights: Tensor
+) -> Call:
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeExperts
+
+    count, hidden, intermediate = w_down.shape
+    config = Qwen3MoeConfig(num_experts=count, hidden_size=hidden, moe_intermediate_size=intermediate)
+    config._experts_implementation = implementation
+    with torch.device("meta"):
+        module = Qwen3MoeExperts(config)
+    module.load_state_dict({"gate_up_proj": w_gate_up, "down_proj": w_down}, assign=True)
+    return partial(module, x, ids.long(), weights.to(x.dtype))
+
+
+GPU_CASES: dict[str, Case] = {
+    "G1": Moe(tokens=8192, experts=128, top_k=8, hidden=2048, intermediate=768),
+    "G2": Moe(tokens=4096, experts=8, top_k=2, hidden=4096, intermediate=14336),
+    "G3": Moe(tokens=4096, experts=32, top_k=8, hidden=7168, intermediate=2048),
+    "G4": Moe(tokens=32, experts=128, top_k=8, hidden=2048, intermediate=768),
+}
+GPU_PEERS: Peers = {
     "moe": {"vLLM Triton": vllm_triton, "DeepGEMM": deep_gemm, "torch._grouped_mm": grouped_mm},
+}
+CPU_SHAPES: dict[str, Case] = {
+    "G1": Moe(tokens=512, experts=128, top_k=8, hidden=2048, intermediate=768),
+    "G5": Moe(tokens=1024, experts=32, top_k=8, hidden=1024, intermediate=512),
+}
+CPU_PEERS: Peers = {
+    "moe": {f"Transformers {name}": partial(experts, name) for name in ("grouped_mm", "eager")},
 }

@@ -1,43 +1,17 @@
-"""From operators to the launches that compute them."""
+"""The router, the mixture-of-experts layer and its GEMMs as launches."""
 
 from collections.abc import Sequence
-from functools import singledispatch
-from math import prod
 
 from iree.compiler import ir
 
 from tilegate.dialect import graph, kernels
-from tilegate.dialect.core import ArrayOp, find, replace
-from tilegate.dialect.sizes import Size
+from tilegate.dialect.core import ArrayOp
 from tilegate.dialect.targets import Target
 from tilegate.dialect.types import ArrayType, dtype_of
-from tilegate.passes.manager import compiler_pass
-from tilegate.passes.schedules.gemm.common import choose_row_tile
+from tilegate.passes.decompose.rules import as_matrix, launches, reshaped
+from tilegate.passes.schedules.moe.common import choose_row_tile
 
-OPERATORS = (
-    graph.Route,
-    graph.Moe,
-    graph.GatedGemm,
-    graph.LinearAttention,
-    graph.SparseMla,
-    graph.Linear,
-    graph.Elementwise,
-)
 BLOCK_PAIRS = 128
-
-
-@compiler_pass("decompose-operators", removes=OPERATORS)
-def decompose_operators(module: ir.OpView, target: Target) -> None:
-    """Replace each operator by one op per launch."""
-    for op in find(module, ArrayOp):
-        if isinstance(op, OPERATORS):
-            with ir.InsertionPoint(op), op.location:
-                replace(op, list(launches(op, target)))
-
-
-@singledispatch
-def launches(op: ArrayOp, target: Target) -> Sequence[ir.Value]:
-    raise NotImplementedError(op.OPERATION_NAME)
 
 
 @launches.register
@@ -46,7 +20,7 @@ def _moe(op: graph.Moe, target: Target) -> Sequence[ir.Value]:
     given, types = op.inputs, op.input_types
     tokens, top_k = types["ids"].shape[0], types["ids"].extent(1)
     row_tile = choose_row_tile(types["x"].dtype, target)
-    ids = _reshaped(given["ids"], (tokens * top_k,))
+    ids = reshaped(given["ids"], (tokens * top_k,))
     sort = {
         "experts": types["w_down"].extent(0),
         "expert_offset": op.options.get("expert_offset", 0),
@@ -86,23 +60,9 @@ def _gated_gemm(op: graph.GatedGemm, target: Target) -> Sequence[ir.Value]:
 @launches.register
 def _linear(op: graph.Linear, target: Target) -> Sequence[ir.Value]:
     x, w = op.inputs["x"], op.inputs["w"]
-    factors = {"x": _as_matrix(x), "w": _reshaped(w, (1, *ArrayType.of(w).shape))}
+    factors = {"x": as_matrix(x), "w": reshaped(w, (1, *ArrayType.of(w).shape))}
     y = kernels.GroupedGemm.apply(factors, label="linear", row_tile=choose_row_tile(dtype_of(x), target))
-    return [_reshaped(y.result, ArrayType.of(op.result).shape)]
-
-
-@launches.register
-def _linear_attention(op: graph.LinearAttention, target: Target) -> Sequence[ir.Value]:
-    given = op.inputs
-    for name in ("q", "k") if op.options.get("l2norm") else ():
-        unit_rows = kernels.Normalize.apply({"x": _as_matrix(given[name])}).result
-        given[name] = _reshaped(unit_rows, op.input_types[name].shape)
-    return kernels.LinearAttention.apply(given, **op.options | {"l2norm": False}).results
-
-
-@launches.register
-def _sparse_mla(op: graph.SparseMla, target: Target) -> Sequence[ir.Value]:
-    return kernels.SparseMla.apply(op.inputs, **op.options).results
+    return [reshaped(y.result, ArrayType.of(op.result).shape)]
 
 
 @launches.register
@@ -110,26 +70,5 @@ def _route(op: graph.Route, target: Target) -> Sequence[ir.Value]:
     return kernels.Route.apply(op.inputs, **op.options).results
 
 
-@launches.register
-def _elementwise(op: graph.Elementwise, target: Target) -> Sequence[ir.Value]:
-    y = kernels.Elementwise.apply(
-        {name: _as_matrix(value) for name, value in op.inputs.items()}, **op.options
-    )
-    return [_reshaped(y.result, ArrayType.of(op.result).shape)]
-
-
 def _activation(op: ArrayOp) -> dict[str, object]:
     return {key: op.options.get(key) for key in ("activation", "alpha", "beta", "limit")}
-
-
-def _reshaped(array: ir.Value, shape: tuple[Size, ...]) -> ir.Value:
-    old = ArrayType.of(array)
-    return array if old.shape == shape else graph.Reshape.apply({"source": array}, shape=shape).result
-
-
-def _as_matrix(array: ir.Value) -> ir.Value:
-    """The array with all axes merged but a last one of fixed size."""
-    shape = ArrayType.of(array).shape
-    if not shape or not isinstance(shape[-1], int):
-        shape = (*shape, 1)
-    return _reshaped(array, (prod(shape[:-1]), shape[-1]))  # type: ignore[arg-type]

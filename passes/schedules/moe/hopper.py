@@ -3,7 +3,7 @@
 from tilegate.dialect import language as tl
 from tilegate.dialect import sizes
 from tilegate.dialect.sizes import Size, ceil_div
-from tilegate.passes.schedules.gemm.common import GemmBuffers, GemmSchedule
+from tilegate.passes.schedules.moe.common import GemmBuffers, GemmSchedule
 from tilegate.passes.schedules.schedule import why_not_hopper
 
 PANEL = 64

@@ -1,0 +1,52 @@
+"""The plain array ops that stand between operators."""
+
+from tilegate.dialect.arguments import FLOATS, Axes, Inputs, Options, Results, choice
+from tilegate.dialect.core import ArrayOp, Operand, require
+from tilegate.dialect.dtypes import BY_NAME
+from tilegate.dialect.sizes import parse
+from tilegate.dialect.symbolic import are_equal, element_count
+from tilegate.dialect.types import ArrayType
+
+
+class Linear(ArrayOp, name="tg.linear"):
+    """x [T, K], w [N, K] -> y = x @ w.T."""
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        axes = Axes(inputs, dynamic=["T"])
+        dtype = axes.match("x", "T K", FLOATS)
+        axes.match("w", "N K", "x")
+        return {"y": axes.array("T N", dtype)}
+
+
+class Elementwise(ArrayOp, name="tg.elementwise"):
+    """a, b of one shape -> y. Options: kind, which is "add" or "multiply"."""
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        choice(options, "kind", ("add", "multiply"))
+        names = [f"d{axis}" for axis in range(max(1, len(inputs["a"].shape)))]
+        axes = Axes(inputs, dynamic=names[:1])
+        axes.match("a", " ".join(names), FLOATS)
+        axes.match("b", " ".join(names), "a")
+        return {"y": inputs["a"]}
+
+
+class Reshape(ArrayOp, name="tg.reshape"):
+    """source -> the same memory under another shape. It stays in the IR until the host program.
+
+    Options: shape, a list of integers and formulas; [dtype], to read the bytes as another type.
+    """
+
+    source = Operand(0)
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        source = inputs["source"]
+        shape = tuple(size if isinstance(size, int) else parse(str(size)) for size in options["shape"])
+        result = ArrayType(shape, BY_NAME[str(options.get("dtype", source.dtype))])
+        is_valid = are_equal(*(element_count(array.shape) * array.dtype.bytes for array in (result, source)))
+        is_valid &= all(size >= 0 for size in shape if isinstance(size, int))
+        unit = "elements" if result.dtype == source.dtype else "bytes"
+        require(is_valid, f"shape: got {result}; expected as many {unit} as {source} has")
+        return {"result": result}

@@ -1,0 +1,100 @@
+"""Roles and their channels, and the barriers that passes add."""
+
+from __future__ import annotations
+
+from tilegate.dialect.core import (
+    Attribute,
+    Op,
+    Operand,
+    parent_of,
+    require,
+)
+from tilegate.dialect.tile.launches import KERNEL_ATTRIBUTE
+from tilegate.dialect.tile.operands import is_index
+from tilegate.dialect.types import (
+    CHANNEL,
+)
+
+
+class Role(Op, name="tile.role"):
+    """Work for some of the block's warps. A kernel's roles come last and run side by side."""
+
+    label = Attribute[str]()
+    warps = Attribute[int]()
+    # derived, unless the schedule pins it
+    registers = Attribute[int](0)
+
+    def check(self) -> None:
+        require(KERNEL_ATTRIBUTE in parent_of(self).attributes, "must stand directly in a kernel")
+
+
+class Channel(Op, name="tile.channel"):
+    """Orders roles around a ring of `slots` buffers through which items 0, 1, 2, ... pass.
+
+    Producers acquire an item, fill it and commit it; consumers wait for it and release it. An
+    item is ready once every role that commits to the channel has, and is free likewise. A
+    channel that nobody releases is a plain signal, for handing over a turn.
+    """
+
+    is_pure = True
+    label = Attribute[str]()
+    slots = Attribute[int]()
+    # derived
+    ready_arrivals = Attribute[int](0)
+    free_arrivals = Attribute[int](0)
+    offset = Attribute[int](0)
+
+    BARRIER_BYTES = 8
+
+    @property
+    def bytes(self) -> int:
+        return 2 * self.slots * self.BARRIER_BYTES
+
+    def check(self) -> None:
+        require(self.slots > 0, "needs at least one slot")
+        require(KERNEL_ATTRIBUTE in parent_of(self).attributes, "must stand directly in a kernel")
+
+
+class ChannelOp(Op):
+    channel = Operand(0)
+    item = Operand(1)
+
+    def check(self) -> None:
+        require(str(self.channel.type) == CHANNEL and is_index(self.item), "takes a channel and an i32")
+
+
+class Acquire(ChannelOp, name="tile.acquire"):
+    """Waits until the item that last used this item's slot has been released."""
+
+    # derived
+    first_warp_only = Attribute[bool](False)
+
+
+class Commit(ChannelOp, name="tile.commit"):
+    """Publishes the role's stores, and its copies into this item once they land."""
+
+    # derived
+    tensor_bytes = Attribute[int](0)
+    has_async_copies = Attribute[bool](False)
+    has_stores = Attribute[bool](False)
+    needs_fence = Attribute[bool](False)
+
+
+class Wait(ChannelOp, name="tile.wait"):
+    pass
+
+
+class Release(ChannelOp, name="tile.release"):
+    pass
+
+
+class Barrier(Op, name="tile.barrier"):
+    """All threads of the role meet, after finishing whatever the attributes name."""
+
+    async_copies = Attribute[bool](False)
+    needs_fence = Attribute[bool](False)
+    """Stores must become visible to wgmma and the tensor copy engine."""
+
+
+class Drain(Op, name="tile.drain"):
+    """Waits until the role's outbound tensor copies have read their shared memory."""

@@ -1,1 +1,0 @@
-"""The grouped GEMM with its fused gather and activation."""

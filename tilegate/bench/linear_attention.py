@@ -1,0 +1,119 @@
+"""Linear attention: its cases, other libraries' GPU kernels, and Transformers' CPU code."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tilegate import reference
+from tilegate.bench.cases import Arguments, Call, Case, Expected, Peers
+
+
+@dataclass(frozen=True)
+class GatedDeltaRule(Case):
+    operator = "linear_attention"
+    narrow_limit = 1e-2
+    lengths: tuple[int, ...]
+    key_heads: int
+    value_heads: int
+    width: int = 128
+
+    def _draw(self) -> Arguments:
+        tokens, heads = sum(self.lengths), self.value_heads
+        # Gates as Qwen3-Next's initialisation makes them: some heads forget at once and some hardly at all.
+        rate, step = torch.empty(heads).uniform_(0, 16), 10 ** torch.empty(heads).uniform_(-3, -1)
+        return {
+            "q": functional.normalize(self._normal(tokens, self.key_heads, self.width), dim=-1),
+            "k": functional.normalize(self._normal(tokens, self.key_heads, self.width), dim=-1),
+            "v": self._normal(tokens, heads, self.width),
+            "log_gate": -rate * functional.softplus(torch.randn(tokens, heads) + step.expm1().log()),
+            "beta": torch.randn(tokens, heads).sigmoid(),
+            "delta": True,
+            "cu_seqlens": torch.tensor([0, *self.lengths]).cumsum(0).int(),
+        }
+
+    def expected(self, arguments: Arguments) -> list[Expected]:
+        """The last two sequences, in the last head and in the one that remembers longest."""
+        heads = [int(arguments["log_gate"].sum(0).argmax()), self.value_heads - 1]
+        key_heads = [head * self.key_heads // self.value_heads for head in heads]
+        bounds = arguments["cu_seqlens"][-3:]
+        start = int(bounds[0])
+        sliced = arguments | {"cu_seqlens": bounds - start}
+        sliced |= {name: arguments[name][start:, key_heads] for name in ("q", "k")}
+        sliced |= {name: arguments[name][start:, heads] for name in ("v", "log_gate", "beta")}
+        o, state = reference.linear_attention(**sliced)
+        return [Expected(np.s_[start:, heads], o), Expected(np.s_[-2:, heads], state)]
+
+    def work(self, arguments: Arguments) -> tuple[float, str]:
+        read = sum(arguments[name].nbytes for name in ("q", "k", "v", "log_gate", "beta"))
+        written = arguments["v"].nbytes + 4 * len(self.lengths) * self.value_heads * self.width**2
+        return 1e-9 * (read + written), "GB/s"
+
+
+def fla(
+    q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, beta: Tensor, cu_seqlens: Tensor, **_: Any
+) -> Call:
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    lengths = cu_seqlens.diff().tolist()
+    batch, bounds = (len(lengths), None) if len(set(lengths)) == 1 else (1, cu_seqlens.long())
+    batched = [tensor.unflatten(0, (batch, -1)) for tensor in (q, k, v, log_gate, beta)]
+
+    def call() -> tuple[Tensor, Tensor]:
+        o, state = chunk_gated_delta_rule(*batched, output_final_state=True, cu_seqlens=bounds)
+        return o.flatten(0, 1), state
+
+    return call
+
+
+def flashinfer(
+    q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, beta: Tensor, cu_seqlens: Tensor, **_: Any
+) -> Call:
+    from flashinfer.gdn_prefill import chunk_gated_delta_rule
+
+    gate = log_gate.exp()
+    options = {"cu_seqlens": cu_seqlens.long(), "max_seqlen": int(cu_seqlens.diff().max())}
+
+    def call() -> tuple[Tensor, Tensor]:
+        o, state = chunk_gated_delta_rule(q, k, v, gate, beta, output_final_state=True, **options)
+        return o, state.mT
+
+    return call
+
+
+def gated_delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, beta: Tensor, cu_seqlens: Tensor, **_: Any
+) -> Call:
+    from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
+
+    batched = [tensor.unflatten(0, (len(cu_seqlens) - 1, -1)) for tensor in (q, k, v, log_gate, beta)]
+
+    def call() -> tuple[Tensor, Tensor]:
+        o, state = torch_chunk_gated_delta_rule(*batched, output_final_state=True)
+        return o.flatten(0, 1), state
+
+    return call
+
+
+_RAGGED = tuple(np.random.default_rng(0).integers(1, 1025, 64).tolist())
+
+GPU_CASES: dict[str, Case] = {
+    "L1": GatedDeltaRule(lengths=(8192,), key_heads=16, value_heads=32),
+    "L2": GatedDeltaRule(lengths=(2048,) * 8, key_heads=16, value_heads=32),
+    "L3": GatedDeltaRule(lengths=(32768,), key_heads=4, value_heads=8),
+    "L4": GatedDeltaRule(lengths=_RAGGED, key_heads=16, value_heads=32),
+}
+GPU_PEERS: Peers = {
+    "linear_attention": {"FlashInfer": flashinfer, "flash-linear-attention": fla},
+}
+CPU_SHAPES: dict[str, Case] = {
+    "L1": GatedDeltaRule(lengths=(2048,), key_heads=16, value_heads=32),
+}
+CPU_PEERS: Peers = {
+    "linear_attention": {"Transformers": gated_delta_rule},
+}

@@ -1,0 +1,1 @@
+"""The operators. On data they compile, cache and run; under `compile` they build IR."""
