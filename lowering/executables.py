@@ -37,7 +37,9 @@ def without_code(executable: ir.OpView) -> ir.OpView:
     """A declaration of a CPU or GPU executable, at the insertion point."""
     name = executable.attributes["sym_name"].value
     if name_of(executable) == "stream.executable":
-        declaration = _declare(name, body_of(symbol(_code_of(executable), name)), tile.kernel_facts(executable))
+        declaration = _declare(
+            name, body_of(symbol(_code_of(executable), name)), tile.kernel_facts(executable)
+        )
     else:
         declaration = executable.clone()
         _code_of(declaration).erase()
