@@ -34,44 +34,10 @@ from tilegate.dialect.values import (
 )
 
 __all__ = [
-    "COLUMNS",
-    "ROWS",
-    "Buffer",
-    "Channel",
-    "Matrix",
-    "Operand",
-    "Ring",
-    "Span",
-    "Value",
-    "Variable",
-    "as_index",
-    "as_value",
-    "block_count",
-    "block_id",
-    "broadcast",
-    "clamp",
-    "concatenate",
-    "copy",
-    "deinterleave",
-    "exp2",
-    "finish",
-    "full",
-    "interleave",
-    "iota",
-    "launch",
-    "log2",
-    "loop",
-    "maximum",
-    "minimum",
-    "mma",
-    "reduce",
-    "role",
-    "rsqrt",
-    "scan",
-    "shared",
-    "staged",
-    "when",
-    "where",
+    "COLUMNS", "ROWS", "Buffer", "Channel", "Matrix", "Operand", "Ring", "Span", "Value", "Variable",
+    "as_index", "as_value", "block_count", "block_id", "broadcast", "clamp", "concatenate", "copy",
+    "deinterleave", "exp2", "finish", "full", "interleave", "iota", "launch", "log2", "loop", "maximum",
+    "minimum", "mma", "prefetch", "reduce", "role", "rsqrt", "scan", "shared", "staged", "when", "where",
     "zeros",
 ]  # fmt: skip
 
@@ -179,8 +145,11 @@ class Channel:
     def acquire(self, item: Operand) -> None:
         tile.Acquire.build([self.ir, as_value(item).ir])
 
-    def copy(self, item: Operand, source: Matrix, destination: Matrix) -> None:
-        tile.Copy.build([source.ir, destination.ir, self.ir, as_value(item).ir])
+    def copy(self, item: Operand, source: Matrix, destination: Matrix, *, to_cluster: bool = False) -> None:
+        """See `tile.Copy`."""
+        tile.Copy.build(
+            [source.ir, destination.ir, self.ir, as_value(item).ir], to_cluster=to_cluster or None
+        )
 
     def commit(self, item: Operand) -> None:
         tile.Commit.build([self.ir, as_value(item).ir])
@@ -208,6 +177,10 @@ def shared(label: str, shape: Shape, dtype: DType) -> Matrix:
 
 def copy(source: Matrix, destination: Matrix) -> None:
     tile.Copy.build([source.ir, destination.ir])
+
+
+def prefetch(window: Matrix) -> None:
+    tile.Prefetch.build([window.ir])
 
 
 def staged(label: str, window: Matrix, dtype: DType) -> Matrix:

@@ -96,6 +96,21 @@ class Layout:
         """The layout of a vector that was reduced along `axis`, or will be broadcast along it."""
         return Layout.of(Digit(d.size) if d.axis == axis else d for d in self.digits)
 
+    def stretched(self, axis: int, factor: int) -> Layout:
+        """Each element becomes `factor` neighbours along `axis`, in the same thread."""
+        return Layout.of(d._replace(stride=d.stride * factor) if d.axis == axis else d for d in self.digits)
+
+    def coarsened(self, axis: int, factor: int) -> Layout:
+        """`factor` neighbours along `axis` become one element, in every thread that held any of them."""
+        digits = []
+        for digit in self.digits:
+            if digit.axis == axis:
+                within = max(1, min(digit.size, factor // digit.stride))
+                digits += [Digit(within), Digit(digit.size // within, axis, max(1, digit.stride // factor))]
+            else:
+                digits.append(digit)
+        return Layout.of(digits)
+
     def split(self, threads: int) -> tuple[Layout, Layout]:
         """The digits that number the first `threads` threads, and the digits above them."""
         low, high = [], []

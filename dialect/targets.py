@@ -5,7 +5,7 @@ from typing import Literal
 
 from numpy._core._multiarray_umath import __cpu_features__
 
-from tilegate.dialect.dtypes import DType, bf16, f16, f32
+from tilegate.dialect.dtypes import DType, bf16, e4m3, e5m2, f16, f32
 from tilegate.dialect.errors import CompileError
 from tilegate.dialect.layout import COLUMNS, ROWS, Layout
 
@@ -63,6 +63,7 @@ class Target:
     has_tensor_copy: bool = False
     has_matrix_load: bool = False
     has_matrix_store: bool = False
+    has_fp8: bool = False
     block_registers: int = 64 * KIB
     thread_registers: int = 255
 
@@ -119,6 +120,13 @@ SM_90A = replace(
     warpgroup_warps=4,
     has_tensor_copy=True,
     has_matrix_store=True,
+    has_fp8=True,
+    matrix_instructions=(
+        *SM_80.matrix_instructions,
+        MatrixInstruction(
+            WARPGROUP_MMA, (e4m3, e5m2), 16, 8, 32, *map(Layout.parse, ("4c4 8r1", "4r4 8c1", "4c2 8r1"))
+        ),
+    ),
 )
 
 GFX942 = Target(
@@ -135,10 +143,21 @@ GFX942 = Target(
     thread_registers=512,
 )
 
-TARGETS = {target.name: target for target in (CPU, SM_80, SM_90A, GFX942)}
+GFX90A = replace(GFX942, name="gfx90a")
+GFX950 = replace(GFX942, name="gfx950", shared_bytes=160 * KIB)
+
+TARGETS = {target.name: target for target in (CPU, SM_80, SM_90A, GFX90A, GFX942, GFX950)}
+_HYGON_PARTS = ("gfx936", "gfx938")
 
 
 def target_named(name: str) -> Target:
     if not isinstance(name, str) or name.lower() not in TARGETS:
-        raise CompileError(f"target: {name!r} is not a target", help=f"use one of {', '.join(TARGETS)}")
+        note = (
+            "it is a Hygon part, for which LLVM has no back end"
+            if str(name).lower() in _HYGON_PARTS
+            else None
+        )
+        raise CompileError(
+            f"target: {name!r} is not a target", note=note, help=f"use one of {', '.join(TARGETS)}"
+        )
     return TARGETS[name.lower()]

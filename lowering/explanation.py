@@ -37,7 +37,7 @@ def _decisions(plan: Plan, dispatch: Dispatch, launch: tile.Launch) -> Iterator[
     yield from (("through shared memory", change) for change in facts.get("conversions", ()))
     names = [plan.buffers[number].name for number in dispatch.buffers]
     yield "reads", ", ".join(names[: len(launch.operands)]) or "nothing"
-    yield "writes", ", ".join(names[len(launch.operands) :])
+    yield "writes", ", ".join(names[-len(launch.results) :])
 
 
 def _arrays(arrays: Sequence[Array]) -> str:

@@ -71,8 +71,9 @@ class _Indices:
 def _build_entry(plan: Plan, launches: Sequence[tuple[ir.Location, int]]) -> None:
     names = [*(entry.name for entry in plan.symbols), CORES]
     own = len(plan.inputs) + len(plan.results)
+    kept = [*plan.updated, *range(len(plan.inputs), own)]
     parameters = [ir.IndexType.get()] * len(names) + [ir.Type.parse("!hal.buffer")] * (own + 1)
-    signature = ir.TypeAttr.get(ir.FunctionType.get(parameters, [_bytes()] * len(plan.results)))
+    signature = ir.TypeAttr.get(ir.FunctionType.get(parameters, [_bytes()] * len(kept)))
     reflection = {"iree.reflection": {saved.SEAL_KEY: saved.BLANK_SEAL, saved.PLAN_KEY: plan.to_json()}}
     function = create("func.func", regions=1, sym_name=ENTRY, function_type=signature, **reflection)
     body = function.regions[0].blocks.append(*parameters)
@@ -81,7 +82,9 @@ def _build_entry(plan: Plan, launches: Sequence[tuple[ir.Location, int]]) -> Non
         indices = _Indices(dict(zip(names, body.arguments, strict=False)))
         lengths = [indices[array.bytes] for array in plan.buffers]
         tensors = [
-            _import(array.name, buffer, length, is_written=number >= len(plan.inputs))
+            _import(
+                array.name, buffer, length, is_written=number >= len(plan.inputs) or number in plan.updated
+            )
             for number, (array, buffer, length) in enumerate(
                 zip(plan.buffers, buffers, lengths, strict=False)
             )
@@ -95,7 +98,7 @@ def _build_entry(plan: Plan, launches: Sequence[tuple[ir.Location, int]]) -> Non
                 results = _dispatch(dispatch, written, indices, tensors, lengths)
             for number, result in zip(dispatch.buffers[-written:], results, strict=True):
                 tensors[number] = result
-        create("func.return", tensors[len(plan.inputs) : own])
+        create("func.return", [tensors[number] for number in kept])
 
 
 def _bytes() -> ir.Type:

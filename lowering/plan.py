@@ -36,11 +36,12 @@ def plan_launches(main: ir.OpView, target: Target) -> Plan:
     for launch in launches:
         labels = tile.kernel_facts(launch.function)["buffers"][len(launch.operands) :]
         names |= {
-            value: f"{launch.kernel}.{label}" for value, label in zip(launch.results, labels, strict=True)
+            value: f"{launch.kernel}.{label}" for value, label in zip(launch.fresh, labels, strict=True)
         }
+    _refuse_stale_reads([*launches, terminator], names)
     shown = set(map(_storage, returned))
-    results = [value for launch in launches for value in launch.results if value in shown]
-    temporaries = [value for launch in launches for value in launch.results if value not in shown]
+    results = [value for launch in launches for value in launch.fresh if value in shown]
+    temporaries = [value for launch in launches for value in launch.fresh if value not in shown]
     numbers = {value: number for number, value in enumerate(inputs + results + temporaries)}
 
     fields: dict[str, Any] = {
@@ -50,6 +51,9 @@ def plan_launches(main: ir.OpView, target: Target) -> Plan:
         "symbols": _symbols(main, launches),
         "promises": [Promise(**promise) for promise in promises_of(main)],
         "inputs": [_array(names[value], value) for value in inputs],
+        "updated": sorted(
+            {numbers[_storage(v)] for op in launches for v in op.updated if _storage(v) in inputs}
+        ),
         "results": [_array(names[value], value) for value in results],
         "temporaries": [_array(names[value], value, WORKSPACE_ALIGNMENT) for value in temporaries],
         "dispatches": [_dispatch(launch, numbers) for launch in launches],
@@ -61,9 +65,25 @@ def plan_launches(main: ir.OpView, target: Target) -> Plan:
     return Plan(**fields, explanation=explain(Plan(**fields, explanation=""), launches))
 
 
-def _storage(value: ir.Value) -> ir.Value:
+def _version(value: ir.Value) -> ir.Value:
     op = producer(value)
-    return _storage(op.source) if isinstance(op, graph.Reshape) else value
+    return _version(op.source) if isinstance(op, graph.Reshape) else value
+
+
+def _storage(value: ir.Value) -> ir.Value:
+    """The argument or launch result whose memory `value` is."""
+    value = _version(value)
+    op = producer(value)
+    return _storage(op.updated[value]) if isinstance(op, tile.Launch) and value in op.updated else value
+
+
+def _refuse_stale_reads(ops: Sequence[ir.OpView], names: dict[ir.Value, str]) -> None:
+    overwritten: set[ir.Value] = set()
+    for op in ops:
+        for value in overwritten.intersection(map(_version, op.operands)):
+            message = f"{names[_storage(value)]} is used after an operator has updated it in place"
+            raise error_at(op, message, help="use the array that the operator returned")
+        overwritten.update(map(_version, op.updated.values()) if isinstance(op, tile.Launch) else ())
 
 
 def _spell(extents: Sequence[Size]) -> list[int | str]:

@@ -19,6 +19,9 @@ def count_arrivals(module: ir.OpView, target: Target) -> None:
     """Derive each channel's barriers from what the roles do with it."""
     for kernel in tile.kernels(module):
         engine_reads = read_by_engines(kernel)
+        for copy in find(kernel, tile.Copy):
+            if copy.sharers > 1:
+                producer(copy.channel).sharers = copy.sharers
         for scope in scopes_in(kernel):
             published = {
                 op for commit in find(scope.op, tile.Commit) for op in _describe(commit, engine_reads)
@@ -63,7 +66,7 @@ def _add_arrivals(channel: tile.Channel, scope: Scope, target: Target) -> None:
     if len(counts) > 1:
         raise error_at(commits[-1], f"this role fills the channel {channel.label!r} in different ways")
     channel.ready_arrivals += sum(counts)
-    channel.free_arrivals += scope.warps * any(isinstance(op, tile.Release) for op in uses)
+    channel.free_arrivals += channel.sharers * scope.warps * any(isinstance(op, tile.Release) for op in uses)
     # Warps that add nothing to an item hold nobody up, so they could sleep through a whole phase.
     if commits and not any(op.has_stores or op.has_async_copies for op in commits):
         for op in uses:

@@ -52,6 +52,7 @@ def apply_schedules(module: ir.OpView, target: Target) -> None:
                 op.output_types,
                 blocks=schedule.blocks() * sizes.parse(op.only_if),
                 warps=schedule.warps,
+                cluster=schedule.cluster if schedule.cluster > 1 else None,
                 schedule=op.schedule,
                 tiling=op.tiling,
                 why=op.why,

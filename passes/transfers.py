@@ -38,6 +38,13 @@ def choose_swizzle(allocation: tile.Allocate) -> None:
 def choose_copy_engines(module: ir.OpView, target: Target) -> None:
     """Prefer the tensor copy engine, then per-thread background copies, then registers."""
     for scope in scopes(module):
+        for hint in find(scope.op, tile.Prefetch):
+            if target.has_async_copy:
+                hint.threads = str(
+                    Layout.blocked((shape_of(hint.source)[ROWS], 1), 1, target.lanes, scope.warps)
+                )
+            else:
+                hint.erase()
         for copy in find(scope.op, tile.Copy):
             if target.has_tensor_copy and _suits_tensor_engine(copy, scope):
                 copy.engine = "tensor"
@@ -62,6 +69,7 @@ def _suits_tensor_engine(copy: tile.Copy, scope: Scope) -> bool:
     """A load must complete on a channel. Stores gain only where a role can go on meanwhile."""
     window, view = copy.window, SharedView.of(copy.shared)
     layout = view.allocation.layout
+    sharers = tile.cluster_size(copy) if copy.to_cluster else 1
     axes = len(window.extents) + (0 if window.stop is None else RAGGED_AXES)
     return (
         (copy.channel is not None if copy.is_inbound else scope.is_role)
@@ -69,7 +77,8 @@ def _suits_tensor_engine(copy: tile.Copy, scope: Scope) -> bool:
         and window.row_axis is not None
         and window.gathered_rows is None
         and axes <= MOST_TENSOR_AXES
-        and view.shape[ROWS] <= MOST_BOX_ROWS
+        and view.shape[ROWS] <= MOST_BOX_ROWS * sharers
+        and view.shape[ROWS] % (layout.PERIOD_ROWS * sharers) == 0
         and layout.swizzle_bytes > 0
         and view.origin[ROWS] % layout.PERIOD_ROWS == 0
         and view.origin[COLUMNS] % layout.panel_columns == view.shape[COLUMNS] % layout.panel_columns == 0

@@ -24,12 +24,12 @@ _cached_dtype_name = cache(dtype_name)
 def adopt(name: str, given: Any) -> Any:
     """The same memory as a NumPy array if it is the host's, or else as a torch tensor."""
     if isinstance(given, np.ndarray):
-        return np.asarray(given)
+        return np.asarray(given).view(np.int8) if dtype_of(given) == "i8" else np.asarray(given)
     if _is_tensor(given):
         if given.layout is not sys.modules["torch"].strided:
             raise InputError(f"{name}: got a tensor of layout {given.layout}; expected a dense one")
         if given.is_cuda:
-            return given
+            return given.view(torch_dtype("i8")) if dtype_of(given) == "i8" else given
         if given.device.type != "cpu":
             raise InputError(f"{name}: got a tensor on {given.device}; expected one on cpu or cuda")
         return _tensor_to_numpy(name, given.detach())
@@ -40,8 +40,8 @@ def adopt(name: str, given: Any) -> Any:
         )
     try:
         if given.__dlpack_device__()[0] == dlpack.CUDA:
-            return __import__("torch").from_dlpack(given)
-        return dlpack.to_numpy(given)
+            return adopt(name, __import__("torch").from_dlpack(given))
+        return adopt(name, dlpack.to_numpy(given))
     except (RuntimeError, BufferError, ImportError) as problem:
         raise InputError(f"{name}: cannot read this {type(given).__name__} by DLPack: {problem}") from None
 
@@ -143,9 +143,8 @@ def _is_tensor(given: Any) -> bool:
 def _tensor_to_numpy(name: str, tensor: Any) -> np.ndarray:
     if dtype_of(tensor) not in NUMPY_DTYPES:
         raise _wrong_dtype(name, type_of(tensor))
-    if dtype_of(tensor) == "bf16":
-        return tensor.resolve_neg().view(torch_dtype("i16")).numpy().view(NUMPY_DTYPES["bf16"])
-    return tensor.numpy(force=True)
+    as_integers = tensor.resolve_neg().view(torch_dtype(f"i{8 * tensor.itemsize}"))
+    return as_integers.numpy().view(NUMPY_DTYPES[dtype_of(tensor)])
 
 
 def _wrong_dtype(name: str, got: str) -> InputError:

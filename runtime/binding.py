@@ -28,12 +28,25 @@ class Signature:
             )
         return list(map(arrays.adopt, self.names, given))
 
+    def present(self, given: Sequence[Any], outputs: Sequence[Any]) -> Any:
+        """Outputs as the kind of array that the first argument is; an updated argument as itself."""
+        shown = [
+            given[declared.buffer] if self.plan.is_updated_input(declared) else arrays.like(given[0], output)
+            for declared, output in zip(self.plan.outputs, outputs, strict=True)
+        ]
+        return tuple(shown) if self.plan.returns_tuple else shown[0]
+
     def bind(self, inputs: Sequence[Any]) -> dict[str, int]:
         for declared, array in zip(self.plan.inputs, inputs, strict=True):
             dtype = arrays.dtype_of(array)
             is_usable = dtype == declared.dtype or (dtype in _INDEX_TYPES and declared.dtype in _INDEX_TYPES)
             if not is_usable or array.ndim != len(declared.shape):
                 raise _mismatch(declared, array)
+        for index in self.plan.updated:
+            if isinstance(inputs[index], np.ndarray) and not inputs[index].flags.writeable:
+                raise InputError(
+                    f"{self.names[index]}: got a read-only array; expected one to update in place"
+                )
         symbols = {
             symbol.name: max(0, (inputs[symbol.input].shape[symbol.axis] - symbol.offset) // symbol.slope)
             for symbol in self.plan.symbols

@@ -102,6 +102,7 @@ class HalExecutor:
         inputs: Sequence[np.ndarray],
         results: Sequence[np.ndarray],
         sizes: Sequence[int],
+        updated: Sequence[int],
     ) -> None:
         device = self.device
         with device.lock, device.current():
@@ -111,7 +112,8 @@ class HalExecutor:
             ]
             written = list(map(device.allocate, sizes[len(inputs) :]))
             self._invoke(symbols, read + written)
-            for buffer, result in zip(written, results, strict=False):
+            changed = [(read[index], inputs[index]) for index in updated]
+            for buffer, result in [*changed, *zip(written, results, strict=False)]:
                 if result.size:
                     device.download(buffer, result)
 

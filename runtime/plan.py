@@ -6,7 +6,7 @@ It is part of the saved format, so a change here needs a new `saved.FORMAT_VERSI
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 ENTRY = "run"
@@ -75,6 +75,8 @@ class Plan:
     symbols: list[Symbol]
     promises: list[Promise]
     inputs: list[Array]
+    updated: list[int] = field(default_factory=list, kw_only=True)
+    """The inputs that kernels write in place."""
     results: list[Array]
     """What kernels write and the call returns. The caller allocates each."""
     temporaries: list[Array]
@@ -87,6 +89,9 @@ class Plan:
     @property
     def buffers(self) -> list[Array]:
         return [*self.inputs, *self.results, *self.temporaries]
+
+    def is_updated_input(self, output: Output) -> bool:
+        return output.buffer in self.updated and output.shape == self.inputs[output.buffer].shape
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), separators=(",", ":"))

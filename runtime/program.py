@@ -60,25 +60,23 @@ class Program:
 
     def __call__(self, *given: Any) -> Any:
         inputs = self.signature.adopt(given)
-        return self.present(given[0], self.run(inputs, arrays.common_gpu(self.signature.names, inputs)))
-
-    def present(self, first_argument: Any, outputs: Sequence[Any]) -> Any:
-        outputs = [arrays.like(first_argument, output) for output in outputs]
-        return tuple(outputs) if self.plan.returns_tuple else outputs[0]
+        return self.signature.present(
+            given, self.run(inputs, arrays.common_gpu(self.signature.names, inputs))
+        )
 
     def run(self, inputs: Sequence[Any], gpu: int | None) -> list[Any]:
         """Through IREE. `inputs` are adopted arrays that lie on `gpu`, or on the host if that is None."""
         symbols = self.signature.bind(inputs)
         executor = self._executor(gpu)
-        sizes, inputs, results = self._prepare(symbols, executor.cores, inputs)
+        sizes, dense, results = self._prepare(symbols, executor.cores, inputs)
         if gpu is None and not executor.device.is_host:
-            executor.run_from_host(sizes.symbols, inputs, results, sizes.bytes)
+            executor.run_from_host(sizes.symbols, dense, results, sizes.bytes, self.plan.updated)
         else:
             workspace = arrays.empty_beside(inputs[0], sizes.bytes[-1:], "i8")
             if gpu is not None:
                 _finish_stream(gpu)
-            executor.run(sizes.symbols, _addresses([*inputs, *results], workspace), sizes.bytes)
-        return self._outputs([*inputs, *results], sizes)
+            executor.run(sizes.symbols, _addresses([*dense, *results], workspace), sizes.bytes)
+        return self._outputs(inputs, [*dense, *results], sizes)
 
     def run_on_stream(self, inputs: Sequence[Any], gpu: int) -> list[Any]:
         """On torch's current stream, whose allocator reuses the workspace only for later work."""
@@ -88,11 +86,11 @@ class Program:
 
             self._stream_executors[gpu] = StreamExecutor(self.plan, self.ptx, gpu)
         executor = self._stream_executors[gpu]
-        sizes, inputs, results = self._prepare(symbols, executor.cores, inputs)
+        sizes, dense, results = self._prepare(symbols, executor.cores, inputs)
         workspace = arrays.empty_beside(inputs[0], sizes.bytes[-1:], "i8")
-        *addresses, start = _addresses([*inputs, *results], workspace)
+        *addresses, start = _addresses([*dense, *results], workspace)
         executor.run(addresses + [start + offset for offset in sizes.offsets], sizes.constants, sizes.grids)
-        return self._outputs([*inputs, *results], sizes)
+        return self._outputs(inputs, [*dense, *results], sizes)
 
     def _executor(self, gpu: int | None) -> hal.HalExecutor:
         plan, key = self.plan, (gpu or 0, os.getpid())
@@ -136,11 +134,14 @@ class Program:
         buffers = [*own, max(workspace, _LEAST_WORKSPACE)]
         return Sizes(list(symbols.values()), buffers, offsets, constants, grids, shapes)
 
-    def _outputs(self, buffers: Sequence[Any], sizes: Sizes) -> list[Any]:
-        """No output shares memory with an input or with another output."""
+    def _outputs(self, inputs: Sequence[Any], buffers: Sequence[Any], sizes: Sizes) -> list[Any]:
+        """Only an input that was updated in place shares memory with an output."""
+        for index in self.plan.updated:
+            if buffers[index] is not inputs[index]:  # it was strided or unaligned
+                inputs[index][...] = buffers[index]
         return [
             buffers[output.buffer]
-            if index in self._first_outputs
+            if index in self._first_outputs or self.plan.is_updated_input(output)
             else arrays.copy_as(buffers[output.buffer], sizes.output_shapes[index])
             for index, output in enumerate(self.plan.outputs)
         ]

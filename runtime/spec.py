@@ -21,8 +21,14 @@ NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
     "i64": np.dtype(np.int64),
     "i16": np.dtype(np.int16),
     "i8": np.dtype(np.int8),
+    "f8E4M3FN": np.dtype(ml_dtypes.float8_e4m3fn),
+    "f8E5M2": np.dtype(ml_dtypes.float8_e5m2),
 }
-_SHORT_NAMES = {name: short for short, dtype in NUMPY_DTYPES.items() for name in (short, dtype.name)}
+_RAW_BYTES = ("uint8", "float8_e8m0fnu", "float4_e2m1fn_x2")
+"""Kernels take these as the bits that they are."""
+_SHORT_NAMES = dict.fromkeys(_RAW_BYTES, "i8") | {
+    name: short for short, dtype in NUMPY_DTYPES.items() for name in (short.lower(), dtype.name)
+}
 
 
 def dtype_name(dtype: Any) -> str:

@@ -17,7 +17,7 @@ def array_type(text):
     return ArrayType(tuple(map(sizes.parse, shape.split(","))), dtypes.BY_NAME[dtype])
 
 
-def module_of(program, inputs, outputs, blocks=1, target="cpu"):
+def module_of(program, inputs, outputs, blocks=1, target="cpu", **launch):
     """A module that launches `program`; `inputs` and `outputs` map its buffers to `array_type` texts."""
     with new_context(), ir.Location.unknown():
         module = create("builtin.module", regions=1)
@@ -31,7 +31,11 @@ def module_of(program, inputs, outputs, blocks=1, target="cpu"):
             main = create("func.func", regions=1, sym_name=MAIN, function_type=signature)
         with ir.InsertionPoint(main.regions[0].blocks.append(*arguments)):
             given = dict(zip(inputs, body_of(main).arguments, strict=True))
-            create("func.return", language.launch(module, "kernel", program, given, results, blocks=blocks))
+            create(
+                "func.return",
+                language.launch(module, "kernel", program, given, results, blocks=blocks, **launch),
+            )
+        module.attributes["tg.stage"] = to_attribute("tile")
         verify(module)
     return module
 

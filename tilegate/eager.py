@@ -37,7 +37,7 @@ def run(
         _programs[key] = _compile(op_name, names, inputs, shapes, options, _target_for(names[0], gpu))
     program = _programs[key]
     outputs = program.run(inputs, None) if gpu is None else program.run_on_stream(inputs, gpu)
-    return program.present(given[names[0]], outputs)
+    return program.signature.present(list(given.values()), outputs)
 
 
 def _target_for(name: str, gpu: int | None) -> str:

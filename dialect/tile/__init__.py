@@ -23,6 +23,7 @@ from tilegate.dialect.tile.launches import (
     BlockCount,
     BlockId,
     Launch,
+    cluster_size,
     kernel_facts,
     kernels,
     record_facts,
@@ -38,4 +39,4 @@ from tilegate.dialect.tile.shapes import (
     Slice,
     Transpose,
 )
-from tilegate.dialect.tile.transfers import Copy, DescribeTensor, Load, Read, Store
+from tilegate.dialect.tile.transfers import Copy, DescribeTensor, Load, Prefetch, Read, Store

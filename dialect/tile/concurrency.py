@@ -42,6 +42,8 @@ class Channel(Op, name="tile.channel"):
     # derived
     ready_arrivals = Attribute[int](0)
     free_arrivals = Attribute[int](0)
+    sharers = Attribute[int](1)
+    """Blocks that write into each other's slots, and so must all release an item."""
     offset = Attribute[int](0)
 
     BARRIER_BYTES = 8

@@ -33,11 +33,21 @@ def kernels(module: ir.OpView) -> list[ir.OpView]:
 def kernel_facts(kernel: ir.OpView) -> dict[str, Any]:
     """What is known of a kernel; it stays on the function through lowering.
 
-    From the schedule: `warps` of a block, `buffers` (the arguments' names), `outputs` (how many
+    From the schedule: `warps` of a block, blocks in a `cluster`,
+    `buffers` (the arguments' names), `outputs` (how many
     of the last ones it writes), `schedule`, `tiling` and `why`. Derived: `shared_bytes`,
     `threads`, and `conversions` (layout changes that go through shared memory).
     """
     return dict(from_attribute(kernel.attributes[KERNEL_ATTRIBUTE]))
+
+
+def cluster_size(op: ir.OpView) -> int:
+    """How many neighbouring blocks of the kernel around `op` run together."""
+    return (
+        int(kernel_facts(op).get("cluster", 1))
+        if KERNEL_ATTRIBUTE in op.attributes
+        else cluster_size(parent_of(op))
+    )
 
 
 def record_facts(kernel: ir.OpView, **facts: Any) -> None:

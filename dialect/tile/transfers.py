@@ -10,6 +10,7 @@ from tilegate.dialect.core import (
     Operand,
     require,
 )
+from tilegate.dialect.tile.launches import cluster_size
 from tilegate.dialect.tile.memory import Window, window_of
 from tilegate.dialect.tile.operands import is_index, is_matrix
 from tilegate.dialect.types import (
@@ -73,6 +74,8 @@ class Copy(Op, name="tile.copy"):
     destination = Operand(1)
     channel = Operand(2)
     item = Operand(3)
+    to_cluster = Attribute[bool](False)
+    """Every block of the cluster makes this same copy for this item, so they may share the load."""
     # derived
     engine = Attribute[str]("")
     """"tensor" for the tensor copy engine, "async" for per-thread copies in the background."""
@@ -85,6 +88,11 @@ class Copy(Op, name="tile.copy"):
     @property
     def is_inbound(self) -> bool:
         return space_of(self.source) == "window"
+
+    @property
+    def sharers(self) -> int:
+        """How many blocks each load a share of the rows for all."""
+        return cluster_size(self) if self.to_cluster and self.engine == "tensor" else 1
 
     @property
     def window(self) -> Window:
@@ -100,6 +108,17 @@ class Copy(Op, name="tile.copy"):
         old, new = shape_of(self.source), shape_of(self.destination)
         require(old == new, f"cannot copy {old} into {new}")
         require(self.channel is None or self.is_inbound, "only a copy into shared memory can fill a channel")
+
+
+class Prefetch(Op, name="tile.prefetch"):
+    """A hint that a window will be read soon, and should start on its way to the cache."""
+
+    source = Operand(0)
+    # derived
+    threads = Attribute[str]("")
+
+    def check(self) -> None:
+        require(space_of(self.source) == "window", "takes a window")
 
 
 class DescribeTensor(Op, name="tile.describe_tensor"):

@@ -18,12 +18,13 @@ _ROOT_HALF_BITS = 0x3F3504F3
 
 
 def register_kind(dtype: DType) -> str:
-    return "f32" if dtype.is_float else dtype.name
+    """FP8 is held as its bits."""
+    return "i8" if dtype.bits == 8 else "f32" if dtype.is_float else dtype.name
 
 
 def buffer_kind(dtype: DType) -> str:
     """The type by which a buffer's elements are loaded and stored."""
-    return {bf16: "i16", i1: "i8"}.get(dtype, dtype.name)
+    return "i8" if dtype.bytes == 1 else "i16" if dtype == bf16 else dtype.name
 
 
 def from_buffer(stored: Register, dtype: DType) -> Register:
@@ -98,6 +99,9 @@ _EXACT = ("arith.select", "arith.negf", "arith.maxnumf", "arith.minnumf")
 def apply(op: ir.OpView, operands: Sequence[Register]) -> Register:
     """An `arith` or `math` op, on scalars or vectors in place of its own operands."""
     name, dtype = name_of(op), dtype_of(op.result)
+    if name == "arith.bitcast":
+        stored, kind = to_buffer(operands[0], dtype_of(op.operands[0])), buffer_kind(dtype)
+        return from_buffer(stored if stored.kind == kind else stored.cast("bitcast", kind), dtype)
     if name in _FUNCTIONS:
         result = _FUNCTIONS[name](*operands)
     else:

@@ -14,6 +14,7 @@ from tilegate.lowering.cpu.promotion import promote_shared_memory, split_copies
 from tilegate.lowering.cpu.registers import Register, index
 from tilegate.lowering.cpu.scratch import WORD_BYTES
 from tilegate.lowering.cpu.windows import Buffer
+from tilegate.passes.fp8 import emulate_fp8
 from tilegate.passes.manager import compiler_pass
 from tilegate.runtime.devices import WORKER_SCRATCH_BYTES
 
@@ -21,6 +22,8 @@ IREE_FLAGS = (
     "--iree-hal-target-device=local",
     "--iree-hal-local-target-device-backends=llvm-cpu",
     "--iree-llvmcpu-target-cpu=host",
+    "--iree-llvmcpu-debug-symbols=false",
+    "--iree-llvmcpu-link-ukernel-bitcode=false",
     # The loops are already as they should be, and LLVM's second thoughts cost compile time.
     "--iree-llvmcpu-loop-unrolling=false",
     "--iree-llvmcpu-loop-vectorization=false",
@@ -47,6 +50,7 @@ def lower_to_vectors(module: ir.OpView, target: Target) -> None:
     """Turn each kernel into loops that one thread runs on vector registers."""
     for kernel in tile.kernels(module):
         split_copies(kernel)
+        emulate_fp8.rewrite(kernel, target)
         promote_shared_memory(kernel)
         arrays = [MemoryType.of(argument) for argument in body_of(kernel).arguments]
         executable, body = _shell(kernel, arrays)

@@ -12,6 +12,7 @@ from tilegate.dialect import tile
 from tilegate.dialect.core import body_of, error_at, name_of
 from tilegate.dialect.layout import COLUMNS, ROWS
 from tilegate.dialect.types import dtype_of, is_tile, shape_of
+from tilegate.dialect.values import aligned_run
 from tilegate.lowering.cpu import arithmetic, loops
 from tilegate.lowering.cpu.arithmetic import register_kind
 from tilegate.lowering.cpu.fusion import Fusion, is_only_left_factor
@@ -157,9 +158,9 @@ class Lowering:
 
     @lower.register
     def _window(self, op: tile.Window, buffer: Buffer, *operands: Any) -> Window:
-        rank = len(buffer.extents)
+        indices, stop = operands[: len(buffer.extents)], None if op.stop is None else operands[-1]
         return Window(
-            buffer, shape_of(op.result), operands[:rank], op.row_axis, op.has_columns, *operands[rank:]
+            buffer, shape_of(op.result), indices, op.row_axis, op.has_columns, stop, aligned_run(op)
         )
 
     @lower.register
@@ -181,7 +182,30 @@ class Lowering:
 
     @lower.register
     def _broadcast(self, op: tile.Broadcast, source: Tile) -> Tile:
+        for axis, repeats in enumerate(op.repeats):
+            if repeats > 1 and source.shape[axis] > 1:
+                source = self._shuffled([source], axis, 1, repeats, partial(_repeating, repeats))
         return Broadcast(shape_of(op.result), source)
+
+    @lower.register
+    def _interleave(self, op: tile.Interleave, *parts: Tile) -> Tile:
+        ways = len(parts)
+        return self._shuffled(
+            parts, op.axis, 1, ways, lambda n: [i % ways * n + i // ways for i in range(n * ways)]
+        )
+
+    @lower.register
+    def _deinterleave(self, op: tile.Deinterleave, source: Tile) -> Tile:
+        return self._shuffled([source], op.axis, op.ways, 1, lambda n: range(op.first, n * op.ways, op.ways))
+
+    def _shuffled(
+        self, parts: Sequence[Tile], axis: int, taken: int, given: int, picks: loops.Picks
+    ) -> Stored:
+        rows, columns = parts[0].shape
+        shape = (rows // taken * given, columns) if axis == ROWS else (rows, columns // taken * given)
+        result = self.scratch.matrix(shape, parts[0].kind)
+        loops.shuffle(result, parts, axis, taken, given, picks, self.lanes)
+        return result
 
     @lower.register
     def _iota(self, op: tile.Iota) -> Tile:
@@ -212,6 +236,10 @@ class Lowering:
         return self._keep(op, source)
 
     @lower.register
+    def _prefetch(self, op: tile.Prefetch, window: Window) -> None:
+        """The loops that read distant memory look ahead by themselves."""
+
+    @lower.register
     def _store(self, op: tile.Store, source: Tile, destination: Memory) -> None:
         rows: Index | None = destination.live_rows() if loops.is_matrix(source) else None
         loops.assign(destination, source, self.lanes, rows)
@@ -230,6 +258,10 @@ class Lowering:
     @lower.register
     def _await(self, op: tile.Await, *products: Tile) -> list[Lowered]:
         return list(map(self._copy, products))
+
+
+def _repeating(repeats: int, count: int) -> list[int]:
+    return [i // repeats for i in range(count * repeats)]
 
 
 def _merge(places: Sequence[Stored | None], scalars: Sequence[Register]) -> list[Lowered]:

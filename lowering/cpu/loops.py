@@ -1,11 +1,14 @@
 """The loops that evaluate tiles: assignments, reductions and running sums."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import gcd
 
 from tilegate.dialect.layout import COLUMNS, ROWS
 from tilegate.lowering.cpu.registers import Index, Register, constant, fold, loop, pieces
 from tilegate.lowering.cpu.tiles import Memory, Tile, other
+
+Picks = Callable[[int], Sequence[int]]
+"""For so many groups, the lanes to take from the parts laid end to end."""
 
 _LEAST_TRANSPOSED = 4
 _COMBINERS = {"sum": ("addi", "addf"), "max": ("maxsi", "maxnumf"), "min": ("minsi", "minnumf")}
@@ -59,6 +62,19 @@ def transpose(square: Sequence[Register]) -> list[Register]:
                 vectors[i], vectors[i + bit] = a.shuffle(b, low), a.shuffle(b, high)
     # The first round left the register number's two lowest bits exchanged.
     return [vectors[i // 4 * 4 + (0, 2, 1, 3)[i % 4]] for i in range(side)]
+
+
+def shuffle(
+    destination: Memory, parts: Sequence[Tile], axis: int, taken: int, given: int, picks: Picks, lanes: int
+) -> None:
+    """Along `axis`, each `taken` elements of every part make `given` elements of the destination."""
+    for line in loop(0, destination.shape[other(axis)]):
+        readers, write = [part.reader(axis, line, {}) for part in parts], destination.writer(axis, line)
+        for group, count in pieces(destination.shape[axis] // given, max(1, lanes * len(parts) // given)):
+            joined, *rest = (read(group * taken, count * taken) for read in readers)
+            for vector in rest:
+                joined = joined.shuffle(vector, range(joined.lanes + vector.lanes))
+            write(group * given, joined.shuffle(joined, picks(count)))
 
 
 def _combine(kind: str, a: Register, b: Register) -> Register:

@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from iree.compiler import ir
 
 from tilegate.dialect.core import create
-from tilegate.dialect.dtypes import DType, f32, i32
+from tilegate.dialect.dtypes import DType, i8, i16, i32
 from tilegate.dialect.layout import Position
 from tilegate.dialect.values import Value
 from tilegate.lowering.gpu import llvm
@@ -52,7 +52,7 @@ class Backend(ABC):
     ) -> list[ir.Value]:
         """One matrix instruction. `lhs` and `total` come row by row, and `rhs` column by column."""
 
-    def mark_kernel(self, function: ir.OpView, threads: int, *, has_roles: bool) -> None:  # noqa: B027
+    def mark_kernel(self, function: ir.OpView, facts: dict[str, Any]) -> None:  # noqa: B027
         """Adds the attributes that the vendor's assembler needs."""
 
     def exchange(self, value: Value, lane: Value) -> Value:
@@ -66,15 +66,27 @@ class Backend(ABC):
 
     def unpack(self, packed: ir.Value) -> list[ir.Value]:
         """Remembers where the elements came from, so that packing them again is free."""
-        elements = llvm.elements(packed)
+        kind = packed.type
+        if isinstance(kind, ir.VectorType) and kind.element_type == i8.mlir and kind.shape[0] > 2:
+            # Bytes are converted two at a time and multiplied four at a time.
+            group, dtype = (4, i32) if kind.shape[0] > 4 else (2, i16)
+            parts = llvm.elements(llvm.bitcast(packed, llvm.vector_type(kind.shape[0] // group, dtype)))
+            elements = [
+                e for part in parts for e in self.unpack(llvm.bitcast(part, llvm.vector_type(group, i8)))
+            ]
+        else:
+            elements = llvm.elements(packed)
         self._packed[tuple(elements)] = packed
         return elements
 
-    def word(self, pair: Sequence[ir.Value]) -> ir.Value:
-        return llvm.bitcast(self.pack(pair), i32.mlir)
+    def word(self, elements: Sequence[ir.Value]) -> ir.Value:
+        return llvm.bitcast(self.pack(elements), i32.mlir)
 
-    def narrow(self, singles: Sequence[ir.Value], dtype: DType) -> list[ir.Value]:
-        """Rounds one or two f32 in one instruction. `arith.truncf` would be done in software."""
-        assert all(single.type == f32.mlir for single in singles)
-        rounded = create("llvm.fptrunc", [llvm.vector(singles)], [llvm.vector_type(len(singles), dtype)])
-        return self.unpack(rounded.result)
+    def convert(self, values: Sequence[ir.Value], old: DType, new: DType) -> list[ir.Value]:
+        """One or two floats in another type, together where one instruction takes both."""
+        if new.bits > old.bits:
+            return [create("llvm.fpext", [value], [new.mlir]).result for value in values]
+        # Not `arith.truncf`, which IREE would do in software.
+        return self.unpack(
+            create("llvm.fptrunc", [llvm.vector(values)], [llvm.vector_type(len(values), new)]).result
+        )

@@ -24,10 +24,13 @@ def _lap(op: tile.ChannelOp, thread: Thread) -> Value:
     return thread.scalar(op.item) // producer(op.channel).slots & 1  # type: ignore[union-attr]
 
 
-def _arrive_as_warp(barrier: ir.Value, thread: Thread) -> None:
+def _arrive_as_warp(barrier: ir.Value, thread: Thread, blocks: int = 1) -> None:
     nvidia.sync_warp()
-    with when(thread.lane == 0):
-        hopper.arrive(barrier)
+    with when(thread.lane < blocks):
+        if blocks == 1:
+            hopper.arrive(barrier)
+        else:
+            hopper.arrive_in_block(barrier, thread.lane)
 
 
 @lowers(tile.Channel)
@@ -67,7 +70,7 @@ def _wait(op: tile.Wait, thread: Thread) -> None:
 
 @lowers(tile.Release)
 def _release(op: tile.Release, thread: Thread) -> None:
-    _arrive_as_warp(barrier_of(op, thread), thread)
+    _arrive_as_warp(barrier_of(op, thread), thread, producer(op.channel).sharers)
 
 
 @lowers(tile.Barrier)

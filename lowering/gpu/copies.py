@@ -7,12 +7,12 @@ from tilegate.dialect.control import when
 from tilegate.dialect.dtypes import i32, i64
 from tilegate.dialect.layout import COLUMNS, ROWS, Layout
 from tilegate.dialect.tile import SharedView
-from tilegate.dialect.types import dtype_of
+from tilegate.dialect.types import dtype_of, shape_of
 from tilegate.dialect.values import Operand, Value, as_value, clamp, maximum, minimum, where
 from tilegate.lowering.gpu import hopper, llvm, nvidia
-from tilegate.lowering.gpu.addresses import SharedAddresses, byte_strides, slot_pointer
+from tilegate.lowering.gpu.addresses import SharedAddresses, WindowAddresses, byte_strides, slot_pointer
 from tilegate.lowering.gpu.channels import barrier_of
-from tilegate.lowering.gpu.thread import Thread, lowers, provided
+from tilegate.lowering.gpu.thread import Thread, both, lowers, provided
 from tilegate.lowering.gpu.transfers import window_runs
 
 # A ragged map ends each box at a row of the copy's choosing. Its row axis is only one box tall,
@@ -37,13 +37,27 @@ def _async_copy(op: tile.Copy, thread: Thread) -> None:
             nvidia.copy_piece(destination.pointer(run[0]), source, is_inside)
 
 
+@lowers(tile.Prefetch)
+def _prefetch(op: tile.Prefetch, thread: Thread) -> None:
+    layout, (rows, columns) = Layout.parse(op.threads), shape_of(op.source)
+    addresses = WindowAddresses(tile.window_of(op.source), layout, thread)
+    last = columns * addresses.element_bytes - 1
+    for row in layout.offsets(ROWS, rows):
+        pointer, is_inside = addresses.row(row)
+        with provided(both(is_inside, thread.holds_first_copy(layout))):
+            for offset in (*range(0, last, nvidia.LINE_BYTES), last):  # a row need not start on a line
+                nvidia.prefetch(llvm.advance(pointer, offset))
+
+
 def _tensor_copy(op: tile.Copy, thread: Thread) -> None:
     window, view = op.window, SharedView.of(op.shared)
     memory, (rows, columns) = view.allocation.layout, view.shape
-    tensor_map = thread.tensor_maps[op.tensor_map]
+    rows, tensor_map = rows // op.sharers, thread.tensor_maps[op.tensor_map]
     with thread.alone():
-        corner = list(map(thread.scalar, window.indices))
-        if window.stop is not None and (axis := window.row_axis) is not None:
+        corner, axis = list(map(thread.scalar, window.indices)), window.row_axis or 0
+        own_rows = thread.backend.block_id() % op.sharers * rows if op.sharers > 1 else 0
+        corner[axis] += own_rows
+        if window.stop is not None:
             first = corner[axis]
             stop = minimum(thread.scalar(window.stop), thread.buffer(window.buffer).extents[axis])
             cut = where(first >= 0, rows - clamp(maximum(stop, 0) - first, 0, rows), rows)
@@ -51,12 +65,10 @@ def _tensor_copy(op: tile.Copy, thread: Thread) -> None:
             corner = [first - cut + ROW_BIAS, as_value(ROW_BIAS), *corner]
         for column in range(0, columns, memory.panel_columns):
             panel = memory.unswizzled(view.origin[ROWS], view.origin[COLUMNS] + column)
-            pointer, innermost_first = (
-                llvm.advance(slot_pointer(view, thread), panel),
-                [corner[-1] + column, *corner[-2::-1]],
-            )
+            pointer = llvm.advance(slot_pointer(view, thread), own_rows * memory.pitch, panel)
+            innermost_first = [corner[-1] + column, *corner[-2::-1]]
             if op.is_inbound:
-                hopper.load_box(pointer, tensor_map, innermost_first, barrier_of(op, thread))
+                hopper.load_box(pointer, tensor_map, innermost_first, barrier_of(op, thread), op.sharers)
             else:
                 hopper.store_box(tensor_map, innermost_first, pointer)
         if not op.is_inbound:

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from iree.compiler import ir
 from iree.compiler.dialects import nvvm
 
-from tilegate.dialect.dtypes import DType, f32, i32, i64
+from tilegate.dialect.dtypes import DType, f32, i16, i32, i64
 from tilegate.dialect.values import Operand, Value, as_value
 from tilegate.lowering.gpu import llvm
+from tilegate.lowering.gpu.nvidia import FP8_NAMES
 
 SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 
@@ -45,6 +46,18 @@ def arrive(barrier: ir.Value) -> None:
     llvm.assembly("mbarrier.arrive.shared::cta.b64 _, [$0];", [_shared(barrier)])
 
 
+def arrive_in_block(barrier: ir.Value, rank: Value) -> None:
+    """At the same barrier in another block of the cluster."""
+    operands = [_shared(barrier), rank.ir]
+    remote = llvm.assembly("mapa.shared::cluster.u32 $0, $1, $2;", operands, outputs=[i32.mlir], is_pure=True)
+    llvm.assembly("mbarrier.arrive.shared::cluster.b64 _, [$0];", remote)
+
+
+def sync_cluster() -> None:
+    nvvm.ClusterArriveOp()
+    nvvm.ClusterWaitOp()
+
+
 def arrive_expecting(barrier: ir.Value, byte_count: int) -> None:
     llvm.assembly(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {byte_count};", [_shared(barrier)])
 
@@ -76,10 +89,17 @@ def publish_map(tensor_map: ir.Value, draft: ir.Value) -> None:
     drain_stores()
 
 
-def load_box(destination: ir.Value, tensor_map: ir.Value, corner: Sequence[Value], barrier: ir.Value) -> None:
+def load_box(
+    destination: ir.Value, tensor_map: ir.Value, corner: Sequence[Value], barrier: ir.Value, blocks: int
+) -> None:
+    """The box lands at the same place, and counts on the same barrier, in each of `blocks` blocks."""
     opcode = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     operands = [_shared(destination), tensor_map, _shared(barrier), *(index.ir for index in corner)]
-    llvm.assembly(f"{opcode} [$0], [$1, {_group(3, len(corner))}], [$2];", operands)
+    arguments = f"[$0], [$1, {_group(3, len(corner))}], [$2]"
+    if blocks > 1:
+        opcode, arguments = f"{opcode}.multicast::cluster", f"{arguments}, ${len(operands)}"
+        operands.append(as_value((1 << blocks) - 1, i16).ir)
+    llvm.assembly(f"{opcode} {arguments};", operands)
 
 
 def store_box(tensor_map: ir.Value, corner: Sequence[Value], source: ir.Value) -> None:
@@ -137,14 +157,17 @@ def warpgroup_product(
     total: Sequence[ir.Value],
     transposes: Sequence[bool],
 ) -> list[ir.Value]:
-    """64 x 16 by 16 x `columns`. `lhs` is a descriptor or four words; an empty `total` is zero.
+    """64 rows of 32 bytes times `columns`. `lhs` is a descriptor or four words; an empty `total` is zero.
 
     Inline, since the dialect's op takes no left factor from registers.
     """
     count = columns // 2
     left = f"${count}" if len(lhs) == 1 else _group(count, len(lhs))
-    flags = ", ".join(str(int(flag)) for flag in (bool(total), 1, 1, *transposes))
-    opcode = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{dtype}.{dtype}"
+    flags = ", ".join(
+        str(int(flag)) for flag in (bool(total), 1, 1, *(transposes if dtype.bits == 16 else ()))
+    )
+    kind = FP8_NAMES.get(dtype, dtype.name)
+    opcode = f"wgmma.mma_async.sync.aligned.m64n{columns}k{32 // dtype.bytes}.f32.{kind}.{kind}"
     text = f"{opcode} {_group(0, count)}, {left}, ${count + len(lhs)}, {flags};"
     return llvm.assembly(text, [*lhs, rhs], updates=total, outputs=[f32.mlir] * count)
 

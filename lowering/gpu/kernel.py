@@ -55,7 +55,7 @@ def _lower_kernel(kernel: ir.OpView, target: Target, backend: Backend, memory: s
     signature = ir.TypeAttr.get(ir.Type.parse(f"!llvm.func<void ({', '.join(map(str, kinds))})>"))
     function = llvm_dialect.LLVMFuncOp(kernel.attributes["sym_name"], signature)
     function.attributes[tile.KERNEL_ATTRIBUTE] = kernel.attributes[tile.KERNEL_ATTRIBUTE]
-    backend.mark_kernel(function, facts["threads"], has_roles=bool(find(kernel, tile.Role)))
+    backend.mark_kernel(function, facts)
     body = function.regions[0].blocks.append(*kinds)
     with ir.InsertionPoint(body):
         shared_memory = llvm_dialect.AddressOfOp(llvm.pointer_type(llvm.SHARED), memory).result
@@ -97,7 +97,10 @@ def _roles(op: tile.Role, thread: Thread) -> None:
     roles = find(parent_of(op), tile.Role)
     if op == roles[0]:
         hopper.publish_barriers()
-        thread.backend.barrier(0, thread.warps * thread.target.lanes)
+        if tile.cluster_size(op) > 1:
+            hopper.sync_cluster()
+        else:
+            thread.backend.barrier(0, thread.warps * thread.target.lanes)
         _branch(roles, 0, thread)
 
 
@@ -124,6 +127,8 @@ def _lower_role(role: tile.Role, barrier: int, first_warp: int, thread: Thread) 
         own = replace(thread, number=number, warp=thread.warp - first_warp, warps=role.warps, role=barrier)
     own.lower(body_of(role))
     with role.location:
+        if tile.cluster_size(role) > 1:  # no block may leave while another can still reach into it
+            hopper.sync_cluster()
         # Were LLVM to merge the like endings of two roles, ptxas would serialise their products.
         llvm.assembly(f"// end of role {barrier}")
 

@@ -18,7 +18,9 @@ def pointer_type(space: int) -> ir.Type:
 
 
 def vector_type(count: int, dtype: DType) -> ir.Type:
-    return ir.VectorType.get([count], dtype.mlir) if count > 1 else dtype.mlir
+    """A scalar for a count of 1. LLVM has no FP8, so that is held as its bits."""
+    element = (i8 if dtype.bits == 8 else dtype).mlir
+    return ir.VectorType.get([count], element) if count > 1 else element
 
 
 def struct_type(fields: Sequence[ir.Type]) -> ir.Type:
@@ -99,15 +101,16 @@ def assembly(
     *,
     updates: Sequence[ir.Value] = (),
     outputs: Sequence[ir.Type] = (),
+    is_pure: bool = False,
 ) -> list[ir.Value]:
     """One PTX instruction. `$0` onwards are the `updates` or `outputs`, and the inputs follow."""
     results = [value.type for value in updates] or list(outputs)
     constraints = [f"={_REGISTER_CLASS[str(kind)]}" for kind in results]
     constraints += [_REGISTER_CLASS[str(value.type)] for value in inputs]
-    constraints += [str(index) for index in range(len(updates))] + ["~{memory}"]
+    constraints += [str(index) for index in range(len(updates))] + ([] if is_pure else ["~{memory}"])
     result = struct_type(results) if len(results) > 1 else results[0] if results else None
     op = llvm.InlineAsmOp(
-        result, [*inputs, *updates], instruction, ",".join(constraints), has_side_effects=True
+        result, [*inputs, *updates], instruction, ",".join(constraints), has_side_effects=not is_pure
     )
     return fields(op.result, results) if results else []
 

@@ -1,17 +1,20 @@
 """NVIDIA's instructions from sm_80 on."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import nvvm
 
-from tilegate.dialect.dtypes import DType, f16, f32, i32
+from tilegate.dialect.dtypes import DType, e4m3, e5m2, f16, f32, i16, i32
 from tilegate.dialect.layout import SharedLayout
 from tilegate.dialect.values import Value, as_value, constant, where
 from tilegate.lowering.gpu import llvm
 from tilegate.lowering.gpu.backend import Backend
 
 ALL_LANES, LAST_LANE = -1, 31
+LINE_BYTES = 128
+FP8_NAMES = {e4m3: "e4m3", e5m2: "e5m2"}
 _TF32_BITS = -(1 << 13)
 
 
@@ -40,10 +43,26 @@ class Nvidia(Backend):
             return nvvm.RcpApproxFtzF32Op(x).result
         return {"exp2": nvvm.Ex2Op, "log2": nvvm.Log2Op, "rsqrt": nvvm.RsqrtOp}[name](x, ftz=True).result
 
-    def mark_kernel(self, function: ir.OpView, threads: int, *, has_roles: bool) -> None:
-        function.attributes["nvvm.maxntid"] = ir.DenseI32ArrayAttr.get([threads, 1, 1])
-        if has_roles:  # without it, ptxas ignores the roles' register budgets
+    def mark_kernel(self, function: ir.OpView, facts: dict[str, Any]) -> None:
+        function.attributes["nvvm.maxntid"] = ir.DenseI32ArrayAttr.get([facts["threads"], 1, 1])
+        if "cluster" in facts:
+            function.attributes["nvvm.cluster_dim"] = ir.DenseI32ArrayAttr.get([facts["cluster"], 1, 1])
+        if "roles" in facts:  # without it, ptxas ignores the roles' register budgets
             function.attributes["nvvm.minctasm"] = ir.IntegerAttr.get(i32.mlir, 1)
+
+    def convert(self, values: Sequence[ir.Value], old: DType, new: DType) -> list[ir.Value]:
+        pair = [values[0], values[-1]]
+        if new in FP8_NAMES:
+            text = f"cvt.rn.satfinite.{FP8_NAMES[new]}x2.f32 $0, $2, $1;"
+            (codes,) = llvm.assembly(text, pair, outputs=[i16.mlir], is_pure=True)
+            return self.unpack(llvm.bitcast(codes, llvm.vector_type(2, new)))[: len(values)]
+        if old not in FP8_NAMES:
+            return super().convert(values, old, new)
+        text, codes = f"cvt.rn.f16x2.{FP8_NAMES[old]}x2 $0, $1;", llvm.bitcast(self.pack(pair), i16.mlir)
+        (word,) = llvm.assembly(text, [codes], outputs=[i32.mlir], is_pure=True)
+        halves = self.unpack(llvm.bitcast(word, llvm.vector_type(2, f16)))[: len(values)]
+        singles = [] if new == f16 else self.convert(halves, f16, f32)
+        return halves if new == f16 else singles if new == f32 else self.convert(singles, f32, new)
 
     def multiply(
         self, dtype: DType, lhs: Sequence[ir.Value], rhs: Sequence[ir.Value], total: Sequence[ir.Value]
@@ -51,12 +70,13 @@ class Nvidia(Backend):
         if dtype == f32:
             return _multiply_singles(lhs, rhs, total)
         pack = self.pack if dtype == f16 else self.word
-        return _mma(dtype.name, 16, list(map(pack, lhs_pairs(lhs))), [pack(rhs[:2]), pack(rhs[2:])], total)
+        return _mma(dtype.name, 16, list(map(pack, lhs_words(lhs))), [pack(rhs[:2]), pack(rhs[2:])], total)
 
 
-def lhs_pairs(lhs: Sequence[ir.Value]) -> list[Sequence[ir.Value]]:
-    """A 16-bit left factor's registers, which alternate between its upper and lower rows."""
-    return [lhs[first : first + 2] for first in (0, 4, 2, 6)]
+def lhs_words(lhs: Sequence[ir.Value]) -> list[Sequence[ir.Value]]:
+    """The elements of a left factor's four registers, which alternate between its upper and lower rows."""
+    size = len(lhs) // 4
+    return [lhs[index * size : (index + 1) * size] for index in (0, 2, 1, 3)]
 
 
 def _multiply_singles(
@@ -117,6 +137,10 @@ def copy_piece(destination: ir.Value, source: ir.Value, is_inside: Value | None)
     read = as_value(size) if is_inside is None else where(is_inside, size, 0)
     operands = [llvm.address(destination, i32).ir, source, read.ir]
     llvm.assembly(f"cp.async.cg.shared.global.L2::128B [$0], [$1], {size}, $2;", operands)
+
+
+def prefetch(pointer: ir.Value) -> None:
+    llvm.assembly("prefetch.global.L2 [$0];", [pointer])
 
 
 def finish_copies() -> None:

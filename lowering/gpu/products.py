@@ -96,7 +96,7 @@ def _warpgroup_product(op: tile.Mma, thread: Thread) -> Registers:
             for k in steps
         ]
         words = hopper.pin(
-            [thread.backend.word(pair) for fragment in fragments for pair in nvidia.lhs_pairs(fragment)]
+            [thread.backend.word(part) for fragment in fragments for part in nvidia.lhs_words(fragment)]
         )
         lefts = iter(words[first : first + 4] for first in range(0, len(words), 4))
     else:

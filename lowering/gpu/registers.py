@@ -13,9 +13,18 @@ from tilegate.dialect.dtypes import DType
 from tilegate.dialect.layout import COLUMNS, ROWS, Position
 from tilegate.dialect.types import dtype_of, is_tile, layout_of, shape_of
 from tilegate.dialect.values import Value, as_value, maximum, minimum, where
+from tilegate.lowering.gpu import llvm
 from tilegate.lowering.gpu.backend import Registers
 from tilegate.lowering.gpu.thread import ELEMENTWISE, Thread, lowers
 
+PairRule = Callable[..., list[ir.Value]]
+
+_PACKED = {
+    "arith.addf": "llvm.fadd",
+    "arith.subf": "llvm.fsub",
+    "arith.mulf": "llvm.fmul",
+    "arith.bitcast": "llvm.bitcast",
+}
 _FUSABLE = ("arith.addf", "arith.subf", "arith.mulf")
 _REDUCTIONS: dict[str, Callable[[Value, Value], Value]] = {
     "sum": Value.__add__,
@@ -34,38 +43,57 @@ def _elementwise(op: ir.OpView, thread: Thread) -> ir.Value | Registers:
     operands = [thread.lowered[operand] for operand in op.operands]
     if not is_tile(op.result):
         return compute(*operands)
-    if name_of(op) == "arith.truncf":
-        return _narrow(operands[0], op.result, thread)
+    if rule := _pair_rule(op, thread):
+        return _in_pairs(rule, operands, op.result)
     return {at: compute(*(operand[at] for operand in operands)) for at in positions(op.result)}
 
 
 def _scalar_rule(op: ir.OpView, thread: Thread) -> Callable[..., ir.Value]:
     name, dtype, backend = name_of(op), dtype_of(op.result), thread.backend
-    kind, attributes = dtype.mlir, {key: op.attributes[key] for key in op.attributes}
+    kind, attributes = llvm.vector_type(1, dtype), {key: op.attributes[key] for key in op.attributes}
     if name in _FUSABLE:
         attributes["fastmath"] = ir.Attribute.parse("#arith.fastmath<contract>")
     match name.split("."):
+        case [_, "absf"]:
+            return lambda x: create("llvm.intr.fabs", [x], [kind]).result
         case ["math", function]:
             return lambda x: backend.special_function(function, x)
         case [_, "divf"]:
             return lambda a, b: (Value(a) * Value(backend.special_function("reciprocal", b))).ir
-        case [_, "truncf"]:
-            return lambda x: backend.narrow([x], dtype)[0]
-        case [_, "extf"]:
-            return lambda x: create("llvm.fpext", [x], [kind]).result
+        case [_, "extf" | "truncf"]:
+            return lambda x: backend.convert([x], dtype_of(op.operands[0]), dtype)[0]
+        case [_, "bitcast"]:
+            return lambda x: llvm.bitcast(x, kind)
     return lambda *operands: ir.Operation.create(name, [kind], list(operands), attributes).result
 
 
-def _narrow(singles: Registers, result: ir.Value, thread: Thread) -> Registers:
-    """Rounds neighbours together, as they will share a word."""
-    order, dtype = positions(result), dtype_of(result)
+def _pair_rule(op: ir.OpView, thread: Thread) -> PairRule | None:
+    """For an op whose operands or results lie two to a word."""
+    name, backend, new = name_of(op), thread.backend, dtype_of(op.result)
+    if name in ("arith.extf", "arith.truncf"):
+        old = dtype_of(op.operands[0])
+        return lambda pair: backend.convert(pair, old, new)
+    if new.bits != 16 or name not in _PACKED:
+        return None
+
+    def compute(*pairs: Sequence[ir.Value]) -> list[ir.Value]:
+        kind = llvm.vector_type(len(pairs[0]), new)
+        return backend.unpack(create(_PACKED[name], list(map(backend.pack, pairs)), [kind]).result)
+
+    return compute
+
+
+def _in_pairs(rule: PairRule, operands: Sequence[Registers], result: ir.Value) -> Registers:
+    order, compute = positions(result), cache(rule)
     if layout_of(result).run(COLUMNS, shape_of(result)[COLUMNS]) == 1:
         order.sort(key=lambda at: at[::-1])
-    narrowed: Registers = {}
+    results: Registers = {}
     for first in range(0, len(order), 2):
         pair = order[first : first + 2]
-        narrowed.update(zip(pair, thread.backend.narrow([singles[at] for at in pair], dtype), strict=True))
-    return narrowed
+        results.update(
+            zip(pair, compute(*(tuple(operand[at] for at in pair) for operand in operands)), strict=True)
+        )
+    return results
 
 
 @lowers("tensor.splat")
@@ -81,8 +109,8 @@ def _iota(op: tile.Iota, thread: Thread) -> Registers:
 
 @lowers(tile.Broadcast)
 def _broadcast(op: tile.Broadcast, thread: Thread) -> Registers:
-    source, (rows, columns) = thread.registers(op.source), shape_of(op.source)
-    return {(row, column): source[row % rows, column % columns] for row, column in positions(op.result)}
+    source, (down, across) = thread.registers(op.source), op.repeats
+    return {(row, column): source[row // down, column // across] for row, column in positions(op.result)}
 
 
 @lowers(tile.Transpose)
@@ -107,6 +135,26 @@ def _concatenate(op: tile.Concatenate, thread: Thread) -> Registers:
     return {
         at: parts[at[axis] // extent][at[ROWS] % rows, at[COLUMNS] % columns] for at in positions(op.result)
     }
+
+
+@lowers(tile.Interleave)
+def _interleave(op: tile.Interleave, thread: Thread) -> Registers:
+    parts, axis = [thread.registers(part) for part in op.operands], op.axis
+    return {
+        _moved(at, axis, at[axis] * len(parts) + turn): value
+        for turn, part in enumerate(parts)
+        for at, value in part.items()
+    }
+
+
+@lowers(tile.Deinterleave)
+def _deinterleave(op: tile.Deinterleave, thread: Thread) -> Registers:
+    source, axis, ways, first = thread.registers(op.source), op.axis, op.ways, op.first
+    return {at: source[_moved(at, axis, at[axis] * ways + first)] for at in positions(op.result)}
+
+
+def _moved(at: Position, axis: int, offset: int) -> Position:
+    return (offset, at[COLUMNS]) if axis == ROWS else (at[ROWS], offset)
 
 
 def _lines(source: ir.Value, axis: int, thread: Thread) -> list[dict[Position, Value]]:

@@ -20,6 +20,7 @@ from tilegate.passes.manager import compiler_pass
 from tilegate.passes.scopes import scopes
 
 LOOP_BOUNDS = 3
+_REARRANGING = (tile.Transpose, tile.Slice, tile.Concatenate, tile.Interleave, tile.Deinterleave)
 
 
 @compiler_pass("infer-layouts")
@@ -71,7 +72,7 @@ class Inference:
     def _is_flexible(self, op: ir.OpView) -> bool:
         if isinstance(op, tile.Load | tile.Iota | tile.Broadcast) or name_of(op) == "tensor.splat":
             return True
-        follows = tile.is_elementwise(op) or isinstance(op, tile.Transpose | tile.Slice | tile.Concatenate)
+        follows = tile.is_elementwise(op) or isinstance(op, _REARRANGING)
         return follows and is_tile(op.result) and all(v in self.flexible for v in op.operands if is_tile(v))
 
     def _spread_forwards(self) -> bool:
@@ -114,7 +115,7 @@ class Inference:
             return list(self.rules.operand_layouts(op, self.working[op.result]))
         if isinstance(op, tile.Store):
             return [self.layouts.get(op.source) or self.rules.coalesced(op.destination)] * 2
-        if isinstance(op, tile.Copy) and op.threads:
+        if isinstance(op, tile.Copy | tile.Prefetch) and op.threads:
             return [Layout.parse(op.threads)]
         if name_of(op) == "scf.for":
             return [None] * LOOP_BOUNDS + [self.layouts.get(result) for result in op.results]

@@ -10,6 +10,7 @@ from tilegate.dialect.layout import COLUMNS, ROWS, Digit, Layout
 from tilegate.dialect.targets import WARPGROUP_MMA, Target
 from tilegate.dialect.tile import SharedView
 from tilegate.dialect.types import dtype_of, is_tile, shape_of
+from tilegate.passes.fp8 import widen_factors
 from tilegate.passes.manager import compiler_pass
 from tilegate.passes.scopes import Scope, scopes
 
@@ -21,6 +22,8 @@ def choose_instructions(module: ir.OpView, target: Target) -> None:
     """Use the warpgroup's asynchronous product wherever its operands allow."""
     for scope in scopes(module):
         for mma in find(scope.op, tile.Mma):
+            if dtype_of(mma.lhs).bits == 8 and not _suits_warpgroups(mma, scope, target):
+                widen_factors(mma, target)
             instruction = target.matrix_instruction(dtype_of(mma.lhs))
             (m, k), n = shape_of(mma.lhs), shape_of(mma.rhs)[COLUMNS]
             if m % instruction.m or n % instruction.n or k % instruction.k:
@@ -38,7 +41,8 @@ def _suits_warpgroups(mma: tile.Mma, scope: Scope, target: Target) -> bool:
         return False
     dtype, (rows, columns) = dtype_of(mma.lhs), shape_of(mma.result)
     return (
-        dtype.bits == 16
+        dtype.bits <= 16
+        and shape_of(mma.lhs)[COLUMNS] % target.matrix_instruction(dtype).k == 0
         and mma.blocks == 1
         and rows % (scope.warps * target.matrix_instruction(dtype).m) == 0
         and columns <= MOST_WARPGROUP_COLUMNS
@@ -54,7 +58,13 @@ def _has_descriptor(view: SharedView, depth_axis: int) -> bool:
     sums_over_columns = view.is_transposed != (depth_axis == COLUMNS)
     unit = 2 * layout.PIECE_BYTES // layout.element_bytes if sums_over_columns else layout.panel_columns
     is_aligned = view.origin[COLUMNS] % unit == view.extents[COLUMNS] % unit == 0
-    return layout.swizzle_bytes > 0 and view.origin[ROWS] % layout.PERIOD_ROWS == 0 and is_aligned
+    is_readable = sums_over_columns or layout.element_bytes == 2  # it transposes only 16-bit elements
+    return (
+        is_readable
+        and layout.swizzle_bytes > 0
+        and view.origin[ROWS] % layout.PERIOD_ROWS == 0
+        and is_aligned
+    )
 
 
 def accumulator_layout(mma: tile.Mma, scope: Scope, target: Target) -> Layout:

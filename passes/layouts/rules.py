@@ -40,6 +40,8 @@ class Rules:
                 return offered if is_in_warp else self._within_warps(op)
             case tile.Slice() | tile.Concatenate() if offered and not offered.fits(_common_part(op)):
                 return self.coalesced(op.result, _common_part(op))
+            case tile.Deinterleave() if offered and not _holds_runs(offered, op.axis, op.ways):
+                return self.coalesced(op.result).stretched(op.axis, op.ways)
         return offered
 
     def result_layout(self, op: ir.OpView, working: Layout) -> Layout:
@@ -48,13 +50,24 @@ class Rules:
                 return working.collapsed(op.axis)
             case tile.Transpose():
                 return working.transposed
+            case tile.Interleave():
+                return working.stretched(op.axis, len(op.operands))
+            case tile.Deinterleave():
+                return working.coarsened(op.axis, op.ways)
         return working
 
     def layout_to_yield(self, op: ir.OpView, wanted: Layout) -> Layout:
         """The working layout of an op that is free to follow its user, as near to `wanted` as it can."""
-        return (
-            wanted.transposed if isinstance(op, tile.Transpose) else self.working_layout(op, wanted) or wanted
-        )
+        match op:
+            case tile.Transpose():
+                return wanted.transposed
+            case tile.Deinterleave():
+                return wanted.stretched(op.axis, op.ways)
+            case tile.Interleave() if _holds_runs(wanted, op.axis, len(op.operands)):
+                return wanted.coarsened(op.axis, len(op.operands))
+            case tile.Interleave():
+                return self.coalesced(op.operands[0])
+        return self.working_layout(op, wanted) or wanted
 
     def operand_layouts(self, op: ir.OpView, working: Layout) -> Sequence[Layout | None]:
         """What each operand must be in. For a window, it is the layout of the tile that is moved."""
@@ -65,8 +78,8 @@ class Rules:
                 factors = [instruction.lhs_layout(working), instruction.rhs_layout(working, block_depth)]
                 return [*factors, working][: len(op.operands)]
             case tile.Broadcast():
-                for axis, extent in enumerate(shape_of(op.source)):
-                    working = working.collapsed(axis) if extent == 1 else working
+                for axis, repeats in enumerate(op.repeats):
+                    working = working.coarsened(axis, repeats)
             case tile.Window():
                 return [working.collapsed(COLUMNS) if is_tile(index) else None for index in op.operands]
         return [working] * len(op.operands)
@@ -96,3 +109,7 @@ def _common_part(op: tile.Slice | tile.Concatenate) -> Shape:
         gcd(shape_of(op.operands[0])[a], shape_of(op.result)[a], origin[a]) for a in (ROWS, COLUMNS)
     )
     return rows, columns
+
+
+def _holds_runs(layout: Layout, axis: int, length: int) -> bool:
+    return layout.run(axis, length) % length == 0

@@ -23,6 +23,8 @@ class Schedule(ABC, Generic[OpT]):
     program: Callable[..., None]
     """Emits the kernel. It takes a `Buffer` for each of the op's inputs and results, by name."""
     warps: int = 4
+    cluster: int = 1
+    """Neighbouring blocks that run together and can share loads. It must divide `blocks`."""
 
     def __init__(self, op: OpT, target: Target) -> None:
         self.op, self.target = op, target
@@ -38,6 +40,10 @@ class Schedule(ABC, Generic[OpT]):
 
     def tiling(self) -> dict[str, int]:
         return {}
+
+    def tilings(self) -> list[dict[str, int]]:
+        """The tilings worth timing, the default first."""
+        return [self.tiling()]
 
     @abstractmethod
     def blocks(self) -> Size: ...

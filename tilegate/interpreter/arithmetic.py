@@ -1,15 +1,16 @@
 """The `arith` and `math` ops on NumPy scalars and arrays. Each result is rounded to its own type."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from iree.compiler import ir
 
 from tilegate.dialect.core import error_at, name_of
-from tilegate.dialect.dtypes import DType
+from tilegate.dialect.dtypes import LARGEST, DType
 from tilegate.dialect.types import dtype_of, is_tile, shape_of
+from tilegate.runtime.spec import NUMPY_DTYPES
 
 Function = Callable[..., Any]
 
@@ -19,9 +20,13 @@ class Fault(Exception):
 
 
 def numpy_dtype(dtype: DType) -> np.dtype:
-    if dtype.is_float:
-        return np.dtype(ml_dtypes.bfloat16 if dtype.name == "bf16" else f"float{dtype.bits}")
-    return np.dtype(bool if dtype.bits == 1 else f"int{dtype.bits}")
+    return np.dtype(bool) if dtype.bits == 1 else NUMPY_DTYPES[dtype.name]
+
+
+def converted(value: Any, dtype: DType) -> np.ndarray:
+    if dtype in LARGEST:
+        value = np.clip(np.asarray(value, np.float32), -LARGEST[dtype], LARGEST[dtype])
+    return np.asarray(value).astype(numpy_dtype(dtype), copy=False)
 
 
 def _unsigned(function: Function) -> Function:
@@ -47,7 +52,7 @@ _FUNCTIONS: dict[str, Function] = {
     **dict.fromkeys(("muli", "mulf"), np.multiply),
     **dict.fromkeys(("maxsi", "maximumf"), np.maximum),
     **dict.fromkeys(("minsi", "minimumf"), np.minimum),
-    **dict.fromkeys(("extf", "truncf", "fptosi", "sitofp"), _same),
+    **dict.fromkeys(("extf", "fptosi", "sitofp"), _same),
     **dict.fromkeys(("extui", "uitofp"), _unsigned(_same)),
     "extsi": lambda value: -value.astype(np.int8) if value.dtype == bool else value,
     "divf": np.divide,
@@ -97,6 +102,8 @@ def elementwise(op: ir.OpView) -> Function:
         return lambda: number
     if name == "bitcast":
         return lambda value: value.view(dtype)
+    if name == "truncf":
+        return partial(converted, dtype=dtype_of(op.result))
     if name == "trunci":
         return lambda value: np.asarray(value & 1 if dtype == bool else value).astype(dtype)  # noqa: E721
     if name == "cmpi":

@@ -22,14 +22,16 @@ def interpret(module: ir.OpView, *arrays: np.ndarray, cores: int = 3) -> list[np
     with module.context, np.errstate(all="ignore"):
         for op in steps:
             if isinstance(op, tile.Launch):
-                for result in op.results:
+                values |= {result: values[operand] for result, operand in op.updated.items()}
+                for result in op.fresh:
                     array = ArrayType.of(result)
                     values[result] = garbage(_shape(array, symbols), numpy_dtype(array.dtype))
                 kernel, blocks = Kernel(op.function), sizes.evaluate(op.grid, symbols)
                 for block in range(blocks):
                     kernel.run_block(block, blocks, [values[array] for array in op.arrays])
             elif isinstance(op, graph.Reshape):
-                values[op.result] = values[op.operands[0]].reshape(_shape(ArrayType.of(op.result), symbols))
+                array, flat = ArrayType.of(op.result), values[op.source].reshape(-1)
+                values[op.result] = flat.view(numpy_dtype(array.dtype)).reshape(_shape(array, symbols))
             else:
                 raise error_at(
                     op, f"cannot interpret {name_of(op)}", help='compile to the stage "tile" first'

@@ -13,7 +13,7 @@ from iree.compiler import ir
 from tilegate.dialect import tile
 from tilegate.dialect.core import error_at, name_of
 from tilegate.dialect.types import MemoryType, dtype_of, shape_of
-from tilegate.interpreter.arithmetic import Fault, Function, elementwise, numpy_dtype
+from tilegate.interpreter.arithmetic import Fault, Function, converted, elementwise, numpy_dtype
 from tilegate.interpreter.memory import UNFINISHED, Shared, Window
 from tilegate.interpreter.ordering import Actor, Channel
 
@@ -142,8 +142,20 @@ def _concatenate(op: tile.Concatenate) -> Function:
 
 @meaning_of.register
 def _broadcast(op: tile.Broadcast) -> Function:
-    shape = shape_of(op.result)
-    return lambda _, source: np.broadcast_to(source, shape)
+    down, across = op.repeats
+    return lambda _, source: source.repeat(down, 0).repeat(across, 1)
+
+
+@meaning_of.register
+def _interleave(op: tile.Interleave) -> Function:
+    axis, shape = op.axis, shape_of(op.result)
+    return lambda _, *parts: np.stack(parts, axis + 1).reshape(shape)
+
+
+@meaning_of.register
+def _deinterleave(op: tile.Deinterleave) -> Function:
+    key = (slice(None),) * op.axis + (slice(op.first, None, op.ways),)
+    return lambda _, source: source[key]
 
 
 @meaning_of.register
@@ -171,18 +183,23 @@ def _load(_op: tile.Load) -> Function:
 
 
 @meaning_of.register
+def _prefetch(_op: tile.Prefetch) -> Function:
+    return lambda _, window: None
+
+
+@meaning_of.register
 def _store(_op: tile.Store) -> Function:
     return lambda role, source, destination: destination.write(role, source)
 
 
 @meaning_of.register
 def _copy(op: tile.Copy) -> Function:
-    dtype = numpy_dtype(dtype_of(op.destination))
+    dtype = dtype_of(op.destination)
 
     def copy(
         role: Role, source: Any, destination: Any, channel: Channel | None = None, item: Any = 0
     ) -> None:
-        values = source.read(role).astype(dtype)
+        values = converted(source.read(role), dtype).copy()
         if channel is None:
             destination.write(role, values)
         else:

@@ -41,8 +41,7 @@ def simulate(
         got = f"one for the target {module.target}" if module.stages else "a loaded one, which holds no IR"
         raise InputError(f"module: got {got}; expected one that tg.compile made for a GPU target")
     simulation = _simulation_of(module.ir(stage.pop()))
-    outputs = [arrays.like(arguments[0], out) for out in simulation.run(arguments, cores, bank_conflicts)]
-    return tuple(outputs) if simulation.plan.returns_tuple else outputs[0]
+    return simulation.signature.present(arguments, simulation.run(arguments, cores, bank_conflicts))
 
 
 def simulate_ir(
@@ -84,9 +83,14 @@ class _Simulation:
         for dispatch in plan.dispatches:
             blocks, *extents = evaluate([dispatch.blocks, *dispatch.constants])
             memory.visible = [held[number] for number in dispatch.buffers]
-            self.kernels[dispatch.kernel].launch(blocks, memory, extents, bank_conflicts)
+            kernel = self.kernels[dispatch.kernel]
+            for allocation in memory.visible[-kernel.outputs :]:
+                allocation.is_writable = True
+            kernel.launch(blocks, memory, extents, bank_conflicts)
             for allocation in memory.visible:
                 allocation.seal()
+        for index in plan.updated:
+            inputs[index][...] = _download(held[index], inputs[index].shape, plan.inputs[index].dtype)
         return [
             _download(held[output.buffer], evaluate(output.shape), plan.buffers[output.buffer].dtype)
             for output in plan.outputs
@@ -98,7 +102,7 @@ def _simulation_of(text: str) -> _Simulation:
     return _Simulation(ir.Module.parse(text, new_context()).operation.opview)
 
 
-def _download(allocation: Allocation, shape: list[int], dtype: str) -> Array:
+def _download(allocation: Allocation, shape: Sequence[int], dtype: str) -> Array:
     if not allocation.is_complete:
         element = np.unravel_index(allocation.is_written.argmin() // NUMPY_DTYPES[dtype].itemsize, shape)
         place = f"{allocation.name}[{', '.join(map(str, element))}]"

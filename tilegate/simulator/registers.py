@@ -12,7 +12,7 @@ from functools import cache
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
 
 from tilegate.simulator.faults import SimulationError, Site
 
@@ -28,6 +28,8 @@ ELEMENTS: dict[str, np.dtype[Any]] = {
     "f16": np.dtype(np.float16),
     "bf16": np.dtype(bfloat16),
     "f32": np.dtype(np.float32),
+    "e4m3": np.dtype(float8_e4m3fn),
+    "e5m2": np.dtype(float8_e5m2),
 }
 _UNSIGNED = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
 

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 
 import numpy as np
+from ml_dtypes import finfo
 
 from tilegate.simulator.faults import require
 from tilegate.simulator.machine import Lanes
 from tilegate.simulator.ptx.instructions import RANK_SHIFT, Number, Opcode, instruction, word
-from tilegate.simulator.registers import ELEMENTS, Array
+from tilegate.simulator.registers import ELEMENTS, Array, bytes_of
 
 SPECIAL_REGISTERS: dict[str, Callable[[Lanes], Number]] = {
     "%tid.x": lambda lanes: lanes.threads,
@@ -54,6 +55,17 @@ def _round_to_tf32(lanes: Lanes, opcode: Opcode, value: Array) -> list[Array]:
 @instruction(r"cvt.rn.(bf16|f16)(x2)?.f32", is_pure=True)
 def _round_to_half(lanes: Lanes, opcode: Opcode, *high_then_low: Array) -> list[Array]:
     return [np.stack(high_then_low[::-1], axis=1).astype(ELEMENTS[opcode[1]])]
+
+
+@instruction(r"cvt.rn.satfinite.(e4m3|e5m2)x2.f32", is_pure=True)
+def _round_to_bytes(lanes: Lanes, opcode: Opcode, high: Array, low: Array) -> list[Array]:
+    largest = float(finfo(ELEMENTS[opcode[1]]).max)
+    return [np.stack([low, high], axis=1).clip(-largest, largest).astype(ELEMENTS[opcode[1]])]
+
+
+@instruction(r"cvt.rn.f16x2.(e4m3|e5m2)x2", is_pure=True)
+def _widen_bytes(lanes: Lanes, opcode: Opcode, pair: Array) -> list[Array]:
+    return [bytes_of(pair).view(ELEMENTS[opcode[1]]).astype(np.float16)]
 
 
 @instruction(r"mov.[bus](16|32|64)", is_pure=True)

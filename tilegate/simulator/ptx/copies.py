@@ -51,3 +51,8 @@ def _wait(lanes: Lanes, opcode: Opcode, pending: int) -> None:
 def _wait_for_all(lanes: Lanes, opcode: Opcode) -> None:
     _commit(lanes, opcode)
     _wait(lanes, opcode, 0)
+
+
+@instruction(r"prefetch.global.L2")
+def _prefetch(lanes: Lanes, opcode: Opcode, addresses: Number) -> None:
+    """A hint has no effect, and cannot fault."""

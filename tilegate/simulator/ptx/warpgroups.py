@@ -8,6 +8,7 @@ import numpy as np
 from tilegate.simulator.barriers import Condition, Waiting
 from tilegate.simulator.clocks import ASYNC_PROXY, GENERIC_PROXY, Accessors, Activity
 from tilegate.simulator.faults import require
+from tilegate.simulator.fragments import Fragment
 from tilegate.simulator.machine import WARPGROUP_WARPS, Lanes
 from tilegate.simulator.ptx.instructions import Number, Opcode, instruction
 from tilegate.simulator.ptx.matrices import A_16_BIT, accumulator, factor
@@ -15,6 +16,7 @@ from tilegate.simulator.ptx.tensor_maps import CHUNK_BYTES, swizzled
 from tilegate.simulator.registers import ELEMENTS, Array, InFlight, landed
 
 _ROWS, _DEPTH = 64, 16
+_A_8_BIT = Fragment(32, 16, lambda lane, i: (lane // 4 + i // 4 % 2 * 8, lane % 4 * 4 + i % 4 + i // 8 * 16))
 _SWIZZLE_SPANS = (CHUNK_BYTES, 128, 64, 32)
 _BLOCK_REGISTERS, _THREAD_REGISTERS = 64 * 1024, 256
 
@@ -67,21 +69,28 @@ def _shared_factors(
 
 
 @instruction(
-    r"wgmma.mma_async.sync.aligned.m64n(\d+)k16.f32.(bf16|f16).\2", has_result=True, accumulates=True
+    r"wgmma.mma_async.sync.aligned.m64n(\d+)(?:k16|k32(?=.f32.e)).f32.(bf16|f16|e4m3|e5m2).\2",
+    has_result=True,
+    accumulates=True,
 )
 def _multiply(
     lanes: Lanes, opcode: Opcode, d: list[Any], a: Any, b: Number, keeps_d: Number, *immediates: int
 ) -> list[InFlight]:
     columns, element, is_in_registers = int(opcode[1]), opcode[2], isinstance(a, list)
     require(columns in range(8, 257, 8) and len(d) == columns // 2, "illegal", f"has {len(d)} accumulators")
-    require(len(immediates) == 4 - is_in_registers, "illegal", "has the wrong number of immediates")
-    sign_a, sign_b, *transposed = immediates
+    is_fp8 = ELEMENTS[element].itemsize == 1  # and so cannot be transposed
+    require(
+        len(immediates) == (2 if is_fp8 else 4 - is_in_registers),
+        "illegal",
+        "has the wrong number of immediates",
+    )
+    sign_a, sign_b, *transposed = (*immediates, 0) if is_fp8 else immediates
     is_fenced = lanes.block.fenced_warps.issuperset(lanes.warps.tolist())
     is_chained = not is_in_registers and isinstance(d[0], InFlight)
     require(is_fenced or is_chained, "race", "takes registers with no wgmma.fence since the last wait")
     right = _shared_factors(lanes, b, element, columns, transposed[-1], is_split=False)
     if is_in_registers:
-        left = factor(a, element, A_16_BIT).reshape(-1, _ROWS, _DEPTH)
+        left = factor(a, element, _A_8_BIT if is_fp8 else A_16_BIT).reshape(len(right), _ROWS, -1)
     else:
         left = _shared_factors(lanes, a, element, _ROWS, transposed[0], is_split=True)
     total = accumulator(columns).scatter(left * (sign_a * sign_b) @ right.swapaxes(1, 2)).T

@@ -1,0 +1,47 @@
+"""Orders a role's reads and writes of a buffer that it updates in place."""
+
+from iree.compiler import ir
+
+from tilegate.dialect import tile
+from tilegate.dialect.core import body_of, name_of
+from tilegate.dialect.targets import Target
+from tilegate.dialect.types import space_of
+from tilegate.passes.manager import compiler_pass
+from tilegate.passes.scopes import scopes
+
+Access = tuple[ir.Value, bool]
+"""A buffer, and whether it is written."""
+
+
+@compiler_pass("order-updates")
+def order_updates(module: ir.OpView, target: Target) -> None:
+    """The thread that reads an element may not be the one that overwrites it, so they meet in between."""
+    for scope in scopes(module):
+        _visit(body_of(scope.op), set())
+
+
+def _visit(block: ir.Block, pending: set[Access]) -> set[Access]:
+    for op in list(block.operations):
+        if name_of(op) in ("scf.for", "scf.if"):
+            for _ in range(2 if name_of(op) == "scf.for" else 1):
+                pending = pending | _visit(body_of(op), pending)
+        elif isinstance(op, tile.Barrier):
+            pending = set()
+        elif access := _access(op):
+            buffer, writes = access
+            if (buffer, not writes) in pending:
+                with ir.InsertionPoint(op), op.location:
+                    tile.Barrier.build()
+                pending = set()
+            pending = pending | {access}
+    return pending
+
+
+def _access(op: ir.OpView) -> Access | None:
+    if isinstance(op, tile.Read):
+        return op.buffer, False
+    if isinstance(op, tile.Load | tile.Copy) and space_of(op.source) == "window":
+        return tile.window_of(op.source).buffer, False
+    if isinstance(op, tile.Store | tile.Copy) and space_of(op.destination) == "window":
+        return tile.window_of(op.destination).buffer, True
+    return None

@@ -1,0 +1,54 @@
+"""Every way to run a hand-written tile program."""
+
+import numpy as np
+import pytest
+from tile_programs import module_of
+
+import tilegate as tg
+from tilegate.dialect.targets import TARGETS
+from tilegate.driver import lower
+from tilegate.interpreter import interpret
+from tilegate.runtime.spec import dtype_name
+from tilegate.simulator import simulate_ir
+
+WAYS = {
+    "interpreter": ("sm_90a", interpret),
+    "cpu": ("cpu", lambda module, *arrays: tg.compile(module)(*arrays)),
+    **{
+        f"simulated-{name}": (
+            name,
+            lambda m, *a, stage=TARGETS[name].backend: simulate_ir(lower(m, stage=stage), *a),
+        )
+        for name in ("sm_80", "sm_90a", "gfx942")
+    },
+    **{name: (name, lambda module, *arrays: tg.compile(module)(*arrays)) for name in ("sm_80", "sm_90a")},
+}
+
+
+def _param(way):
+    return pytest.param(
+        way, marks=[pytest.mark.gpu(target=way), pytest.mark.small] if way in TARGETS and way != "cpu" else []
+    )
+
+
+def _runner(way):
+    target, run = WAYS[way]
+
+    def execute(program, inputs, outputs, **launch):
+        """`inputs` holds arrays by name, and `outputs` types such as "8,64:f32"; returns the outputs."""
+        types = {name: f"{','.join(map(str, a.shape))}:{dtype_name(a.dtype)}" for name, a in inputs.items()}
+        results = run(module_of(program, types, outputs, target=target, **launch), *inputs.values())
+        return [results] if isinstance(results, np.ndarray) else list(results)
+
+    execute.target = TARGETS[target]
+    return execute
+
+
+@pytest.fixture(params=list(map(_param, WAYS)))
+def execute(request):
+    return _runner(request.param)
+
+
+@pytest.fixture(params=list(map(_param, ["interpreter", "simulated-sm_90a", "sm_90a"])))
+def on_hopper(request):
+    return _runner(request.param)
