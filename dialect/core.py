@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from iree.compiler import ir
@@ -15,6 +16,7 @@ from tilegate.dialect.types import ArrayType
 
 T = TypeVar("T")
 TARGET_ATTRIBUTE = "tg.target"
+TUNED_ATTRIBUTE = "tg.tuned"
 MAIN = "main"
 _NAMESPACES = ("tg.", "kernel.", "tile.")
 
@@ -132,12 +134,16 @@ class Op(ir.OpView):
 
     def validate(self) -> None:
         try:
-            for field in dir(type(self)):
-                if isinstance(getattr(type(self), field), Attribute):
-                    getattr(self, field)
+            for field in _attribute_fields(type(self)):
+                getattr(self, field)
             self.check()
         except (ValueError, IndexError, KeyError, AttributeError, TypeError) as problem:
             raise error_at(self, f"{self.OPERATION_NAME}: {problem}") from None
+
+
+@cache
+def _attribute_fields(kind: type) -> list[str]:
+    return [field for field in dir(kind) if isinstance(getattr(kind, field), Attribute)]
 
 
 class Promise(NamedTuple):
@@ -212,13 +218,16 @@ def name_of(op: ir.OpView) -> str:
     return str(op.operation.name)
 
 
-def walk(root: ir.OpView) -> Iterator[ir.OpView]:
+def walk(root: ir.OpView) -> list[ir.OpView]:
     """Every op inside `root`, in program order, parents first."""
-    for region in root.regions:
-        for block in region.blocks:
-            for op in list(block.operations):
-                yield op
-                yield from walk(op)
+    found: list[ir.OpView] = []
+
+    def note(op: ir.Operation) -> ir.WalkResult:
+        found.append(op.opview)
+        return ir.WalkResult.ADVANCE
+
+    root.operation.walk(note, ir.WalkOrder.PRE_ORDER)
+    return found[1:]
 
 
 def find(root: ir.OpView, kind: type[T]) -> list[T]:

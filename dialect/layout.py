@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
 from math import gcd, prod
 from typing import Any, NamedTuple, TypeAlias
@@ -54,6 +55,7 @@ class Layout:
         return Layout(tuple(merged))
 
     @staticmethod
+    @cache
     def parse(text: str) -> Layout:
         return Layout.of(
             Digit(int(size)) if kind == "x" else Digit(int(size), "rc".index(kind), int(stride))
@@ -134,8 +136,16 @@ class Layout:
 
     def offsets(self, axis: int, extent: int) -> list[int]:
         """The distances along `axis` from a thread's origin to the elements that it holds."""
-        moving = [d for d in self.digits if d.axis == axis]
-        return [i for i in range(extent) if all(i // d.stride % d.size == 0 for d in moving)]
+        offsets, covered = [0], 1
+        for digit in sorted((d for d in self.digits if d.axis == axis), key=lambda d: d.stride):
+            offsets = [step + offset for step in range(0, digit.stride, covered) for offset in offsets]
+            covered = digit.span
+        return [
+            step + offset
+            for step in range(0, extent, covered)
+            for offset in offsets
+            if step + offset < extent
+        ]
 
     def registers(self, shape: Shape) -> list[Position]:
         return list(product(self.offsets(ROWS, shape[0]), self.offsets(COLUMNS, shape[1])))

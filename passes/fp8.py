@@ -24,7 +24,7 @@ def emulate_fp8(module: ir.OpView, target: Target) -> None:
     for mma in find(module, tile.Mma):
         if dtype_of(mma.lhs) in LARGEST:
             widen_factors(mma, target)
-    for op in list(walk(module)):
+    for op in walk(module):
         if name_of(op) in ("arith.extf", "arith.truncf"):
             value, dtype = tl.Value(op.operands[0]), dtype_of(op.result)
             if value.dtype in LARGEST or dtype in LARGEST:

@@ -85,7 +85,7 @@ def _label(op: Tenant) -> str:
 
 def _lifetimes(scope: ir.OpView) -> dict[tile.Allocate, range]:
     """From first to last use, in program order, of the allocations that a scope makes itself."""
-    ops = list(walk(scope))
+    ops = walk(scope)
     position = {op: index for index, op in enumerate(ops)}
     uses: dict[tile.Allocate, list[int]] = {op: [] for op in ops if isinstance(op, tile.Allocate)}
     for index, op in enumerate(ops):
@@ -102,5 +102,5 @@ def _lifetimes(scope: ir.OpView) -> dict[tile.Allocate, range]:
             # Memory made outside a loop must survive from one turn to the next.
             for loop in set(ancestors(op)) - set(ancestors(view.allocation)):
                 if name_of(loop) == "scf.for":
-                    moments += [position[loop], position[loop] + len(list(walk(loop)))]
+                    moments += [position[loop], position[loop] + len(walk(loop))]
     return {op: range(min(moments), max(moments) + 1) for op, moments in uses.items() if moments}

@@ -8,7 +8,6 @@ from tilegate.dialect.sizes import round_up
 from tilegate.dialect.targets import Target
 from tilegate.dialect.types import TileType, dtype_of, is_tile, shape_of
 from tilegate.passes.manager import compiler_pass
-from tilegate.passes.scopes import ancestors
 
 STEP = 8
 """Budgets come in multiples of this."""
@@ -69,28 +68,28 @@ def _registers(value: ir.Value) -> int:
 
 def _is_operand_sized(value: ir.Value) -> bool:
     """Masks are cheap to make again, and vectors fit into the registers that wgmma leaves alone."""
-    return dtype_of(value).is_float and min(shape_of(value)) > 1
+    maker = producer(value)
+    is_splat = maker is not None and name_of(maker) == "tensor.splat"
+    return is_tile(value) and not is_splat and dtype_of(value).is_float and min(shape_of(value)) > 1
 
 
 def _peak_registers(role: tile.Role) -> int:
     """The most registers that tiles occupy while a product starts, or that gathers keep."""
-    ops = list(walk(role))
+    ops = walk(role)
     position = {op: index for index, op in enumerate(ops)}
-    gathered = {op.gathered_rows for op in ops if isinstance(op, tile.Window)} - {None}
+    gathered = {op.window.gathered_rows for op in ops if isinstance(op, tile.Copy)} - {None}
     loops = [op for op in ops if name_of(op) == "scf.for"]
     values = [result for op in ops for result in op.results if op not in loops]
     values += [argument for loop in loops for argument in loop.regions[0].blocks[0].arguments]
 
-    def is_live_across(value: ir.Value, mma: tile.Mma) -> bool:
-        maker = producer(value)
-        if maker is not None and (name_of(maker) == "tensor.splat" or position[maker] > position[mma]):
-            return False
-        if maker is None and value.owner.owner not in ancestors(mma):
-            return False
-        return value == mma.lhs or any(position[user] > position[mma] for user in users(value))
-
-    live = [
-        sum(_registers(v) for v in values if is_tile(v) and _is_operand_sized(v) and is_live_across(v, mma))
-        for mma in find(role, tile.Mma)
-    ]
+    held = [(_registers(value), *_lifetime(value, position)) for value in values if _is_operand_sized(value)]
+    moments = [position[mma] for mma in find(role, tile.Mma)]
+    live = [sum(size for size, born, dies in held if born <= moment < dies) for moment in moments]
     return max(live, default=0) + PER_GATHERED_ROW * sum(map(_registers, gathered))
+
+
+def _lifetime(value: ir.Value, position: dict[ir.OpView, int]) -> tuple[int, int]:
+    """A product holds on to its left factor while it makes its result, but sums into its addend."""
+    maker = producer(value) or value.owner.owner.opview
+    ends = [position[user] + (isinstance(user, tile.Mma) and user.lhs == value) for user in users(value)]
+    return position[maker], max(ends, default=0)

@@ -43,7 +43,7 @@ class Fusion:
     """Ops go by their place in the program. One that is not fused is a loop of its own."""
 
     def __init__(self, kernel: ir.OpView) -> None:
-        self.ops = list(walk(kernel))
+        self.ops = walk(kernel)
         self.inputs = list(body_of(kernel).arguments)[: -tile.kernel_facts(kernel)["outputs"] or None]
         self.fused: set[ir.Value] = set()
         self.readers: dict[ir.Value, dict[int, Access]] = defaultdict(dict)

@@ -60,7 +60,7 @@ class Inference:
                 self.anchored.append(op)
 
     def run(self) -> None:
-        ops = list(walk(self.rules.scope.op))
+        ops = walk(self.rules.scope.op)
         while self._spread_forwards() or self._follow_users() or self._choose_freely():
             pass
         for value, layout in self.layouts.items():
