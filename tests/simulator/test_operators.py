@@ -83,9 +83,9 @@ CALLS = {
     "sparse_mla-bf16": ("sparse_mla", sparse_mla(64, 576, 512, bfloat16)),
     "sparse_mla-odd-f16": ("sparse_mla", sparse_mla(5, 37, 21, np.float16)),
 }
-CASES = [
-    (target, call) for target in GPU_TARGETS for call in CALLS if target != "sm_90a" or "odd" not in call
-]
+# gfx90a differs from gfx942 only past this stage, and gfx950 only in how much fits into shared memory.
+_ONLY = {"sm_90a": [c for c in CALLS if "odd" not in c], "gfx90a": ["moe-f16"], "gfx950": ["sparse_mla-bf16"]}
+CASES = [(target, call) for target in GPU_TARGETS for call in _ONLY.get(target, CALLS)]
 
 
 @pytest.mark.parametrize(("target", "call"), CASES)
@@ -99,6 +99,23 @@ def test_kernels_match_the_reference_without_a_fault(target, call):
         assert np.array_equal(actual[~is_finite], wanted[~is_finite])
         error = np.linalg.norm(actual[is_finite].astype(np.float64) - wanted[is_finite])
         assert error <= RMS_LIMIT[arrays[0].dtype.name] * np.linalg.norm(wanted[is_finite])
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize(
+    "target", [pytest.param(t, marks=pytest.mark.gpu(target=t)) for t in ("sm_80", "sm_90a")]
+)
+def test_the_simulator_agrees_with_the_gpu(target, call):
+    """They differ only in the order of sums and in approximate functions, so rarely after rounding."""
+    program, arrays = split_call(*CALLS[call])
+    module = tg.compile(program, *program.specs, target=target)
+    cores = torch.cuda.get_device_properties().multi_processor_count
+    runs = [tg.simulate(module, *arrays, cores=cores), module(*arrays)]
+    for simulated, real in zip(*(run if isinstance(run, tuple) else [run] for run in runs), strict=True):
+        simulated, real = (
+            np.nan_to_num(x.astype(np.float64), posinf=1, neginf=-1) for x in (simulated, real)
+        )
+        assert np.linalg.norm(simulated - real) <= RMS_LIMIT[arrays[0].dtype.name] / 5 * np.linalg.norm(real)
 
 
 @pytest.fixture(scope="module")
