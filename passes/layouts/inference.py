@@ -97,6 +97,10 @@ class Inference:
                 if operand in unsettled and layout:
                     self.layouts[operand] = layout
                     return True
+        for result, _, *fed in self.ties:
+            if result in self.layouts and (earlier := unsettled.intersection(fed)):
+                self.layouts.update(dict.fromkeys(earlier, self.layouts[result]))
+                return True
         return False
 
     def _choose_freely(self) -> bool:
