@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, cast
 
 from iree.compiler import ir
 from iree.compiler.dialects._ods_common import _cext
@@ -134,7 +134,7 @@ class Op(ir.OpView):
 
     def validate(self) -> None:
         try:
-            for field in _attribute_fields(type(self)):
+            for field in _attribute_fields(cast(type, type(self))):
                 getattr(self, field)
             self.check()
         except (ValueError, IndexError, KeyError, AttributeError, TypeError) as problem:

@@ -5,7 +5,7 @@ from math import prod
 from iree.compiler import ir
 
 from tilegate.dialect import tile
-from tilegate.dialect.core import error_at, find, producer, walk
+from tilegate.dialect.core import error_at, find, walk
 from tilegate.dialect.targets import Target
 from tilegate.dialect.tile import SharedView
 from tilegate.dialect.types import dtype_of, shape_of
@@ -19,18 +19,13 @@ def count_arrivals(module: ir.OpView, target: Target) -> None:
     """Derive each channel's barriers from what the roles do with it."""
     for kernel in tile.kernels(module):
         engine_reads = read_by_engines(kernel)
+        published = {op for commit in find(kernel, tile.Commit) for op in _describe(commit, engine_reads)}
         for copy in find(kernel, tile.Copy):
+            if copy.channel is not None and copy not in published:
+                raise error_at(copy, "no commit follows this copy at the same level of loops and conditions")
             if copy.sharers > 1:
-                producer(copy.channel).sharers = copy.sharers
+                tile.channel_of(copy).sharers = copy.sharers
         for scope in scopes_in(kernel):
-            published = {
-                op for commit in find(scope.op, tile.Commit) for op in _describe(commit, engine_reads)
-            }
-            for copy in find(scope.op, tile.Copy):
-                if copy.channel is not None and copy not in published:
-                    raise error_at(
-                        copy, "no commit follows this copy at the same level of loops and conditions"
-                    )
             for channel in find(kernel, tile.Channel):
                 _add_arrivals(channel, scope, target)
 
@@ -52,21 +47,23 @@ def _describe(commit: tile.Commit, engine_reads: list[SharedView]) -> list[tile.
     commit.has_async_copies = any(copy.engine == "async" for copy in copies)
     commit.has_stores = bool(written) or not copies
     commit.needs_fence = needs_fence(written, engine_reads)
+    tile.channel_of(commit).carries_stores |= bool(written)
     return copies
 
 
 def _add_arrivals(channel: tile.Channel, scope: Scope, target: Target) -> None:
-    uses = [op for op in find(scope.op, tile.ChannelOp) if producer(op.channel) == channel]
+    uses = [op for op in find(scope.op, tile.ChannelOp) if op.channel == channel.result]
     commits = [op for op in uses if isinstance(op, tile.Commit)]
-    # One thread announces tensor copies, each thread its own background copies, each warp its stores.
+    # One thread announces tensor copies, and each thread its own background copies and its stores.
     counts = {
-        bool(op.tensor_bytes) + scope.warps * (target.lanes * op.has_async_copies + op.has_stores)
+        bool(op.tensor_bytes) + scope.warps * target.lanes * (op.has_async_copies + op.has_stores)
         for op in commits
     }
     if len(counts) > 1:
         raise error_at(commits[-1], f"this role fills the channel {channel.label!r} in different ways")
     channel.ready_arrivals += sum(counts)
-    channel.free_arrivals += channel.sharers * scope.warps * any(isinstance(op, tile.Release) for op in uses)
+    releasers = scope.warps * (target.lanes if channel.is_released_by_threads else channel.sharers)
+    channel.free_arrivals += releasers * any(isinstance(op, tile.Release) for op in uses)
     # Warps that add nothing to an item hold nobody up, so they could sleep through a whole phase.
     if commits and not any(op.has_stores or op.has_async_copies for op in commits):
         for op in uses:

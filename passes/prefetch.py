@@ -74,7 +74,7 @@ def _prefetch(loop: ir.OpView, copies: list[tile.Copy]) -> None:
     with ir.InsertionPoint(loop), loop.location:
         rings = [tl.Ring(op.label, SLOTS, shape_of(op.result), dtype_of(op.result)) for op in allocations]
         for ring in rings:
-            choose_swizzle(producer(ring.ir))
+            choose_swizzle(SharedView.of(ring.ir).allocation)
         issue(start, 0, is_prefetch=False)
     with ir.InsertionPoint.at_block_begin(body), loop.location:
         # Past this barrier the turn's own slot is full, and nobody still reads the other.

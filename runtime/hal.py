@@ -23,18 +23,22 @@ _ON_DEVICE = {"memory_type": rt.MemoryType.DEVICE_LOCAL, "allowed_usage": rt.Buf
 
 @cache
 def vm_instance() -> rt.VmInstance:
+    rt._binding.disable_leak_checker()  # it would report the devices, which are kept to the end
     return rt.VmInstance()
 
 
-def device_for(plan: Plan, index: int) -> Device:
-    if plan.driver == "cuda":
-        devices.nvidia_gpu_for(plan.target, index)
-    # A forked child has none of its parent's worker threads, so each process gets its own device.
+def device_for(plan: Plan, index: int, name: str) -> Device:
+    """`name` says where the plan came from."""
     try:
+        if plan.driver == "cuda":
+            devices.nvidia_gpu_for(plan.target, index)
+        # A forked child has none of its parent's worker threads, so each process gets its own device.
         return _device(plan.driver, index, os.getpid())
+    except InputError as problem:
+        raise InputError(f"{name} cannot run here: {problem}") from None
     except (RuntimeError, ValueError) as problem:
         cause = f"this machine cannot open a {plan.driver} device ({problem})"
-        raise InputError(f'target: got {plan.target}, but {cause}; compile for "cpu"') from None
+        raise InputError(f'{name} is for {plan.target}, but {cause}; compile for "cpu"') from None
 
 
 @cache

@@ -17,6 +17,7 @@ from tilegate.dialect.tile.concurrency import (
     Release,
     Role,
     Wait,
+    channel_of,
 )
 from tilegate.dialect.tile.launches import (
     KERNEL_ATTRIBUTE,

@@ -7,6 +7,7 @@ from tilegate.dialect.core import (
     Op,
     Operand,
     parent_of,
+    producer,
     require,
 )
 from tilegate.dialect.tile.launches import KERNEL_ATTRIBUTE
@@ -42,11 +43,17 @@ class Channel(Op, name="tile.channel"):
     # derived
     ready_arrivals = Attribute[int](0)
     free_arrivals = Attribute[int](0)
+    carries_stores = Attribute[bool](False)
     sharers = Attribute[int](1)
     """Blocks that write into each other's slots, and so must all release an item."""
     offset = Attribute[int](0)
 
     BARRIER_BYTES = 8
+
+    @property
+    def is_released_by_threads(self) -> bool:
+        """One lane could speak for its warp here too, but compute-sanitizer would see a race."""
+        return self.carries_stores and self.sharers == 1
 
     @property
     def bytes(self) -> int:
@@ -100,3 +107,10 @@ class Barrier(Op, name="tile.barrier"):
 
 class Drain(Op, name="tile.drain"):
     """Waits until the role's outbound tensor copies have read their shared memory."""
+
+
+def channel_of(op: Op) -> Channel:
+    channel = producer(op.channel)
+    if not isinstance(channel, Channel):
+        raise ValueError("its channel does not come straight from a tile.channel")
+    return channel

@@ -4,7 +4,6 @@ from iree.compiler import ir
 
 from tilegate.dialect import tile
 from tilegate.dialect.control import when
-from tilegate.dialect.core import producer
 from tilegate.dialect.values import Value, as_value
 from tilegate.lowering.gpu import hopper, llvm, nvidia
 from tilegate.lowering.gpu.thread import Thread, lowers, provided
@@ -17,20 +16,11 @@ def _barrier(channel: tile.Channel, item: Value, thread: Thread, *, is_free: boo
 
 def barrier_of(op: tile.ChannelOp | tile.Copy, thread: Thread) -> ir.Value:
     is_free = isinstance(op, tile.Acquire | tile.Release)
-    return _barrier(producer(op.channel), thread.scalar(op.item), thread, is_free=is_free)
+    return _barrier(tile.channel_of(op), thread.scalar(op.item), thread, is_free=is_free)
 
 
 def _lap(op: tile.ChannelOp, thread: Thread) -> Value:
-    return thread.scalar(op.item) // producer(op.channel).slots & 1  # type: ignore[union-attr]
-
-
-def _arrive_as_warp(barrier: ir.Value, thread: Thread, blocks: int = 1) -> None:
-    nvidia.sync_warp()
-    with when(thread.lane < blocks):
-        if blocks == 1:
-            hopper.arrive(barrier)
-        else:
-            hopper.arrive_in_block(barrier, thread.lane)
+    return thread.scalar(op.item) // tile.channel_of(op).slots & 1
 
 
 @lowers(tile.Channel)
@@ -60,7 +50,7 @@ def _commit(op: tile.Commit, thread: Thread) -> None:
     if op.needs_fence:
         hopper.fence_engines()
     if op.has_stores:
-        _arrive_as_warp(barrier, thread)
+        hopper.arrive(barrier)
 
 
 @lowers(tile.Wait)
@@ -70,7 +60,16 @@ def _wait(op: tile.Wait, thread: Thread) -> None:
 
 @lowers(tile.Release)
 def _release(op: tile.Release, thread: Thread) -> None:
-    _arrive_as_warp(barrier_of(op, thread), thread, producer(op.channel).sharers)
+    channel, barrier = tile.channel_of(op), barrier_of(op, thread)
+    if channel.is_released_by_threads:
+        hopper.arrive(barrier)
+        return
+    nvidia.sync_warp()
+    with when(thread.lane < channel.sharers):
+        if channel.sharers == 1:
+            hopper.arrive(barrier)
+        else:
+            hopper.arrive_in_block(barrier, thread.lane)
 
 
 @lowers(tile.Barrier)

@@ -67,8 +67,8 @@ def arrive_after_copies(barrier: ir.Value) -> None:
 
 
 def wait_for_phase(barrier: ir.Value, parity: Value) -> None:
-    spin = "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra again; }"
-    llvm.assembly(spin, [_shared(barrier), parity.ir])
+    attempt = "mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;"
+    llvm.assembly(f"{{ .reg .pred done; again: {attempt} @!done bra again; }}", [_shared(barrier), parity.ir])
 
 
 def set_map_field(draft: ir.Value, field: str, value: Operand, axis: int | None = None) -> None:

@@ -54,9 +54,7 @@ def _scalar_rule(op: ir.OpView, thread: Thread) -> Callable[..., ir.Value]:
     if name in _FUSABLE:
         attributes["fastmath"] = ir.Attribute.parse("#arith.fastmath<contract>")
     match name.split("."):
-        case [_, "absf"]:
-            return lambda x: create("llvm.intr.fabs", [x], [kind]).result
-        case ["math", function]:
+        case ["math", "exp2" | "log2" | "rsqrt" as function]:
             return lambda x: backend.special_function(function, x)
         case [_, "divf"]:
             return lambda a, b: (Value(a) * Value(backend.special_function("reciprocal", b))).ir

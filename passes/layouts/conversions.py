@@ -6,7 +6,7 @@ from iree.compiler import ir
 
 from tilegate.dialect import language as tl
 from tilegate.dialect import tile
-from tilegate.dialect.core import create, find, producer, replace
+from tilegate.dialect.core import create, find, replace
 from tilegate.dialect.dtypes import DType, i1, i8
 from tilegate.dialect.locations import source_lines
 from tilegate.dialect.targets import Target
@@ -29,7 +29,7 @@ def convert_through_shared_memory(module: ir.OpView, target: Target) -> None:
             with ir.InsertionPoint(convert), convert.location:
                 stored = i8 if old.dtype == i1 else old.dtype
                 exchange = tl.shared("exchange", old.shape, stored)
-                choose_swizzle(producer(exchange.ir))
+                choose_swizzle(tile.SharedView.of(exchange.ir).allocation)
                 tile.Store.build([_retyped("arith.extui", convert.source, stored), exchange.ir])
                 loaded = tile.Load.build([exchange.ir], [changed(new, dtype=stored).mlir]).result
                 replace(convert, [_retyped("arith.trunci", loaded, new.dtype)])

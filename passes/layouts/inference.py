@@ -92,7 +92,7 @@ class Inference:
     def _follow_users(self) -> bool:
         """A loop's tile that nothing has anchored takes the layout of its first settled user."""
         unsettled = {name for names in self.ties for name in names[:2] if name not in self.layouts}
-        for op in map(producer, self.working):
+        for op in (op for op in self.anchored if op.result in self.working):
             for operand, layout in zip(op.operands, self._demands(op), strict=True):
                 if operand in unsettled and layout:
                     self.layouts[operand] = layout

@@ -6,22 +6,22 @@ from tile_programs import module_of
 
 import tilegate as tg
 from tilegate.dialect.targets import TARGETS
-from tilegate.driver import lower
 from tilegate.interpreter import interpret
 from tilegate.runtime.spec import dtype_name
-from tilegate.simulator import simulate_ir
+
+
+def _simulate(module, *arrays):
+    return tg.simulate(tg.compile(module), *arrays)
+
+
+def _run(module, *arrays):
+    return tg.compile(module)(*arrays)
+
 
 WAYS = {
     "interpreter": ("sm_90a", interpret),
-    "cpu": ("cpu", lambda module, *arrays: tg.compile(module)(*arrays)),
-    **{
-        f"simulated-{name}": (
-            name,
-            lambda m, *a, stage=TARGETS[name].backend: simulate_ir(lower(m, stage=stage), *a),
-        )
-        for name in ("sm_80", "sm_90a", "gfx942")
-    },
-    **{name: (name, lambda module, *arrays: tg.compile(module)(*arrays)) for name in ("sm_80", "sm_90a")},
+    **{f"simulated-{name}": (name, _simulate) for name in ("sm_80", "sm_90a", "gfx942")},
+    **{name: (name, _run) for name in ("cpu", "sm_80", "sm_90a")},
 }
 
 

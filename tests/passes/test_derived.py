@@ -92,7 +92,7 @@ def test_arrivals_follow_from_how_a_channel_is_filled():
             channels[0].release(0)
 
     module = laid_out(program)
-    assert inspect(module, tile.Channel, "ready_arrivals", "free_arrivals") == [(1, 4), (128, 0), (4, 0)]
+    assert inspect(module, tile.Channel, "ready_arrivals", "free_arrivals") == [(1, 4), (128, 0), (128, 0)]
     assert inspect(module, tile.Commit, "tensor_bytes", "needs_fence") == [
         (8192, False),
         (0, False),
