@@ -1,6 +1,7 @@
 """Replaces each kernel by an executable that IREE's LLVM back end compiles as it stands."""
 
-from math import prod
+import operator
+from functools import reduce
 
 from iree.compiler import ir
 
@@ -91,7 +92,7 @@ def _buffers(body: ir.Block, arrays: list[MemoryType]) -> list[Buffer]:
     buffers = []
     for array, extents, binding in zip(arrays, shapes, arguments, strict=True):
         flat = ir.Type.parse(f"memref<?x{buffer_kind(array.dtype)}>")
-        size = prod(extents, start=index(1))  # type: ignore[call-overload]
+        size = index(reduce(operator.mul, extents, 1))
         memory = create("stream.binding.subspan", [binding, index(0).ir, size.ir], [flat]).result
         buffers.append(Buffer(memory, extents, array.dtype))
     return buffers

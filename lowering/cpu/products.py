@@ -6,7 +6,18 @@ from math import gcd
 from tilegate.dialect.layout import COLUMNS, ROWS
 from tilegate.dialect.sizes import ceil_div
 from tilegate.lowering.cpu.loops import assign, transpose
-from tilegate.lowering.cpu.registers import Index, Register, choose, constant, fold, index, loop, pieces, when
+from tilegate.lowering.cpu.registers import (
+    Index,
+    Register,
+    Turn,
+    choose,
+    constant,
+    fold,
+    index,
+    loop,
+    pieces,
+    when,
+)
 from tilegate.lowering.cpu.scratch import Stored
 from tilegate.lowering.cpu.tiles import Tile
 
@@ -81,24 +92,8 @@ class Product:
                     sums += [left.spread(factor.lanes).fma(factor, next(totals)) for factor in right]
             return sums
 
-        def prefetch_and_multiply(first: Index, sums: list[Register]) -> list[Register]:
-            for ahead in loop(*share):
-                self.rhs.prefetch(next_depth + first, next_column + ahead)
-            return fold(0, _PREFETCH_DEPTH, unrolled, sums, lambda step, sums: multiply(first + step, sums))
-
         sums = [self._initial(patch, *place) for place in places]
-        if self.rhs.is_distant and self.rhs.grain == ROWS and self.depth % _PREFETCH_DEPTH == 0:
-            # Each patch fetches its share of the next panel. After the last comes the next depth's first.
-            each = index(width - 1) // ceil_div(index(self.lhs.live_rows()), PATCH_ROWS) + 1
-            share = (each * (row // PATCH_ROWS), (each * (row // PATCH_ROWS + 1)).minimum(width))
-            is_last = index(column + width).compare("sge", self.sums.shape[COLUMNS])
-            next_depth, next_column = (
-                is_last.select(self.depth, index(0)),
-                is_last.select(0, index(column + width)),
-            )
-            sums = fold(0, self.depth, _PREFETCH_DEPTH, sums, prefetch_and_multiply)
-        else:
-            sums = fold(0, self.depth, unrolled, sums, multiply)
+        sums = self._along_depth(unrolled, sums, multiply, row, PATCH_ROWS, column, width)
         for (i, start, _), total in zip(places, sums, strict=True):
             patch.writer(COLUMNS, i)(start, total)
 
@@ -120,7 +115,37 @@ class Product:
             left = read_left(step, lanes)
             return [left.fma(read(step, lanes), total) for read, total in zip(readers, sums, strict=True)]
 
-        return fold(0, self.depth, lanes, [constant(0, "f32", lanes)] * lanes, multiply)
+        return self._along_depth(lanes, [constant(0, "f32", lanes)] * lanes, multiply, row, 1, column, lanes)
+
+    def _along_depth(
+        self,
+        step: int,
+        sums: list[Register],
+        multiply: Turn,
+        row: Index,
+        height: int,
+        column: Index,
+        width: int,
+    ) -> list[Register]:
+        """The inner loop of one patch. The patches of some columns share the work of fetching the next."""
+        if not (self.rhs.is_distant and self.rhs.grain == ROWS and self.depth % _PREFETCH_DEPTH == 0):
+            return fold(0, self.depth, step, sums, multiply)
+        share = index(width - 1) // ceil_div(index(self.lhs.live_rows()), height) + 1
+        first = share * (row // height)
+        stop = (first + share).minimum(width)
+        # After the last columns, a loop most likely goes on to the first ones at the next depth.
+        is_last = index(column + width).compare("sge", self.sums.shape[COLUMNS])
+        next_depth, next_column = (
+            is_last.select(self.depth, index(0)),
+            is_last.select(0, index(column + width)),
+        )
+
+        def prefetch_and_multiply(depth: Index, sums: list[Register]) -> list[Register]:
+            for ahead in loop(first, stop):
+                self.rhs.prefetch(next_depth + depth, next_column + ahead)
+            return fold(0, _PREFETCH_DEPTH, step, sums, lambda offset, sums: multiply(depth + offset, sums))
+
+        return fold(0, self.depth, _PREFETCH_DEPTH, sums, prefetch_and_multiply)
 
     def _initial(self, sums: Stored, row: Index, column: Index, lanes: int) -> Register:
         return (

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import gcd
 from typing import Any, TypeAlias
 
 from iree.compiler import ir
@@ -26,6 +27,8 @@ class Register:
     """The element type, as MLIR spells it."""
     lanes: int = 0
     """0 for a scalar."""
+    divisor: int = 1
+    """For an index, a number that is known to divide it."""
 
     def apply(self, name: str, *others: Number, kind: str | None = None, **attributes: Any) -> Register:
         """An element-wise op on this register and `others`."""
@@ -78,7 +81,10 @@ class Register:
     def _arithmetic(self, name: str, other: Number, neutral: int) -> Register:
         if self.kind == "f32":
             return self.apply(f"arith.{name}f", other)
-        return self if other == neutral else self.apply(f"arith.{name}i", other)
+        if other == neutral:
+            return self
+        divisor = self.divisor * divisor_of(other) if name == "mul" else divisor_of(self, other)
+        return replace(self.apply(f"arith.{name}i", other), divisor=divisor)
 
     def __add__(self, other: Number) -> Register:
         return self._arithmetic("add", other, 0)
@@ -109,6 +115,11 @@ class Register:
 
 Number: TypeAlias = Register | int | float
 Index: TypeAlias = Register | int
+
+
+def divisor_of(*numbers: Number) -> int:
+    """A number that divides all of these integers."""
+    return gcd(*(number.divisor if isinstance(number, Register) else int(number) for number in numbers))
 
 
 def emit(name: str, operands: Sequence[ir.Value], kind: str, lanes: int = 0, **attributes: Any) -> Register:
@@ -153,6 +164,7 @@ def fold(start: Index, stop: Index, step: Index, initial: Sequence[Register], tu
     body = op.regions[0].blocks.append(bounds[0].ir.type, *types)
     with ir.InsertionPoint(body):
         counter, *carried = _like(body.arguments, [bounds[0], *initial])
+        counter = replace(counter, divisor=divisor_of(start, step))
         create("scf.yield", [register.ir for register in turn(counter, carried)])
     return _like(op.results, initial)
 
@@ -165,7 +177,7 @@ def loop(start: Index, stop: Index, step: int = 1) -> Iterator[Index]:
     op = create("scf.for", [index(bound).ir for bound in (start, stop, step)], regions=1)
     body = op.regions[0].blocks.append(ir.IndexType.get())
     with ir.InsertionPoint(body):
-        yield Register(body.arguments[0], "index")
+        yield Register(body.arguments[0], "index", divisor=divisor_of(start, step))
         create("scf.yield")
 
 

@@ -12,7 +12,18 @@ from tilegate.dialect.core import create
 from tilegate.dialect.dtypes import DType
 from tilegate.dialect.layout import COLUMNS, ROWS, Shape
 from tilegate.lowering.cpu.arithmetic import buffer_kind, from_buffer, register_kind, to_buffer
-from tilegate.lowering.cpu.registers import Index, Register, choose, constant, emit, fold, index, likely, loop
+from tilegate.lowering.cpu.registers import (
+    Index,
+    Register,
+    choose,
+    constant,
+    divisor_of,
+    emit,
+    fold,
+    index,
+    likely,
+    loop,
+)
 from tilegate.lowering.cpu.tiles import Memory, Reader, Readers, Tile, Writer
 
 
@@ -43,9 +54,10 @@ class Window(Memory):
         row_axis: int | None = None,
         has_columns: bool = False,
         stop: Register | None = None,
+        aligned_run: int = 1,
     ) -> None:
         self.buffer, self.shape, self.kind = buffer, shape, register_kind(buffer.dtype)
-        self.row_axis, self.grain = row_axis, COLUMNS
+        self.row_axis, self.grain, self.aligned_run = row_axis, COLUMNS, aligned_run
         self.indices = [start if isinstance(start, Tile) else index(start) for start in indices]
         self.extents = list(buffer.extents)
         if not has_columns:
@@ -93,7 +105,9 @@ class Window(Memory):
 
             def edge() -> list[Register]:
                 zeros = [constant(0, self.kind, lanes)]
-                return zeros if lanes == 1 else fold(*_lanes_inside(column, lanes, length), 1, zeros, insert)
+                if not self._may_straddle(position, lanes):
+                    return zeros
+                return fold(*_lanes_inside(column, lanes, length), 1, zeros, insert)
 
             return choose(
                 _is_inside(column, lanes, length), lambda: [self.buffer.load(offset + column, lanes)], edge
@@ -111,14 +125,19 @@ class Window(Memory):
             stored = to_buffer(vector, self.buffer.dtype)
 
             def edge() -> None:
-                for lane in loop(*_lanes_inside(column, lanes, length)) if lanes > 1 else ():
-                    self.buffer.store(offset + column + lane, stored.lane(lane))
+                if self._may_straddle(position, lanes):
+                    for lane in loop(*_lanes_inside(column, lanes, length)):
+                        self.buffer.store(offset + column + lane, stored.lane(lane))
 
             choose(
                 _is_inside(column, lanes, length), lambda: self.buffer.store(offset + column, stored), edge
             )
 
         return write
+
+    def _may_straddle(self, position: Index, lanes: int) -> bool:
+        """Whether a vector could be partly inside and partly outside."""
+        return divisor_of(self.aligned_run, position) % lanes != 0
 
     def _read_column(self, row: Index, column: Index, lanes: int) -> Register:
         def insert(lane: Index, vector: list[Register]) -> list[Register]:
