@@ -4,30 +4,21 @@ To the host an array is just its bytes, so a reshape is nothing. The caller owns
 every dispatch writes in place: IREE neither allocates nor copies.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
 
 from iree.compiler import ir
 from iree.compiler.dialects import flow, hal
 
-from tilegate.dialect import sizes, tile
+from tilegate.dialect import tile
 from tilegate.dialect.core import MAIN, create, find, symbol
 from tilegate.dialect.targets import Target
 from tilegate.lowering.executables import wrap_kernels
+from tilegate.lowering.indices import Indices
 from tilegate.lowering.plan import plan_launches
+from tilegate.lowering.standalone import build_standalone_entry
 from tilegate.passes.manager import compiler_pass
 from tilegate.runtime import saved
 from tilegate.runtime.plan import CORES, ENTRY, Dispatch, Plan
-
-_INDEX_OPS = {
-    "Add": "addi",
-    "Sub": "subi",
-    "Mult": "muli",
-    "FloorDiv": "floordivsi",
-    "min": "minsi",
-    "max": "maxsi",
-}
 
 
 @compiler_pass("build-host-program")
@@ -38,34 +29,11 @@ def build_host_program(module: ir.OpView, target: Target) -> None:
     launches = [(launch.location, len(launch.results)) for launch in find(main, tile.Launch)]
     with ir.InsertionPoint(main), main.location:
         _build_entry(plan, launches)
+        if not target.is_gpu:
+            build_standalone_entry(plan)
     main.erase()
     if target.is_gpu:
         wrap_kernels(module, plan.dispatches, target)
-
-
-class _Indices:
-    """Emits each formula once, as arithmetic on the symbols."""
-
-    def __init__(self, symbols: dict[str, ir.Value]) -> None:
-        self.symbols = symbols
-        self.known: dict[object, ir.Value] = {}
-        self.arithmetic: dict[str, Callable[..., Any]] = {
-            key: partial(self.apply, name) for key, name in _INDEX_OPS.items()
-        }
-
-    def __getitem__(self, size: int | str | ir.Value) -> ir.Value:
-        if isinstance(size, ir.Value):
-            return size
-        if size not in self.known:
-            if isinstance(size, int):
-                value = ir.IntegerAttr.get(ir.IndexType.get(), size)
-                self.known[size] = create("arith.constant", [], [value.type], value=value).result
-            else:
-                self.known[size] = self[sizes.evaluate(sizes.parse(size), self.symbols, self.arithmetic)]
-        return self.known[size]
-
-    def apply(self, name: str, left: int | ir.Value, right: int | ir.Value) -> ir.Value:
-        return create(f"arith.{name}", [self[left], self[right]], [ir.IndexType.get()]).result
 
 
 def _build_entry(plan: Plan, launches: Sequence[tuple[ir.Location, int]]) -> None:
@@ -79,7 +47,7 @@ def _build_entry(plan: Plan, launches: Sequence[tuple[ir.Location, int]]) -> Non
     body = function.regions[0].blocks.append(*parameters)
     *buffers, workspace = list(body.arguments)[len(names) :]
     with ir.InsertionPoint(body):
-        indices = _Indices(dict(zip(names, body.arguments, strict=False)))
+        indices = Indices(dict(zip(names, body.arguments, strict=False)))
         lengths = [indices[array.bytes] for array in plan.buffers]
         tensors = [
             _import(
@@ -115,7 +83,7 @@ def _import(
 
 
 def _dispatch(
-    dispatch: Dispatch, written: int, indices: _Indices, tensors: list[ir.Value], lengths: list[ir.Value]
+    dispatch: Dispatch, written: int, indices: Indices, tensors: list[ir.Value], lengths: list[ir.Value]
 ) -> list[ir.Value]:
     i32, index = ir.IntegerType.get_signless(32), ir.IndexType.get()
     constants = [create("arith.index_cast", [indices[size]], [i32]).result for size in dispatch.constants]

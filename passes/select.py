@@ -6,12 +6,15 @@ from iree.compiler import ir
 
 from tilegate.dialect import kernels, sizes
 from tilegate.dialect import language as tl
-from tilegate.dialect.core import error_at, find, replace
+from tilegate.dialect.core import TUNED_ATTRIBUTE, error_at, find, from_attribute, replace
 from tilegate.dialect.kernels import KernelOp
 from tilegate.dialect.targets import Target
 from tilegate.passes.manager import compiler_pass
 from tilegate.passes.schedules import linear_attention, moe, rowwise, sparse_mla
 from tilegate.passes.schedules.schedule import Schedule, Table
+
+LONGEST_AXIS = 2**31 - 1
+"""Kernels count in i32."""
 
 SCHEDULES: Table = {
     **moe.SCHEDULES,
@@ -24,18 +27,18 @@ SCHEDULES: Table = {
 @compiler_pass("select-schedules")
 def select_schedules(module: ir.OpView, target: Target) -> None:
     """Take the first schedule that can and should run, and keep the reasons in the IR."""
-    for op in find(module, KernelOp):
-        why = []
-        for candidate in SCHEDULES[type(op)]:
-            schedule = candidate(op, target)
-            if reason := schedule.why_it_cannot_run():
-                why.append(f"{schedule.name} cannot run: {reason}")
-            elif reason := schedule.why_it_should_not_run():
-                why.append(f"{schedule.name} can run, but should not: {reason}")
-            else:
-                op.schedule, op.tiling = schedule.name, schedule.tiling()
-                op.why = [*why, f"{schedule.name} can run, and should"]
-                break
+    ops = find(module, KernelOp)
+    for op in ops:
+        _refuse_long_axes(op)
+        if not op.schedule:
+            op.schedule, op.why = _first_fit(op, target)
+        elif not op.why:
+            op.why = [f"{op.schedule} was asked for"]
+        op.tiling = schedule_named(op, target).tiling() | op.tiling
+    if TUNED_ATTRIBUTE in module.attributes:
+        for winner in from_attribute(module.attributes[TUNED_ATTRIBUTE]):
+            op = ops[winner["kernel"]]
+            op.tiling, op.why = winner["tiling"], [*op.why, winner["why"]]
 
 
 @compiler_pass("apply-schedules", removes=[KernelOp])
@@ -60,7 +63,7 @@ def apply_schedules(module: ir.OpView, target: Target) -> None:
         replace(op, results)
 
 
-def _chosen_schedule(op: KernelOp, target: Target) -> Schedule[Any]:
+def schedule_named(op: KernelOp, target: Target) -> Schedule[Any]:
     candidates = {candidate.name: candidate for candidate in SCHEDULES[type(op)]}
     if op.schedule not in candidates:
         raise error_at(
@@ -69,6 +72,31 @@ def _chosen_schedule(op: KernelOp, target: Target) -> Schedule[Any]:
     schedule = candidates[op.schedule](op, target)
     if reason := schedule.why_it_cannot_run():
         raise error_at(op, f"the {op.schedule} schedule cannot run {op.label}: {reason}")
+    return schedule
+
+
+def _refuse_long_axes(op: KernelOp) -> None:
+    for name, array in (op.input_types | op.output_types).items():
+        if any(isinstance(size, int) and size > LONGEST_AXIS for size in array.shape):
+            message = f"{op.label} would see {name} as {array}, with an axis longer than 2**31 - 1"
+            raise error_at(op, message, help="split the call")
+
+
+def _first_fit(op: KernelOp, target: Target) -> tuple[str, list[str]]:
+    why = []
+    for candidate in SCHEDULES[type(op)]:
+        schedule = candidate(op, target)
+        if reason := schedule.why_it_cannot_run():
+            why.append(f"{schedule.name} cannot run: {reason}")
+        elif reason := schedule.why_it_should_not_run():
+            why.append(f"{schedule.name} can run, but should not: {reason}")
+        else:
+            return schedule.name, [*why, f"{schedule.name} can run, and should"]
+    raise error_at(op, f"no schedule takes {op.label}", note="; ".join(why))
+
+
+def _chosen_schedule(op: KernelOp, target: Target) -> Schedule[Any]:
+    schedule = schedule_named(op, target)
     if set(op.tiling) != set(derived := schedule.tiling()):
         raise error_at(
             op, f"{op.tiling} is no tiling for the {op.schedule} schedule", help=f"{derived} is one"

@@ -100,7 +100,7 @@ class Program:
         if key not in self._executors:
             if missing := devices.missing_cpu_features(plan.cpu_features):
                 raise InputError(f"{self.name} needs a CPU with {', '.join(missing)}; compile it on this one")
-            self._executors[key] = hal.HalExecutor(self._module, hal.device_for(plan, gpu or 0))
+            self._executors[key] = hal.HalExecutor(self._module, hal.device_for(plan, gpu or 0, self.name))
         return self._executors[key]
 
     def _prepare(

@@ -175,7 +175,7 @@ def test_a_size_that_no_argument_gives_is_refused():
     [
         ("top_k = 2", "top_k = 9", "test_errors.py.* tg.route: top_k: got 9"),
         ("tg.route", "tg.rout", "tg.rout is not an op"),
-        ("func.func", "func.fun {", "is not valid MLIR"),
+        ("func.func", "func.fun {", r"edited.mlir:3:\d+: custom op 'func.fun' is unknown"),
         ("@main", "@other", "no function @main"),
         ('"graph"', '"raw"', "tg.stage is 'raw'"),
     ],

@@ -25,16 +25,28 @@ def directory() -> Path:
 
 def fetch(source: bytes, target: str, build: Callable[[], Program]) -> Program:
     """The program that `source` stands for. Processes that race both build it, and either one wins."""
-    machine = devices.cpu_features() if target == "cpu" else []
-    key = hashlib.sha256(repr((_compiler_digest(), target, machine)).encode() + source).hexdigest()
+    key = key_of(source, target)
     path = directory() / f"{key}.zip"
     with suppress(Exception):  # zipfile has many ways to refuse a damaged entry; each means "build again"
         return _read(path, key)
     program = build()
-    with suppress(OSError):  # a cache that cannot be written costs only time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        saved.write_atomically(path, _pack(program, key))
+    store(path, _pack(program, key))
     return program
+
+
+def key_of(source: bytes, target: str) -> str:
+    machine = devices.cpu_features() if target == "cpu" else []
+    return hashlib.sha256(repr((_compiler_digest(), target, machine)).encode() + source).hexdigest()
+
+
+def store(path: Path, content: bytes) -> bool:
+    """Whether it could be written. A cache that cannot costs only time."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        saved.write_atomically(path, content)
+    except OSError:
+        return False
+    return True
 
 
 @cache

@@ -50,10 +50,21 @@ class Module:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one .vmfb, for `load`. A failure leaves any earlier file as it was."""
-        try:
-            saved.write_atomically(_as_path(path).resolve(), self._program.vmfb)
-        except OSError as problem:
-            raise type(problem)(problem.errno, problem.strerror, os.fspath(path)) from None
+        write_file(path, self._program.vmfb)
+
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Writes one self-contained HTML page that shows what the compiler did, and why."""
+        write_file(path, import_compiler("report").page(self._compiled(), self._program.plan).encode())
+
+    def autotune(self, *arguments: Any) -> Module:
+        """This program with the tilings that are fastest on these arguments. The cache keeps the winners."""
+        pipeline, inputs = self._compiled(), self._program.signature.adopt(arguments)
+        tuned = import_compiler("tuning").tune(pipeline, inputs)
+        return Module(import_compiler("building").build(tuned), tuned)
+
+    def _repr_html_(self) -> str | None:
+        """A notebook shows the report, or else the plain text of a loaded module."""
+        return self._pipeline and import_compiler("report").frame(self._pipeline, self._program.plan)
 
     def __repr__(self) -> str:
         return f"<tilegate.Module ({', '.join(self._program.signature.names)}) for {self.target}>"
@@ -64,25 +75,33 @@ class Module:
         return self._pipeline
 
 
-def compile(fn: Any, *arguments: Any, target: str | None = None) -> Module:
+def compile(
+    fn: Any, *arguments: Any, target: str | None = None, dump_dir: str | os.PathLike[str] | None = None
+) -> Module:
     """Compiles a Python function of tg operators, or the path of a .mlir file of any stage.
 
     Each argument of the function is given as a `Spec`, or as an example array, which fixes all
     its sizes. Any target compiles on any machine; left out, it is the best device present.
+    `dump_dir` gets a numbered file of IR after every pass, and then the assembly.
     """
-    driver = import_compiler("driver")
-    pipeline = driver.Pipeline(driver.read_program(fn, arguments), target)
-    program = import_compiler("cache").fetch(pipeline.source, pipeline.target.name, pipeline.build)
-    return Module(program, pipeline)
+    pipeline = import_compiler("driver").open_pipeline(fn, arguments, target)
+    instruments = (
+        None if dump_dir is None else import_compiler("dumps").Instruments(_as_path(dump_dir, "dump_dir"))
+    )
+    return Module(import_compiler("building").build(pipeline, instruments), pipeline)
 
 
 def load(path: str | os.PathLike[str]) -> Module:
     """A module that `Module.save` wrote. Neither this nor running it needs IREE's compiler."""
+    return Module(load_program(path))
+
+
+def load_program(path: str | os.PathLike[str]) -> Program:
     try:
         vmfb = _as_path(path).read_bytes()
     except OSError as problem:
         raise InputError(f"path: cannot read {path}: {problem.strerror}") from None
-    return Module(Program(vmfb, os.fspath(path)))
+    return Program(vmfb, os.fspath(path))
 
 
 @cache
@@ -95,7 +114,19 @@ def import_compiler(name: str) -> Any:
         raise CompileError(f"compiling needs {problem.name}, which is not installed", help=advice) from None
 
 
-def _as_path(path: Any) -> Path:
+def write_file(path: str | os.PathLike[str], content: bytes) -> None:
+    """Whole or not at all. An error names `path`, and not the temporary file."""
+    file = _as_path(path)
+    try:
+        if file.exists() and not file.is_file():
+            file.write_bytes(content)  # a pipe or a device must not be replaced
+        else:
+            saved.write_atomically(file.resolve(), content)
+    except OSError as problem:
+        raise type(problem)(problem.errno, problem.strerror, os.fspath(path)) from None
+
+
+def _as_path(path: Any, name: str = "path") -> Path:
     if not isinstance(path, str | os.PathLike):
-        raise InputError(f"path: got a {type(path).__name__}; expected a str or a Path")
+        raise InputError(f"{name}: got a {type(path).__name__}; expected a str or a Path")
     return Path(path)

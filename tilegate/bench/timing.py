@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 from tilegate.bench.cases import Call
+from tilegate.runtime.stopwatch import on_device as on_device
 
 Stopwatch = Callable[[], float]
 
@@ -20,24 +21,6 @@ def on_host(call: Call) -> Stopwatch:
         call()
         finish()
         return 1e3 * (time.perf_counter() - start)
-
-    return once
-
-
-def on_device(call: Call) -> Stopwatch:
-    """The GPU's time alone: the call's launches are replayed from a CUDA graph."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # IREE's threads call CUDA too
-        call()
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-
-    def once() -> float:
-        graph.replay()  # keeps the GPU busy while the host queues the replay that counts
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end)
 
     return once
 

@@ -1,0 +1,1 @@
+"""The commands `compile`, `run` and `opt`. Each module has `add_arguments` and `run`."""

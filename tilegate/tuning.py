@@ -1,0 +1,187 @@
+"""Autotuning: times the tilings that each schedule offers, one kernel after another."""
+
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, TypedDict
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from tilegate import cache
+from tilegate.dialect import sizes
+from tilegate.dialect.core import TUNED_ATTRIBUTE, find, to_attribute
+from tilegate.dialect.errors import CompileError
+from tilegate.dialect.kernels import KernelOp
+from tilegate.driver import Pipeline
+from tilegate.passes.select import schedule_named
+from tilegate.runtime import arrays, devices
+from tilegate.runtime.errors import InputError
+from tilegate.runtime.plan import CORES
+from tilegate.runtime.program import Program
+
+ROUNDS = 9
+LEAST_GAIN = 0.02
+"""A smaller lead over the default is noise."""
+TOLERANCES = {4: 1e-4, 2: 1e-2, 1: 1e-1}
+"""The relative RMS distance from the default's result that another order of sums explains, by element size."""
+
+Tiling = dict[str, int]
+
+
+class Choice(TypedDict):
+    kernel: int
+    tiling: Tiling
+    why: str
+
+
+def tune(pipeline: Pipeline, inputs: Sequence[Any]) -> Pipeline:
+    """The same program with the tilings that are fastest on `inputs`, which are adopted arrays."""
+    if not pipeline.is_graph:
+        raise InputError(
+            f'module: got one that starts after the stage "graph"; edit its tilings in {pipeline.file}'
+        )
+    pipeline = _with_choices(pipeline, [])
+    trial = Trial(cache.fetch(pipeline.source, pipeline.target.name, pipeline.build), inputs)
+    path = cache.directory() / f"{cache.key_of(pipeline.source + trial.key, pipeline.target.name)}.json"
+    with suppress(OSError, ValueError, KeyError, TypeError, CompileError):  # damaged, so search again
+        tuned = _with_choices(pipeline, json.loads(path.read_bytes())["choices"])
+        tuned.module_at("tile")
+        return tuned
+    choices = _search(pipeline, trial)
+    cache.store(path, json.dumps({"choices": choices}).encode())
+    return _with_choices(pipeline, choices)
+
+
+class Trial:
+    """Runs programs of one signature on the sample inputs, which it leaves as they are."""
+
+    def __init__(self, default: Program, inputs: Sequence[Any]) -> None:
+        self.default, self.inputs = default, inputs
+        self.symbols = default.signature.bind(inputs)
+        self.gpu = arrays.common_gpu(default.signature.names, inputs)
+        if default.plan.driver != ("local-task" if self.gpu is None else "cuda"):
+            got = f"arrays on {'cpu' if self.gpu is None else 'cuda'} for the target {default.plan.target}"
+            raise InputError(
+                f"arguments: got {got}; expected them on the CPU or NVIDIA GPU that is tuned for"
+            )
+        if self.gpu is None:
+            device, cores = "cpu", devices.worker_count()
+        else:
+            device = sys.modules["torch"].cuda.get_device_name(self.gpu)
+            cores = devices.nvidia_gpus()[self.gpu].multiprocessors
+        # Sizes that round up to the same power of two share their winners.
+        self.key = repr((device, cores, [(size - 1).bit_length() for size in self.symbols.values()])).encode()
+        self.symbols[CORES] = cores
+
+    def results(self, program: Program) -> list[Any]:
+        return self._call(program)()
+
+    def milliseconds(self, programs: Sequence[Program]) -> list[float]:
+        """The programs take turns, so that a drifting clock favours none."""
+        clock = _host_clock if self.gpu is None else _device_clock
+        with _on(self.gpu):
+            clocks = [clock(self._call(program)) for program in programs]
+            rounds = [[once() for once in clocks] for _ in range(ROUNDS)]
+        return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+    def _call(self, program: Program) -> Callable[[], list[Any]]:
+        gpu, updated = self.gpu, program.plan.updated
+        inputs = [arrays.copy_as(a, a.shape) if i in updated else a for i, a in enumerate(self.inputs)]
+        return lambda: program.run(inputs, None) if gpu is None else program.run_on_stream(inputs, gpu)
+
+
+def _search(pipeline: Pipeline, trial: Trial) -> list[Choice]:
+    offers, expected = _offers(pipeline, trial.symbols), trial.results(trial.default)
+    choices: list[Choice] = []
+    best, total = trial.default, sum(len(tilings) - 1 for _, tilings in offers.values())
+    with tqdm(total=total, desc=f"Tuning {pipeline.name}", unit="tiling", disable=not total) as progress:
+        for kernel, (label, tilings) in offers.items():
+            progress.set_postfix_str(label)
+            rivals = [
+                _with_choices(pipeline, [*choices, Choice(kernel=kernel, tiling=t, why="")])
+                for t in tilings[1:]
+            ]
+            field = [(tilings[0], best)]
+            with ThreadPoolExecutor(devices.worker_count()) as pool:
+                for tiling, program in zip(tilings[1:], pool.map(_build_if_legal, rivals), strict=True):
+                    if program and all(map(_agree, trial.results(program), expected)):
+                        field.append((tiling, program))
+                    elif program:
+                        progress.write(f"{label} gives another result with {tiling}; left out", sys.stderr)
+                    progress.update()
+            times = trial.milliseconds([program for _, program in field])
+            place = times.index(min(times)) if min(times) < times[0] * (1 - LEAST_GAIN) else 0
+            tiling, best = field[place]
+            why = (
+                f"autotuned among {len(field)} of {len(tilings)} tilings: "
+                f"{times[place]:.3g} ms a call, against {times[0]:.3g} ms with the default"
+            )
+            choices.append(Choice(kernel=kernel, tiling=tiling, why=why))
+    return choices
+
+
+def _offers(pipeline: Pipeline, symbols: dict[str, int]) -> dict[int, tuple[str, list[Tiling]]]:
+    """For each kernel that runs at these sizes and has a choice, its tilings with the present one first."""
+    module, offers = pipeline.module_at("kernels"), {}
+    with module.context:
+        for number, op in enumerate(find(module, KernelOp)):
+            others = [
+                tiling for tiling in schedule_named(op, pipeline.target).tilings() if tiling != op.tiling
+            ]
+            if others and sizes.evaluate(sizes.parse(op.only_if), symbols):
+                offers[number] = op.label, [op.tiling, *others]
+    return offers
+
+
+def _with_choices(pipeline: Pipeline, choices: Sequence[Choice]) -> Pipeline:
+    module = pipeline.first_module()
+    with module.context:
+        module.attributes[TUNED_ATTRIBUTE] = to_attribute(choices)
+    if not choices:
+        del module.attributes[TUNED_ATTRIBUTE]
+    return Pipeline(module, None, pipeline.name, pipeline.file)
+
+
+def _build_if_legal(pipeline: Pipeline) -> Program | None:
+    try:
+        return pipeline.build()
+    except CompileError:
+        return None
+
+
+def _agree(result: Any, expected: Any) -> bool:
+    if arrays.dtype_of(expected).startswith("i"):
+        return bool((result == expected).all())
+    a, b = (
+        x.astype(np.float32) if isinstance(x, np.ndarray) else x.float().cpu().numpy()
+        for x in (result, expected)
+    )
+    finite = np.isfinite(b)
+    distance, size = (np.linalg.norm(x.astype(np.float64)) for x in (a[finite] - b[finite], b[finite]))
+    return np.array_equal(a[~finite], b[~finite], equal_nan=True) and bool(
+        distance <= TOLERANCES[expected.itemsize] * size
+    )
+
+
+def _on(gpu: int | None) -> Any:
+    return suppress() if gpu is None else sys.modules["torch"].cuda.device(gpu)
+
+
+def _host_clock(call: Callable[[], object]) -> Callable[[], float]:
+    def once() -> float:
+        start = time.perf_counter()
+        call()
+        return 1e3 * (time.perf_counter() - start)
+
+    return once
+
+
+def _device_clock(call: Callable[[], object]) -> Callable[[], float]:
+    from tilegate.runtime.stopwatch import on_device
+
+    return on_device(call)
