@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Literal, TypeAlias
 
 from iree.compiler import ir
@@ -43,11 +44,17 @@ def overlap(a: SharedView, b: SharedView) -> bool:
     return all(start < other + size and other < start + extent for start, extent, other, size in spans)
 
 
-def _contains(whole: SharedView, part: SharedView) -> bool:
-    spans = zip(whole.origin, whole.extents, part.origin, part.extents, strict=True)
-    return whole.allocation == part.allocation and all(
-        w <= p and p + size <= w + extent for w, extent, p, size in spans
-    )
+def _is_refilled(view: SharedView, channel: ir.Value) -> bool:
+    """Whether the channel's copies, or the stores between its acquires and commits, cover `view`."""
+    fillers = users(channel)
+    for acquire in [op for op in fillers if isinstance(op, tile.Acquire)]:
+        ops = list(acquire.operation.block.operations)
+        fillers += takewhile(lambda op: not isinstance(op, tile.Commit), ops[ops.index(acquire) :])
+    columns = set(range(view.origin[1], view.origin[1] + view.extents[1]))
+    for part in (part for op in fillers for part in shared_writes(op) if part.allocation == view.allocation):
+        if part.origin[0] <= view.origin[0] <= part.origin[0] + part.extents[0] - view.extents[0]:
+            columns -= set(range(part.origin[1], part.origin[1] + part.extents[1]))
+    return not columns
 
 
 def needs_fence(written: Iterable[SharedView], engine_reads: list[SharedView]) -> bool:
@@ -64,6 +71,7 @@ def read_by_engines(kernel: ir.OpView) -> list[SharedView]:
         view
         for op in walk(kernel)
         if (isinstance(op, tile.Mma) and op.instruction == WARPGROUP_MMA)
+        or isinstance(op, tile.Accumulate)
         or (isinstance(op, tile.Copy) and op.engine == "tensor")
         for view in shared_reads(op)
     ]
@@ -73,8 +81,10 @@ def read_by_engines(kernel: ir.OpView) -> list[SharedView]:
 def insert_barriers(module: ir.OpView, target: Target) -> None:
     """Put a barrier between any two accesses of a role that touch the same bytes, if one writes."""
     for kernel in tile.kernels(module):
-        sweep = _Sweep(read_by_engines(kernel))
+        # A ring's slot reaches other roles through a commit, which has a fence of its own.
+        unringed = [view for view in read_by_engines(kernel) if view.item is None]
         for scope in scopes_in(kernel):
+            sweep = _Sweep(read_by_engines(scope.op) + unringed)
             pending = sweep.visit(body_of(scope.op), frozenset())
             if any(access.kind == "tensor read" for access in pending):
                 with ir.InsertionPoint(body_of(scope.op)), scope.op.location:
@@ -101,7 +111,8 @@ class _Sweep:
             earlier for access in _accesses(op) for earlier in pending if access.conflicts_with(earlier)
         }
         if isinstance(op, tile.Release):
-            conflicts = {a for a in pending if a.kind == "tensor read" and a.view.item is not None}
+            leaving = {access for access in pending if access.kind == "tensor read"}
+            conflicts = {a for a in leaving if a.view.item is not None or _is_refilled(a.view, op.channel)}
         if conflicts:
             with ir.InsertionPoint(op), op.location:
                 if any(access.kind == "tensor read" for access in conflicts):
@@ -120,10 +131,8 @@ class _Sweep:
                 return frozenset(a for a in pending if a.kind in ("tensor read", "running product"))
             case tile.Wait():
                 # A producer refills memory only after all who used it have let go.
-                refilled = [
-                    view for user in users(op.channel) for view in shared_writes(user) if view.item is None
-                ]
-                return frozenset(a for a in pending if not any(_contains(view, a.view) for view in refilled))
+                kept = (a for a in pending if a.view.item is not None or not _is_refilled(a.view, op.channel))
+                return frozenset(kept)
             case tile.Drain():
                 return frozenset(replace(a, kind="read") if a.kind == "tensor read" else a for a in pending)
             case tile.Await():
