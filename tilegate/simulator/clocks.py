@@ -28,6 +28,7 @@ class Activity(IntEnum):
     COPIES = 2
     TENSOR_STORES = 3
     PRODUCTS = 4
+    TENSOR_MEMORY_LOADS = 5
 
 
 @dataclass

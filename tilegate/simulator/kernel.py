@@ -23,16 +23,16 @@ class Kernel:
         self.name = function.attributes["sym_name"].value
         is_lowered = name_of(function) == "llvm.func"
         require(is_lowered, "unsupported", f'@{self.name} is not at the stage "nvvm" or "rocdl"')
-        is_amd = parent_of(function).attributes[TARGET_ATTRIBUTE].value.startswith("gfx")
+        chip = parent_of(function).attributes[TARGET_ATTRIBUTE].value
         backend, facts, attributes = (
-            rocdl if is_amd else nvvm,
+            rocdl if chip.startswith("gfx") else nvvm,
             tile.kernel_facts(function),
             function.attributes,
         )
         self.outputs = facts.get("outputs", 1)
         cluster = attributes["nvvm.cluster_dim"][0] if "nvvm.cluster_dim" in attributes else 1
         self.shape = BlockShape(facts["threads"], backend.WARP_SIZE, facts.get("shared_bytes", 0), cluster)
-        translator = Translator(backend.RULES, self.shape)
+        translator = Translator(backend.RULES, self.shape, chip)
         self.argument_types = [translator.type_of(value).dtype for value in body_of(function).arguments]
         for argument in body_of(function).arguments:
             translator.define(argument)

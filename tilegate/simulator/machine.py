@@ -15,6 +15,7 @@ from tilegate.simulator.faults import SimulationError, require
 from tilegate.simulator.global_memory import GlobalMemory
 from tilegate.simulator.registers import Array
 from tilegate.simulator.shared_memory import SharedMemory, bank_conflicts
+from tilegate.simulator.tensor_memory import TensorMemory
 
 WARPGROUP_WARPS = 4
 _NAMED_BARRIERS = 16
@@ -69,6 +70,12 @@ class Cluster:
         self.barrier = Barrier("the cluster's barrier", size * grid.shape.threads, self.clocks)
         self.barrier_phases: dict[int, int] = {}
 
+    def named_by(self, mask: int) -> list[Block]:
+        """The blocks that a multicast reaches."""
+        is_inside = 0 <= mask < 1 << len(self.blocks)
+        require(is_inside, "illegal", f"the mask {mask:#b} names blocks outside the cluster")
+        return [block for block in self.blocks if mask >> block.rank & 1]
+
 
 class Block:
     def __init__(self, grid: Grid, cluster: Cluster, index: int, rank: int) -> None:
@@ -77,6 +84,7 @@ class Block:
         self.clocks = cluster.clocks
         self.warps = range(rank * shape.warps, (rank + 1) * shape.warps)
         self.shared = SharedMemory(shape.shared_start, shape.shared_bytes, shape.cell_bytes, self.clocks)
+        self.tensor_memory = TensorMemory(self.warps, self.clocks)
         self.named_barriers: dict[int, Barrier] = {}
         self.mbarriers: dict[int, tuple[Barrier, int]] = {}
         """By address: the barrier, and the agent of the copies that report to it."""
@@ -108,6 +116,7 @@ class Block:
         return barrier
 
     def check_exit(self) -> None:
+        self.tensor_memory.check_exit()
         known = self.clocks.known[self.warps, GENERIC_PROXY].max(axis=0)
         for agent, time in self.must_outlive.items():
             if known[agent] < time:
@@ -173,10 +182,13 @@ class Lanes:
         """Each warp with its operands, on which its lanes must agree."""
         return zip(self.warps.tolist(), *map(self.per_warp, operands), strict=True)
 
+    def by_thread(self, *operands: Array | int) -> Iterator[tuple[int, ...]]:
+        """Each lane's warp and operands."""
+        return zip(*(self.spread(operand).tolist() for operand in (self.warp_of, *operands)), strict=True)
+
     def tally(self, *operands: Array | int) -> Counter[tuple[int, ...]]:
         """How many lanes have each combination of warp and operands."""
-        columns = (self.spread(operand).tolist() for operand in (self.warp_of, *operands))
-        return Counter(zip(*columns, strict=True))
+        return Counter(self.by_thread(*operands))
 
     def accessors(self, activity: Activity = Activity.ACCESSES, which: Array | None = None) -> Accessors:
         return self.clocks.accessors(activity, self.warps, self.which_warp if which is None else which)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from iree.compiler import ir
 
-from tilegate.simulator.faults import SimulationError, Site
+from tilegate.simulator.faults import SimulationError, Site, require
 from tilegate.simulator.machine import BlockShape
 from tilegate.simulator.registers import Array, RegisterType, merged, register_type
 from tilegate.simulator.scheduler import Code, Frame, Scope, Step
@@ -22,9 +22,9 @@ class Translator:
 
     site: Site
 
-    def __init__(self, rules: Mapping[str, Rule], shape: BlockShape) -> None:
+    def __init__(self, rules: Mapping[str, Rule], shape: BlockShape, chip: str) -> None:
         self.rules = {"scf.if": _if, "scf.for": _for, "llvm.return": lambda *_: None, **rules}
-        self.shape = shape
+        self.shape, self.chip = shape, chip
         self.code = Code()
         self._slots: dict[ir.Value, int] = {}
         self._slot_count = 0
@@ -44,6 +44,10 @@ class Translator:
             except SimulationError as fault:
                 raise self.site.blame(fault) from None
         return []
+
+    def require_chip(self, chips: Sequence[str]) -> None:
+        """The instruction exists on `chips` only."""
+        require(self.chip in chips, "illegal", f"{self.chip} lacks {self.site.name}")
 
     def new_slot(self) -> int:
         self._slot_count += 1

@@ -89,6 +89,8 @@ class Assembly:
 
     def _statement(self, opcode: str, operands: Sequence[str]) -> None:
         known, match = _look_up(opcode, len(operands))
+        if known.chips:
+            self.translator.require_chip(known.chips)
         message = "has effects, so its inline assembly needs has_side_effects"
         require(known.is_pure or self.is_volatile, "illegal", message)
         readers = [self._reader(text) for text in operands[known.has_result and not known.accumulates :]]
@@ -99,13 +101,14 @@ class Assembly:
                 self.slots[name] = self.translator.new_slot()
                 self.written.add(name)
                 destinations.append((index, self.slots[name], self.types[name]))
-        run, site = known.run, self.translator.site
+        run, site, named = known.run, self.translator.site, len(destinations)
 
         def step(scope: Scope) -> Any:
             scope.lanes.clocks.tick(site)
             outcome = run(scope.lanes, match, *[read(scope) for read in readers])
             if not isinstance(outcome, list):
                 return outcome
+            require(len(outcome) >= named, "illegal", "names more registers than it gives")
             for index, slot, kind in destinations:
                 scope[slot] = _as_type(outcome[index], kind)
             return None

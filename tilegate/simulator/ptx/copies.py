@@ -56,3 +56,8 @@ def _wait_for_all(lanes: Lanes, opcode: Opcode) -> None:
 @instruction(r"prefetch.global.L2")
 def _prefetch(lanes: Lanes, opcode: Opcode, addresses: Number) -> None:
     """A hint has no effect, and cannot fault."""
+
+
+@instruction(r"griddepcontrol.(?:wait|launch_dependents)")
+def _follow_earlier_kernel(lanes: Lanes, opcode: Opcode) -> None:
+    """Kernels run one after another here."""

@@ -18,6 +18,7 @@ Number: TypeAlias = Array | int
 Opcode: TypeAlias = re.Match[str]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+HOPPER, BLACKWELL = ("sm_90a",), ("sm_100a",)
 RANK_SHIFT = 24
 """An address from `mapa` carries its block's rank, plus one, from this bit up."""
 
@@ -32,19 +33,26 @@ class Instruction:
     is_pure: bool
     accumulates: bool
     """The destination is a source too."""
+    chips: tuple[str, ...] | None
+    """The only chips that have it."""
 
 
 _INSTRUCTIONS: list[Instruction] = []
 
 
 def instruction(
-    pattern: str, *, has_result: bool = False, is_pure: bool = False, accumulates: bool = False
+    pattern: str,
+    *,
+    has_result: bool = False,
+    is_pure: bool = False,
+    accumulates: bool = False,
+    chips: tuple[str, ...] | None = None,
 ) -> Callable[[Function], Function]:
     """Registers the opcodes that match `pattern`, in which a dot stands for itself."""
 
     def register(run: Function) -> Function:
         compiled = re.compile(pattern.replace(".", r"\."))
-        _INSTRUCTIONS.append(Instruction(compiled, run, has_result or is_pure, is_pure, accumulates))
+        _INSTRUCTIONS.append(Instruction(compiled, run, has_result or is_pure, is_pure, accumulates, chips))
         return run
 
     return register

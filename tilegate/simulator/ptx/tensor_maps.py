@@ -1,6 +1,5 @@
 """Tensor maps, and the copies of boxes that they describe."""
 
-from collections.abc import Iterator
 from typing import TypeAlias
 
 import numpy as np
@@ -9,7 +8,7 @@ from tilegate.simulator.clocks import ASYNC_PROXY, Accessors, Activity
 from tilegate.simulator.faults import require
 from tilegate.simulator.global_memory import check_alignment
 from tilegate.simulator.machine import Lanes
-from tilegate.simulator.ptx.instructions import Number, Opcode, instruction, resolve
+from tilegate.simulator.ptx.instructions import BLACKWELL, Number, Opcode, instruction, resolve
 from tilegate.simulator.ptx.synchronization import mbarrier_in
 from tilegate.simulator.registers import Array
 
@@ -21,7 +20,10 @@ _MAP_BYTES, _MAP_ALIGNMENT, _BOX_ALIGNMENT = 128, 64, 128
 _ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 4, 8, 2)  # by elemtype; tf32, which rounds, is left out
 _SWIZZLE_SPANS = (CHUNK_BYTES, 32, 64, 128)
 _TILE = r"(?:.tile)?"
+_GATHER, _GATHERED_ROWS = ".tile::gather4", 4
 _HINT = r"(?:.L2::cache_hint)?"
+_TO_SHARED, _REPORTING = r"shared::(?:cta|cluster).global", ".mbarrier::complete_tx::bytes"
+_LOAD_OPTIONS = rf"(.multicast::cluster)?(?:.cta_group::1)?{_HINT}"
 
 # The hardware's encoding is not published; any that fits the 128 bytes will do.
 _FIELDS = np.dtype([
@@ -94,19 +96,19 @@ def _no_visible_effect(lanes: Lanes, opcode: Opcode, addresses: Array | None = N
 class _Box:
     """Where a box's elements lie in global memory, in the order in which shared memory holds them."""
 
-    def __init__(self, lanes: Lanes, warp: int, rank: int, map_address: int, origin: list[int]) -> None:
-        fields = _Map(lanes, warp, map_address).read()[0]
+    def __init__(self, lanes: Lanes, warp: int, opcode: Opcode, map_address: int, origin: list[int]) -> None:
+        rank, fields = int(opcode[1]), _Map(lanes, warp, map_address).read()[0]
         is_acquired = map_address in lanes.block.acquired_maps
         require(is_acquired, "race", "uses a tensor map that the block has not acquired with a proxy fence")
         _check_map(fields, rank)
-        require(len(origin) == rank, "illegal", f"needs {rank} coordinates")
+        along = _gathered(fields, origin) if _GATHER in opcode.string else _tiled(fields, origin, rank)
         self.width, self.span = _ELEMENT_BYTES[fields["elemtype"]], _SWIZZLE_SPANS[fields["swizzle_mode"]]
         message = f"the box starts at element {origin[0]}, which is not at a multiple of {CHUNK_BYTES} bytes"
         require(origin[0] * self.width % CHUNK_BYTES == 0, "misaligned", message)
         addresses, is_inside = np.array([fields["global_address"]]), np.array([True])
         strides = [self.width, *fields["global_stride"]]
         for axis in reversed(range(rank)):  # 64-bit sums wrap around, as the hardware's do
-            positions = origin[axis] + np.arange(fields["box_dim"][axis], dtype=np.int64)
+            positions = along[axis]
             addresses = np.add.outer(addresses, positions * strides[axis])
             is_inside = np.logical_and.outer(
                 is_inside, (positions >= 0) & (positions < fields["global_dim"][axis])
@@ -118,6 +120,19 @@ class _Box:
     def chunks(self, lanes: Lanes, start: int) -> Array:
         check_alignment(np.array([start]), _BOX_ALIGNMENT, "shared memory", lanes.block.shared.start)
         return swizzled(start + np.arange(0, self.bytes, CHUNK_BYTES), self.span)
+
+
+def _tiled(fields: np.void, origin: list[int], rank: int) -> list[Array]:
+    """A box's positions along each axis."""
+    require(len(origin) == rank, "illegal", f"needs {rank} coordinates")
+    return [start + np.arange(fields["box_dim"][axis], dtype=np.int64) for axis, start in enumerate(origin)]
+
+
+def _gathered(fields: np.void, origin: list[int]) -> list[Array]:
+    (column, *rows), (width, height, *_) = origin, fields["box_dim"]
+    require(len(rows) == _GATHERED_ROWS, "illegal", f"needs a column and {_GATHERED_ROWS} rows")
+    require(height == 1, "illegal", f"the tensor map's box has {height} rows; a gather needs 1")
+    return [column + np.arange(width, dtype=np.int64), np.array(rows, np.int64)]
 
 
 def _check_map(fields: np.void, rank: int) -> None:
@@ -146,31 +161,22 @@ def _check_map(fields: np.void, rank: int) -> None:
     demand(span in (CHUNK_BYTES, row_bytes), "box_dim", f"a row must fill the swizzle's {span} bytes")
 
 
-def _each_thread(lanes: Lanes, *operands: Number) -> Iterator[tuple[int, ...]]:
-    return zip(*(lanes.spread(operand).tolist() for operand in (lanes.warp_of, *operands)), strict=True)
-
-
-@instruction(
-    rf"cp.async.bulk.tensor.([1-5])d.shared::(?:cta|cluster).global{_TILE}.mbarrier::complete_tx::bytes"
-    rf"{_TILE}(.multicast::cluster)?{_HINT}"
-)
+@instruction(rf"cp.async.bulk.tensor.([1-5])d.{_TO_SHARED}{_TILE}{_REPORTING}{_TILE}{_LOAD_OPTIONS}")
+@instruction(rf"cp.async.bulk.tensor.(2)d.{_TO_SHARED}{_GATHER}{_REPORTING}{_LOAD_OPTIONS}", chips=BLACKWELL)
 def _load(lanes: Lanes, opcode: Opcode, starts: Array, place: Place, barriers: Array, *more: Number) -> None:
     clocks, (maps, coordinates), masks = lanes.clocks, place, more[0] if opcode[2] else 0
-    for warp, start, barrier_address, mask, map_address, *origin in _each_thread(
-        lanes, starts, barriers, masks, maps, *coordinates
+    for warp, start, barrier_address, mask, map_address, *origin in lanes.by_thread(
+        starts, barriers, masks, maps, *coordinates
     ):
-        box = _Box(lanes, warp, int(opcode[1]), map_address, origin)
+        box = _Box(lanes, warp, opcode, map_address, origin)
         data = np.zeros((box.is_inside.size, box.width), np.uint8)
         data[box.is_inside] = lanes.block.grid.memory.read(box.addresses, box.width)
         (owner, start), (reporter, barrier_address) = (
             resolve(lanes, a, opcode) for a in (start, barrier_address)
         )
         require(owner is reporter, "illegal", "the box and its mbarrier lie in different blocks")
-        blocks, chunks = lanes.block.cluster.blocks, box.chunks(lanes, start)
-        require(
-            0 <= mask < 1 << len(blocks), "illegal", f"the mask {mask:#b} names blocks outside the cluster"
-        )
-        for block in [b for b in blocks if mask >> b.rank & 1] if opcode[2] else [owner]:
+        chunks = box.chunks(lanes, start)
+        for block in lanes.block.cluster.named_by(mask) if opcode[2] else [owner]:
             barrier, agent = mbarrier_in(block, barrier_address)
             by = Accessors(np.array([agent]), clocks.known[[warp]], np.zeros(len(chunks), int))
             block.shared.write(chunks, data.reshape(-1, CHUNK_BYTES), by)
@@ -181,11 +187,11 @@ def _load(lanes: Lanes, opcode: Opcode, starts: Array, place: Place, barriers: A
 @instruction(rf"cp.async.bulk.tensor.([1-5])d.global.shared::cta{_TILE}.bulk_group{_TILE}{_HINT}")
 def _store(lanes: Lanes, opcode: Opcode, place: Place, starts: Array, policy: Number = 0) -> None:
     block, clocks, (maps, coordinates) = lanes.block, lanes.clocks, place
-    for warp, thread, start, map_address, *origin in _each_thread(
-        lanes, lanes.threads, starts, maps, *coordinates
+    for warp, thread, start, map_address, *origin in lanes.by_thread(
+        lanes.threads, starts, maps, *coordinates
     ):
         require(min(origin) >= 0, "illegal", f"a store cannot start at the negative coordinates {origin}")
-        box = _Box(lanes, warp, int(opcode[1]), map_address, origin)
+        box = _Box(lanes, warp, opcode, map_address, origin)
         is_needed = np.logical_or.reduce(box.is_inside.reshape(-1, CHUNK_BYTES // box.width), axis=1)
         chunks = box.chunks(lanes, start)[is_needed]
         block.groups[Activity.TENSOR_STORES][thread].latest = clocks.now

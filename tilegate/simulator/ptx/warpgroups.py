@@ -1,77 +1,53 @@
 """Instructions of four warps together: `wgmma` and `setmaxnreg`."""
 
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from tilegate.simulator.barriers import Condition, Waiting
-from tilegate.simulator.clocks import ASYNC_PROXY, GENERIC_PROXY, Accessors, Activity
+from tilegate.simulator.clocks import GENERIC_PROXY, Activity
 from tilegate.simulator.faults import require
 from tilegate.simulator.fragments import Fragment
 from tilegate.simulator.machine import WARPGROUP_WARPS, Lanes
-from tilegate.simulator.ptx.instructions import Number, Opcode, instruction
+from tilegate.simulator.ptx.descriptors import hopper_span, read_factor
+from tilegate.simulator.ptx.instructions import HOPPER, Number, Opcode, instruction
 from tilegate.simulator.ptx.matrices import A_16_BIT, accumulator, factor
-from tilegate.simulator.ptx.tensor_maps import CHUNK_BYTES, swizzled
 from tilegate.simulator.registers import ELEMENTS, Array, InFlight, landed
 
-_ROWS, _DEPTH = 64, 16
+_ROWS = 64
 _A_8_BIT = Fragment(32, 16, lambda lane, i: (lane // 4 + i // 4 % 2 * 8, lane % 4 * 4 + i % 4 + i // 8 * 16))
-_SWIZZLE_SPANS = (CHUNK_BYTES, 128, 64, 32)
 _BLOCK_REGISTERS, _THREAD_REGISTERS = 64 * 1024, 256
-
-
-@lru_cache(maxsize=4096)
-def _chunks(descriptor: int, extent: int, is_transposed: bool) -> Array:
-    """The addresses of an operand's 16-byte chunks, where `extent` is its M or N.
-
-    They are indexed [row, k // 8] if K is contiguous, and [row // 8, k] if it is transposed.
-    """
-    start, leading, stride = ((descriptor >> bit & 0x3FFF) << 4 for bit in (0, 16, 32))
-    require(descriptor >> 49 & 7 == 0, "unsupported", "the simulator knows no base offset in a descriptor")
-    span = _SWIZZLE_SPANS[descriptor >> 62 & 3]
-    is_swizzled, per_span = span > CHUNK_BYTES, span // CHUNK_BYTES
-    if is_transposed:
-        chunk, k = np.indices((extent // 8, _DEPTH))
-        across_rows, across_k = (leading, stride) if is_swizzled else (stride, leading)
-        offsets = chunk % per_span * CHUNK_BYTES + chunk // per_span * across_rows
-        offsets += k % 8 * span + k // 8 * across_k
-    else:
-        row, chunk = np.indices((extent, _DEPTH // 8))
-        offsets = row % 8 * span + row // 8 * stride + chunk * (CHUNK_BYTES if is_swizzled else leading)
-    return swizzled(start + offsets, span)
-
-
-def _read_operand(
-    lanes: Lanes, warps: Array, descriptor: int, extent: int, is_transposed: bool, *, is_split: bool
-) -> Array:
-    """The operand as `extent` x 16 bit patterns. If `is_split`, each warp reads only its own rows."""
-    chunks, clocks = _chunks(descriptor, extent, is_transposed), lanes.clocks
-    known = clocks.known[warps] if is_split else clocks.known[warps].min(axis=0, keepdims=True)
-    agents = np.full(len(known), clocks.agent(Activity.PRODUCTS, warps[0]))
-    by = Accessors(agents, known, np.arange(len(known)).repeat(chunks.size // len(known)))
-    data = lanes.block.shared.read(chunks.reshape(-1), CHUNK_BYTES, by, ASYNC_PROXY).view(np.int16)
-    if is_transposed:
-        data = data.reshape(-1, _DEPTH, 8).swapaxes(1, 2)
-    return data.reshape(extent, _DEPTH)
 
 
 def _shared_factors(
     lanes: Lanes, descriptors: Number, element: str, extent: int, is_transposed: int, *, is_split: bool
 ) -> Array:
-    groups, operands = lanes.whole_warpgroups(), []
+    """One factor per warpgroup. If `is_split`, each warp reads only its own rows."""
+    groups, clocks, operands = lanes.whole_warpgroups(), lanes.clocks, []
     for warps, alike in zip(
         groups, np.reshape(lanes.per_warp(descriptors), groups.shape).tolist(), strict=True
     ):
         require(len(set(alike)) == 1, "illegal", "a warpgroup's warps give different descriptors")
-        operands.append(_read_operand(lanes, warps, alike[0], extent, bool(is_transposed), is_split=is_split))
-    return np.stack(operands).view(ELEMENTS[element]).astype(np.float32)
+        operands.append(
+            read_factor(
+                lanes.block.shared,
+                int(clocks.agent(Activity.PRODUCTS, warps[0])),
+                clocks.known[warps] if is_split else clocks.known[warps].min(axis=0, keepdims=True),
+                alike[0],
+                span=hopper_span(alike[0]),
+                extent=extent,
+                element=ELEMENTS[element],
+                is_transposed=bool(is_transposed),
+            )
+        )
+    return np.stack(operands)
 
 
 @instruction(
     r"wgmma.mma_async.sync.aligned.m64n(\d+)(?:k16|k32(?=.f32.e)).f32.(bf16|f16|e4m3|e5m2).\2",
     has_result=True,
     accumulates=True,
+    chips=HOPPER,
 )
 def _multiply(
     lanes: Lanes, opcode: Opcode, d: list[Any], a: Any, b: Number, keeps_d: Number, *immediates: int

@@ -1,0 +1,199 @@
+"""Tensor memory, tcgen05's products and the row gather: their results, and the faults that they invite."""
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
+
+from .kernels import Kernel, counting, small_integers
+from .test_hopper import MAP_WORDS, SOURCE, describe
+
+SWIZZLES = {16: 0, 128: 2, 64: 4, 32: 6}
+TYPES = {np.float16: 0, bfloat16: 1, float8_e4m3fn: 0, float8_e5m2: 1}
+ALLOCATE = "tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], $1;"
+RELINQUISH = "tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;"
+FREE = "tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, $1;"
+COMMIT = "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [$0];"
+BEFORE, AFTER = (f"tcgen05.fence::{side}_thread_sync;" for side in ("before", "after"))
+GATHER = "cp.async.bulk.tensor.2d.shared::cluster.global.tile::gather4.mbarrier::complete_tx::bytes"
+N, DEPTH_BYTES, FACTOR_BYTES = 32, 128, 16384
+
+
+def laid_out(matrix, span, is_transposed):
+    """The bytes in swizzled panels `span` wide, and the start and two offsets of each step along K."""
+    stored = np.ascontiguousarray(matrix.T if is_transposed else matrix).view(np.uint8)
+    stored = np.pad(stored, ((0, 0), (0, -stored.shape[1] % span)))
+    chunks = stored.reshape(len(stored), -1, span).swapaxes(0, 1).reshape(-1, 16)
+    numbers, panel = np.arange(len(chunks)), len(stored) * span
+    image = np.resize(chunks[numbers ^ numbers // 8 % (span // 16)], FACTOR_BYTES)
+    if is_transposed:
+        offsets = (panel, 8 * span) if span > 16 else (8 * span, panel)
+        return image, [(step * panel // 4, *offsets) for step in range(4)]
+    return image, [(at // span * panel + at % span, panel, 8 * span) for at in range(0, DEPTH_BYTES, 32)]
+
+
+def factors(dtypes):
+    depth = DEPTH_BYTES // np.dtype(dtypes[0]).itemsize
+    return small_integers((128, depth), dtypes[0]), small_integers((N, depth), dtypes[1], seed=1)
+
+
+def multiplying(
+    span=128, transposes=(0, 0), dtypes=(bfloat16, bfloat16), skip=None, rounds=1, flip=0, version=1, shift=0
+):
+    """A @ B.T, `rounds` times over. `flip` changes the instruction descriptor, and `shift` the load."""
+    images, steps = zip(*map(laid_out, factors(dtypes), [span] * 2, transposes), strict=True)
+    image, kind = np.concatenate(images).view(np.int32), "f16" if dtypes[0](0).itemsize == 2 else "f8f6f4"
+    k = Kernel([image], np.empty((128, N), np.float32), 128, 2 * FACTOR_BYTES + 16, "sm_100a")
+    shape = (
+        1 << 4 | TYPES[dtypes[0]] << 7 | TYPES[dtypes[1]] << 10 | transposes[0] << 15 | transposes[1] << 16
+    )
+    shape |= N // 8 << 17 | 128 // 16 << 24
+
+    def unless(name, text):
+        k.ptx("" if skip == name else text)
+
+    def descriptor(index, start, leading, stride):
+        bits = SWIZZLES[span] << 61 | version << 46 | stride // 16 << 32 | leading // 16 << 16
+        return k.widen((k.shared + index * FACTOR_BYTES + start) // 16) + (bits - (bits >> 63 << 64))
+
+    for offset in range(0, image.nbytes, 2048):
+        k.store(
+            k.shared + k.thread * 16 + offset, k.load(k.inputs[0] + k.thread * 16 + offset, "vector<4xi32>")
+        )
+    unless("proxy fence", "fence.proxy.async;")
+    with k.when(k.thread < 32):
+        k.ptx(ALLOCATE, k.shared + image.nbytes + 8, 64)
+        k.ptx(RELINQUISH)
+    [done] = k.make_mbarriers(k.shared + image.nbytes, 1)
+    sums = k.load(k.shared + image.nbytes + 8)
+    for turn in range(rounds):
+        with k.when(k.thread < (2 if skip == "electing" else 1)):
+            unless("fence before product", AFTER)
+            for step, (left, right) in enumerate(zip(*steps, strict=True)):
+                text = f"tcgen05.mma.cta_group::1.kind::{kind} [$0], $1, $2, $3, $4;"
+                keeps = k.value(step) >= int(skip != "clearing")
+                k.ptx(text, sums, descriptor(0, *left), descriptor(1, *right), shape ^ flip, keeps)
+        with k.when((k.thread ^ int(skip == "same thread")) < 1):
+            k.ptx(COMMIT, done)
+        if skip == "keeping the factors":
+            k.store(k.shared, 0)
+        if skip != "wait":
+            k.wait(done, turn % 2)
+        unless("fence before load", AFTER)
+        text = f"tcgen05.ld.sync.aligned.32x32b.x{N}.b32 {{{', '.join(f'${i}' for i in range(N))}}}, [${N}];"
+        loaded = k.ptx(text, sums + k.thread // 32 * (32 << 16) + shift, results=["f32"] * N)
+        k.store_own(k.ptx("" if skip == "wait::ld" else "tcgen05.wait::ld.sync.aligned;", tied=loaded))
+        unless("fence after load", BEFORE)
+        unless("barrier", "bar.sync 0;")
+    with k.when(k.thread < (0 if skip == "freeing" else 32)):
+        k.ptx(FREE, sums, 64)
+    return k
+
+
+def product(dtypes):
+    a, b = factors(dtypes)
+    return a.astype(np.float32) @ b.astype(np.float32).T
+
+
+@pytest.mark.parametrize("span", SWIZZLES)
+@pytest.mark.parametrize("transposes", [(0, 1), (1, 0)])
+@pytest.mark.parametrize("dtypes", [(bfloat16, bfloat16), (float8_e4m3fn, float8_e5m2)])
+def test_a_product_reads_every_layout(span, transposes, dtypes):
+    assert np.array_equal(multiplying(span, transposes, dtypes).run(), product(dtypes))
+
+
+def test_a_product_can_negate_a_factor_and_start_its_sums_afresh():
+    dtypes = (np.float16, np.float16)
+    assert np.array_equal(multiplying(dtypes=dtypes, rounds=2, flip=1 << 14).run(), -product(dtypes))
+
+
+@pytest.mark.parametrize(
+    ("skip", "rounds", "message", "source"),
+    [
+        ("proxy fence", 1, "no fence.proxy.async since llvm.store", "k.ptx(text, sums, desc"),
+        ("electing", 1, "writes .* no wait for a tcgen05.commit", "k.ptx(text, sums, desc"),
+        ("keeping the factors", 1, "tcgen05.mma.* may yet read", "k.store(k.shared, 0)"),
+        ("wait", 1, "reads .* no wait for a tcgen05.commit", "loaded ="),
+        ("same thread", 1, "reads .* no wait for a tcgen05.commit", "loaded ="),
+        ("fence before load", 1, "no tcgen05.fence::after_thread_sync since tcgen05.mma", "loaded ="),
+        ("fence before product", 2, "no tcgen05.fence::after_thread_sync since tcgen05.ld", "sums, desc"),
+        ("fence after load", 2, "writes .* no tcgen05.fence::before_thread_sync", "sums, desc"),
+        ("wait::ld", 2, "writes .* no tcgen05.wait::ld", "sums, desc"),
+        ("barrier", 2, "writes .* no barrier", "sums, desc"),
+        ("barrier", 1, "frees .* no barrier", "k.ptx(FREE"),
+    ],
+)
+def test_races_around_a_product(skip, rounds, message, source):
+    multiplying(skip=skip, rounds=rounds).check_fault("race", message, source)
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "message", "source"),
+    [
+        ({"skip": "clearing"}, "unwritten", "adds to column 448", "sums, desc"),
+        ({"skip": "freeing"}, "illegal", "without freeing 64 columns", "k.ptx(ALLOCATE"),
+        ({"shift": 8}, "unwritten", "reads column 480", "loaded ="),
+        ({"shift": 40}, "out of bounds", "columns 488 to 519", "loaded ="),
+        ({"shift": 32 << 16}, "illegal", "warp 0 reads tensor memory from lane 32", "loaded ="),
+        ({"version": 0}, "illegal", "0b001 in bits 46 to 48", "sums, desc"),
+        ({"flip": 1 << 6}, "illegal", "reserved bit", "sums, desc"),
+        ({"flip": 1 << 7}, "unsupported", "f16 by bf16", "sums, desc"),
+        ({"flip": N // 8 << 17}, "illegal", "N is 0", "sums, desc"),
+        ({"flip": 12 << 24}, "unsupported", "M is 64", "sums, desc"),
+    ],
+)
+def test_other_faults_of_a_product(change, kind, message, source):
+    multiplying(**change).check_fault(kind, message, source)
+
+
+@pytest.mark.parametrize(
+    ("statements", "kind", "message"),
+    [
+        ([(ALLOCATE, 96)], "illegal", "allocates 96 columns"),
+        ([(ALLOCATE, 32), (ALLOCATE, 64)], "illegal", "must not grow"),
+        ([(RELINQUISH, 0), (ALLOCATE, 32)], "illegal", "relinquished"),
+        ([(ALLOCATE, 512), (ALLOCATE, 32)], "deadlock", "the block itself holds"),
+        ([(ALLOCATE, 32), (FREE, 32)], "illegal", "not one allocation"),
+    ],
+)
+def test_faults_of_allocation(statements, kind, message):
+    k = counting(32, target="sm_100a")
+    for text, columns in statements:
+        k.ptx(text, k.shared, columns)
+    k.check_fault(kind, message, "k.ptx(text")
+
+
+def test_hopper_has_no_tensor_memory():
+    k = counting(32, target="sm_90a")
+    k.ptx(RELINQUISH)
+    k.check_fault("illegal", "sm_90a lacks tcgen05", "RELINQUISH")
+
+
+ROWS = (7, 20, 0, 7, -1, 19, 3, 2**31 - 1)
+
+
+def gathering(height=1, second=512, waits=True):
+    """Eight rows of 128 bytes, by two gathers that two lanes issue; the map follows them."""
+    arrays = [SOURCE, np.array(ROWS, np.int32)]
+    k = Kernel(arrays, np.empty(512 + 2 * MAP_WORDS, np.int16), 32, 2048, "sm_100a")
+    describe(k, k.output + 1024, k.inputs[0], (72, 20), [144], (64, height), span=128)
+    [full] = k.make_mbarriers(k.shared + 2040, 2)
+    with k.when(k.thread < 2):
+        k.ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], 512;", full)
+        text = f"{GATHER} [$0], [$1, {{16, $3, $4, $5, $6}}], [$2];"
+        k.ptx(text, k.shared + k.thread * second, k.output + 1024, full, *k.load_own(k.inputs[1], 4))
+    if waits:
+        k.wait(full, 0)
+    k.store_own(k.load_own(k.shared, 8))
+    return k
+
+
+def test_gathered_rows_are_swizzled_by_their_place_and_zero_out_of_range():
+    padded = np.pad(SOURCE, ((0, 1), (0, 8)))[:, 16:]
+    for place, (row, stored) in enumerate(zip(ROWS, gathering().run()[:512].reshape(8, 8, 8), strict=True)):
+        assert np.array_equal(stored[np.arange(8) ^ place].reshape(-1), padded[min(row, 20)])
+
+
+def test_faults_of_a_gather():
+    gathering(height=4).check_fault("illegal", "a gather needs 1", "k.ptx(text")
+    gathering(second=528).check_fault("misaligned", "128 bytes", "k.ptx(text")
+    gathering(waits=False).check_fault("race", "since cp.async.bulk.tensor.*gather4", "k.store_own")

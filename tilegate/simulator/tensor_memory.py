@@ -1,0 +1,137 @@
+"""A Blackwell block's tensor memory, with a record of who last wrote and read each column of it.
+
+An address has a lane in its upper half and a column in its lower half. Products write whole columns,
+and a warp reads only its own quarter of the lanes.
+"""
+
+from typing import NoReturn
+
+import numpy as np
+
+from tilegate.simulator.clocks import GENERIC_PROXY, NOBODY, Activity, Clocks
+from tilegate.simulator.faults import SimulationError, Site, require
+from tilegate.simulator.registers import Array
+
+LANES, COLUMNS = 128, 512
+_WARP_LANES = 32
+_SIZES = (32, 64, 128, 256, 512)
+
+
+class TensorMemory:
+    def __init__(self, warps: range, clocks: Clocks) -> None:
+        self.warps, self.clocks = warps, clocks
+        self.allocations: dict[int, tuple[int, Site]] = {}
+        """By first column: the number of columns, and where they were allocated."""
+        self.largest_request = COLUMNS
+        """Requests must not grow. It is 0 once the block has given up its permit."""
+        self.data = np.zeros((LANES, COLUMNS), np.float32)
+        self.writer = np.full(COLUMNS, NOBODY)
+        self.written_at = np.zeros(COLUMNS, np.int32)
+        self.pipeline = np.zeros((COLUMNS, 3), np.int32)
+        """The thread, first column and width of the last product. One that shares them runs after it."""
+        self.read_at = np.zeros((len(warps), COLUMNS), np.int32)
+        self.waited_at = dict.fromkeys(warps, 0)
+        self.fenced = {warp: np.zeros_like(clocks.known[warp, GENERIC_PROXY]) for warp in warps}
+        """The part of each warp's clock that its asynchronous instructions are ordered after."""
+
+    def allocate(self, size: int) -> int:
+        """Takes the highest free columns, so that a kernel which assumes the address 0 fails."""
+        require(size in _SIZES, "illegal", f"allocates {size} columns; it can allocate {_SIZES}")
+        require(self.largest_request, "illegal", "allocates after the block has relinquished its permit")
+        message = f"allocates {size} columns after {self.largest_request}; requests must not grow"
+        require(size <= self.largest_request, "illegal", message)
+        free = [first for first in range(0, COLUMNS, size) if not self._is_allocated(first, size)]
+        require(free, "deadlock", f"waits for {size} columns of tensor memory, which the block itself holds")
+        self.allocations[free[-1]], self.largest_request = (size, self.clocks.sites[-1]), size
+        return free[-1]
+
+    def free(self, warp: int, address: int, size: int) -> None:
+        message = f"frees {size} columns at {address:#x}, which are not one allocation"
+        require(address in self.allocations and self.allocations[address][0] == size, "illegal", message)
+        columns = np.arange(address, address + size)
+        known = np.maximum(self.clocks.known[warp, GENERIC_PROXY], self.fenced[warp])
+        self._check_products(warp, columns, known, "frees")
+        self._check_loads(warp, columns, known, "frees")
+        self.writer[columns], self.written_at[columns], self.read_at[:, columns] = NOBODY, 0, 0
+        del self.allocations[address]
+
+    def check_exit(self) -> None:
+        for size, site in self.allocations.values():
+            raise site.blame(SimulationError("illegal", f"the block exits without freeing {size} columns"))
+
+    def accumulate(self, warp: int, thread: int, address: int, product: Array, *, keeps: bool) -> None:
+        lane, columns = self._locate(address, product.shape[1], "writes")
+        require(lane == 0, "illegal", f"a product of {LANES} rows cannot start at lane {lane}")
+        if keeps:
+            self._check_written(columns, "adds to")
+        pipeline = (thread, columns[0], len(columns))
+        is_apart = (self.pipeline[columns] != pipeline).any(axis=1)
+        self._check_products(warp, columns[is_apart], self.fenced[warp], "writes")
+        self._check_loads(warp, columns, self.fenced[warp], "writes")
+        self.data[:, columns] = self.data[:, columns] + product if keeps else product
+        self.writer[columns] = self.clocks.agent(Activity.PRODUCTS, warp)
+        self.written_at[columns], self.pipeline[columns] = self.clocks.now, pipeline
+
+    def load(self, warp: int, address: int, width: int) -> Array:
+        """One row per lane of the warp."""
+        lane, columns = self._locate(address, width, "reads")
+        own = (warp - self.warps.start) * _WARP_LANES % LANES
+        message = f"warp {warp} reads tensor memory from lane {lane}; its own lanes start at {own}"
+        require(lane == own, "illegal", message)
+        self._check_written(columns, "reads")
+        self._check_products(warp, columns, self.fenced[warp], "reads")
+        self.read_at[warp - self.warps.start, columns] = self.clocks.now
+        return self.data[lane : lane + _WARP_LANES, columns]
+
+    def wait_for_loads(self, warp: int) -> None:
+        self.waited_at[warp] = self.fenced[warp][self._loader(warp)] = self.clocks.now
+
+    def fence_before_sync(self, warp: int) -> None:
+        """Only now can a barrier tell other warps that the loads are over."""
+        self.clocks.learn(warp, self._loader(warp), self.waited_at[warp])
+
+    def fence_after_sync(self, warp: int) -> None:
+        np.maximum(self.fenced[warp], self.clocks.known[warp, GENERIC_PROXY], out=self.fenced[warp])
+
+    def _loader(self, warp: int) -> int:
+        return int(self.clocks.agent(Activity.TENSOR_MEMORY_LOADS, warp))
+
+    def _is_allocated(self, first: int, width: int) -> bool:
+        """Allocations are aligned and never grow, so one that overlaps a request also contains it."""
+        return any(0 <= first - start <= size - width for start, (size, _) in self.allocations.items())
+
+    def _locate(self, address: int, width: int, verb: str) -> tuple[int, Array]:
+        lane, first = divmod(address, 1 << 16)
+        message = f"{verb} columns {first} to {first + width - 1} of tensor memory, outside its allocations"
+        require(self._is_allocated(first, width), "out of bounds", message)
+        return lane, np.arange(first, first + width)
+
+    def _check_written(self, columns: Array, verb: str) -> None:
+        for column in columns[self.writer[columns] == NOBODY]:
+            message = f"{verb} column {column} of tensor memory, which nothing has written"
+            raise SimulationError("unwritten", message)
+
+    def _check_products(self, warp: int, columns: Array, known: Array, verb: str) -> None:
+        for column in columns[known[self.writer[columns]] < self.written_at[columns]]:
+            missing = "wait for a tcgen05.commit"
+            self._blame(
+                warp, f"{verb} column {column}", missing, self.writer[column], self.written_at[column]
+            )
+
+    def _check_loads(self, warp: int, columns: Array, known: Array, verb: str) -> None:
+        loaders = self.clocks.agent(Activity.TENSOR_MEMORY_LOADS, np.array(self.warps))
+        for row, index in np.argwhere(self.read_at[:, columns] > known[loaders][:, None]):
+            reader, time = self.warps[row], self.read_at[row, columns[index]]
+            if self.waited_at[reader] < time:
+                missing = "tcgen05.wait::ld"
+            elif self.clocks.known[reader, GENERIC_PROXY, self._loader(reader)] < time:
+                missing = "tcgen05.fence::before_thread_sync"
+            else:
+                missing = "barrier behind the wait and the fence"
+            self._blame(warp, f"{verb} column {columns[index]}", missing, self._loader(reader), time)
+
+    def _blame(self, warp: int, access: str, missing: str, agent: int, time: int) -> NoReturn:
+        if self.clocks.known[warp, GENERIC_PROXY, agent] >= time:
+            missing = "tcgen05.fence::after_thread_sync"
+        event = self.clocks.event(agent, time)
+        raise SimulationError("race", f"{access} of tensor memory with no {missing} since {event}")
