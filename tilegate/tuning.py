@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, TypedDict
 
 import numpy as np
@@ -28,7 +28,7 @@ ROUNDS = 9
 LEAST_GAIN = 0.02
 """A smaller lead over the default is noise."""
 TOLERANCES = {4: 1e-4, 2: 1e-2, 1: 1e-1}
-"""The relative RMS distance from the default's result that another order of sums explains, by element size."""
+"""By element size, the relative RMS distance from the default's result that rounding explains."""
 
 Tiling = dict[str, int]
 
@@ -169,7 +169,7 @@ def _agree(result: Any, expected: Any) -> bool:
 
 
 def _on(gpu: int | None) -> Any:
-    return suppress() if gpu is None else sys.modules["torch"].cuda.device(gpu)
+    return nullcontext() if gpu is None else sys.modules["torch"].cuda.device(gpu)
 
 
 def _host_clock(call: Callable[[], object]) -> Callable[[], float]:
