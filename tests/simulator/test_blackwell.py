@@ -5,7 +5,7 @@ import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
 
 from .kernels import Kernel, counting, small_integers
-from .test_hopper import MAP_WORDS, SOURCE, describe
+from .test_hopper import LOAD, MAP_WORDS, SOURCE, describe, meet_cluster
 
 SWIZZLES = {16: 0, 128: 2, 64: 4, 32: 6}
 TYPES = {np.float16: 0, bfloat16: 1, float8_e4m3fn: 0, float8_e5m2: 1}
@@ -166,6 +166,63 @@ def test_hopper_has_no_tensor_memory():
     k = counting(32, target="sm_90a")
     k.ptx(RELINQUISH)
     k.check_fault("illegal", "sm_90a lacks tcgen05", "RELINQUISH")
+
+
+def test_three_roles_stream_through_two_slots_and_two_accumulators():
+    """Each of five tiles sums three steps of X @ X[:8].T. Warp 4 copies, and warp 5 multiplies."""
+    x, slot_bytes, sums_bytes = small_integers((5, 3, 128, 16), bfloat16), 4096, 4096
+    k = Kernel([x], np.empty((5 * 128 + 4, 8), np.float32), 192, 2 * slot_bytes + 128, "sm_100a")
+    place, state = k.output + 5 * sums_bytes, k.shared + 2 * slot_bytes
+    describe(k, place, k.inputs[0], (16, 15 * 128), [32], (16, 128), span=32)
+    with k.when(k.thread < 32):
+        k.ptx(ALLOCATE, state + 64, 32)
+    full, empty, summed, drained = k.make_mbarriers(state, 1, 1, 1, 1, 1, 1, 128, 128)[::2]
+    sums = k.load(state + 64)
+    with k.when((k.thread ^ 128) < 1):
+        k.ptx("fence.proxy.tensormap::generic.acquire.gpu [$0], 128;", place)
+        for item in k.loop(15):
+            k.wait(empty + item % 2 * 8, item // 2 % 2 ^ 1)
+            k.ptx(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {slot_bytes};", full + item % 2 * 8)
+            text = f"{LOAD.format(2)} [$0], [$1, {{0, $2}}], [$3];"
+            k.ptx(text, k.shared + item % 2 * slot_bytes, place, item * 128, full + item % 2 * 8)
+    with k.when((k.thread ^ 160) < 1):
+        for tile in k.loop(5):
+            k.wait(drained + tile % 2 * 8, tile // 2 % 2 ^ 1)
+            k.ptx(AFTER)
+            for step in k.loop(3):
+                item, bits = tile * 3 + step, (SWIZZLES[32] << 61 | 1 << 46 | 16 << 32) - 2**64
+                k.wait(full + item % 2 * 8, item // 2 % 2)
+                factor = k.widen((k.shared + item % 2 * slot_bytes) // 16) + bits
+                text = "tcgen05.mma.cta_group::1.kind::f16 [$0], $1, $1, 0x8020490, {0, 0, 0, 0}, $2;"
+                k.ptx(text, sums + tile % 2 * 8, factor, step >= 1)
+                k.ptx(COMMIT, empty + item % 2 * 8)
+            k.ptx(COMMIT, summed + tile % 2 * 8)
+    with k.when(k.thread < 128):
+        for tile in k.loop(5):
+            k.wait(summed + tile % 2 * 8, tile // 2 % 2)
+            text = f"{AFTER} tcgen05.ld.sync.aligned.32x32b.x8.b32 {{$0, $1, $2, $3, $4, $5, $6, $7}}, [$8];"
+            row = k.ptx(text, sums + tile % 2 * 8 + k.thread // 32 * (32 << 16), results=["i32"] * 8)
+            row = k.ptx(f"tcgen05.wait::ld.sync.aligned; {BEFORE}", tied=row)
+            k.arrive(drained + tile % 2 * 8)
+            for column, value in enumerate(row):
+                k.store(k.output + tile * sums_bytes + k.thread * 32 + column * 4, value)
+    k.barrier()
+    with k.when(k.thread < 32):
+        k.ptx(FREE, sums, 32)
+    wide = x.astype(np.float32)
+    assert np.array_equal(k.run()[:-4].reshape(5, 128, 8), np.einsum("tsmk,tsnk->tmn", wide, wide[:, :, :8]))
+
+
+def test_a_commit_can_arrive_in_every_block_of_a_cluster():
+    k = counting(32, target="sm_100a", blocks=2, cluster=2)
+    [done] = k.make_mbarriers(k.shared, 2)
+    meet_cluster(k)
+    with k.when(k.thread < 1):
+        k.ptx(COMMIT.replace(".b64 [$0]", ".multicast::cluster.b64 [$0], $1"), done, k.value(3, "i16"))
+    k.store_own([k.thread])
+    k.check_fault("race", "block 0 can exit", "k.ptx(COMMIT")
+    k.wait(done, 0)
+    assert np.array_equal(k.run(), np.arange(32))
 
 
 ROWS = (7, 20, 0, 7, -1, 19, 3, 2**31 - 1)

@@ -261,3 +261,32 @@ def test_a_block_must_outlive_arrivals_from_its_neighbour():
     k.check_fault("race", "block 0 can exit", "k.ptx(remote")
     k.wait(signal, 0)
     assert np.array_equal(k.run(), np.arange(32))
+
+
+def starting_early(waiters, meets=False):
+    """Writes its own result before the wait, and reads its input after it."""
+    k = counting()
+    k.op("nvvm.griddepcontrol launch_dependents")
+    k.store_own([k.thread])
+    with k.when(k.thread < waiters):
+        k.ptx("griddepcontrol.wait;")
+    if meets:
+        k.barrier()
+    k.store_own([k.load_own(k.inputs[0], 1)[0] * 2])
+    return k
+
+
+@pytest.mark.parametrize(("waiters", "meets"), [(64, False), (32, True)])
+def test_a_warp_may_read_once_it_is_behind_a_wait_for_earlier_kernels(waiters, meets):
+    assert np.array_equal(starting_early(waiters, meets).run(), np.arange(64) * 2)
+
+
+@pytest.mark.parametrize(("waiters", "meets"), [(0, True), (32, False)])
+def test_a_read_before_the_wait_for_earlier_kernels(waiters, meets):
+    starting_early(waiters, meets).check_fault("race", "reads arg0 before griddepcontrol.wait", "k.load_own")
+
+
+def test_a_tensor_load_before_the_wait_for_earlier_kernels():
+    k = loading(SOURCE, (72, 20), [144], (8, 8), (0, 0))
+    k.ptx("griddepcontrol.wait;")
+    k.check_fault("race", "reads arg0 before griddepcontrol.wait", "LOAD")

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from iree.compiler.dialects import iree_gpu
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, float8_e4m3fn, float8_e4m3fnuz, float8_e5m2, float8_e5m2fnuz
 
 from tilegate.dialect.core import new_context
 from tilegate.simulator import rocdl
@@ -157,11 +157,59 @@ def positions_in(layout, axis):
     return (outer * layout.thread[axis] + thread) * layout.element[axis] + inner
 
 
-@pytest.mark.parametrize(("depth", "element"), rocdl.MFMA.values(), ids=list(rocdl.MFMA))
+IREE_NAMES = {
+    np.float32: "F32", np.float16: "F16", bfloat16: "BF16", float8_e4m3fn: "F8E4M3FN",
+    float8_e4m3fnuz: "F8E4M3FNUZ", float8_e5m2: "F8E5M2", float8_e5m2fnuz: "F8E5M2FNUZ",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("depth", "element"),
+    sorted({(depth, IREE_NAMES[kind]) for depth, kinds in rocdl.MFMA.values() for kind in kinds.values()}),
+)
 def test_mfma_layouts_are_those_of_irees_tables(depth, element):
     with new_context():
-        intrinsic = getattr(iree_gpu.MMAIntrinsic, f"MFMA_F32_16x16x{depth}_{element.upper()}")
+        intrinsic = getattr(iree_gpu.MMAIntrinsic, f"MFMA_F32_16x16x{depth}_{element}")
         for operand, fragment in enumerate(rocdl.mfma_fragments(depth)):
             layout = iree_gpu.get_single_subgroup_layout(iree_gpu.MMAIntrinsicAttr.get(intrinsic), operand)
             assert np.array_equal(fragment.rows, positions_in(layout, 0))
             assert np.array_equal(fragment.columns, positions_in(layout, 1))
+
+
+def deep_product(chip, name, dtype, register):
+    """The transpose of A @ B.T + 1 with K = 32, and what that should be. The factors arrive as plain bits."""
+    a, b = small_integers((16, 32), dtype), small_integers((16, 32), dtype, seed=1)
+    k = Kernel([a.view(np.int32), b.view(np.int32)], np.empty((16, 16), np.float32), target=chip)
+    row, run, sums = k.thread % 16, k.thread // 16, "vector<4xf32>"
+    left, right = (k.load(start + (row * 32 + run * 8) * a.itemsize, register).name for start in k.inputs)
+    operands = f"{left}, {right}, {k.value('dense<1.0>', sums).name}, 0, 0, none"
+    total = k.op(
+        f"rocdl.mfma.f32.16x16x32.{name} {operands} : ({register}, {register}, {sums}) -> {sums}", sums
+    )
+    k.store(k.output + row * 64 + run * 16, total)
+    return k, b.astype(np.float32) @ a.astype(np.float32).T + 1
+
+
+@pytest.mark.parametrize(
+    ("chip", "name", "dtype", "register"),
+    [
+        ("gfx942", "fp8.fp8", float8_e4m3fnuz, "i64"),
+        ("gfx942", "bf8.bf8", float8_e5m2fnuz, "i64"),
+        ("gfx950", "fp8.fp8", float8_e4m3fn, "i64"),
+        ("gfx950", "bf8.bf8", float8_e5m2, "i64"),
+        ("gfx950", "bf16", bfloat16, "vector<8xbf16>"),
+        ("gfx950", "f16", np.float16, "vector<8xf16>"),
+    ],
+)
+def test_mfma_reads_the_formats_of_its_chip(chip, name, dtype, register):
+    k, expected = deep_product(chip, name, dtype, register)
+    assert np.array_equal(k.run(), expected)
+
+
+@pytest.mark.parametrize(
+    ("chip", "name", "dtype", "register"),
+    [("gfx90a", "fp8.fp8", float8_e4m3fn, "i64"), ("gfx942", "bf16", bfloat16, "vector<8xbf16>")],
+)
+def test_an_mfma_that_the_chip_lacks(chip, name, dtype, register):
+    k, _ = deep_product(chip, name, dtype, register)
+    k.check_fault("illegal", f"{chip} lacks rocdl.mfma", "total = k.op")

@@ -220,7 +220,7 @@ class _Transfer:
 
     def _read(self, lanes: Lanes, addresses: Array) -> Array:
         if not self.is_shared:
-            return lanes.block.grid.memory.read(addresses, self.width)
+            return lanes.memory.read(addresses, self.width)
         data = lanes.block.shared.read(addresses, self.width, lanes.accessors())
         lanes.count_bank_conflicts(addresses, self.width)
         return data
@@ -232,7 +232,7 @@ class _Transfer:
                 lanes.block.shared.write(addresses + offset, piece, lanes.accessors())
                 lanes.count_bank_conflicts(addresses + offset, self.width)
             else:
-                lanes.block.grid.memory.write(addresses + offset, piece)
+                lanes.memory.write(addresses + offset, piece)
 
 
 def keyword(op: ir.Operation, name: str) -> str:

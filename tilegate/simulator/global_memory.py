@@ -1,6 +1,8 @@
 """The device's memory: separate arrays, far enough apart that a stray address hits none."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -21,17 +23,25 @@ class Allocation:
     is_complete: bool = False
     """Whether every byte is known to be written, which saves looking."""
     is_writable: bool = True
+    writer: int | None = None
+    """The launch that writes it, if it is no input and no other launch does."""
 
     def seal(self) -> None:
         self.is_writable = False
         self.is_complete = bool(self.is_written[: self.size].all())
 
 
+@dataclass
 class GlobalMemory:
-    def __init__(self) -> None:
-        self.allocations: list[Allocation] = []
-        self.visible: list[Allocation] = []
-        """The arrays of the running launch."""
+    allocations: list[Allocation] = field(default_factory=list)
+    visible: list[Allocation] = field(default_factory=list)
+    """The arrays of the running launch."""
+    launch: int = 0
+    is_early: bool = False
+
+    def before_wait(self) -> GlobalMemory:
+        """The memory as a kernel may use it while the one before it can still be running."""
+        return replace(self, is_early=True)
 
     def allocate(self, name: str, size: int) -> Allocation:
         padded = -(-size // _WIDEST_ACCESS) * _WIDEST_ACCESS
@@ -84,6 +94,8 @@ class GlobalMemory:
         allocation = next((a for a in self.visible if a.address == _nearest(low)), None)
         if allocation is None:
             raise SimulationError("out of bounds", f"{verb} address {low:#x}, which is in none of its arrays")
+        if self.is_early and allocation.writer != self.launch:
+            raise SimulationError("race", f"{verb} {allocation.name} before griddepcontrol.wait")
         offsets = addresses - allocation.address
         if low < allocation.address or high + width > allocation.address + allocation.size:
             offset = (low if low < allocation.address else high) - allocation.address

@@ -80,9 +80,11 @@ class _Simulation:
         for made in plan.buffers[len(held) :]:
             size = math.prod(evaluate(made.shape)) * NUMPY_DTYPES[made.dtype].itemsize
             held.append(memory.allocate(made.name, size))
-        for dispatch in plan.dispatches:
+        for number in range(len(inputs), len(held)):
+            held[number].writer = self._only_writer(number)
+        for launch, dispatch in enumerate(plan.dispatches):
             blocks, *extents = evaluate([dispatch.blocks, *dispatch.constants])
-            memory.visible = [held[number] for number in dispatch.buffers]
+            memory.launch, memory.visible = launch, [held[number] for number in dispatch.buffers]
             kernel = self.kernels[dispatch.kernel]
             for allocation in memory.visible[-kernel.outputs :]:
                 allocation.is_writable = True
@@ -95,6 +97,14 @@ class _Simulation:
             _download(held[output.buffer], evaluate(output.shape), plan.buffers[output.buffer].dtype)
             for output in plan.outputs
         ]
+
+    def _only_writer(self, buffer: int) -> int | None:
+        writers = [
+            launch
+            for launch, dispatch in enumerate(self.plan.dispatches)
+            if buffer in dispatch.buffers[-self.kernels[dispatch.kernel].outputs :]
+        ]
+        return writers[0] if len(writers) == 1 else None
 
 
 @lru_cache(maxsize=4)

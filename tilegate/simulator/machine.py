@@ -31,6 +31,8 @@ class BlockShape:
     """The address of shared memory; it is as badly aligned as its declaration allows."""
     cell_bytes: int = 4
     """The narrowest access to shared memory."""
+    starts_early: bool = False
+    """Whether the kernel uses `griddepcontrol`, and so may start before the last one has ended."""
 
     @property
     def warps(self) -> int:
@@ -94,6 +96,8 @@ class Block:
         self.registers: dict[int, int] = {}
         self.acquired_maps: set[int] = set()
         self.fenced_warps: set[int] = set()
+        self.grid_waits: dict[int, int] = {}
+        """When each warp first executed `griddepcontrol.wait`."""
         self._lanes: dict[bytes, Lanes] = {}
 
     def lanes(self, threads: Array) -> Lanes:
@@ -151,6 +155,16 @@ class Lanes:
     @cached_property
     def lane_of(self) -> Array:
         return self.threads % self.warp_size
+
+    @property
+    def memory(self) -> GlobalMemory:
+        """Most of it is off limits until each warp has waited for earlier kernels, or met one that has."""
+        grid, waits = self.block.grid, self.block.grid_waits
+        if not grid.shape.starts_early or len(waits) == grid.shape.warps:
+            return grid.memory
+        waiters = self.clocks.agent(Activity.PROGRESS, np.array(list(waits), int))
+        is_behind = self.clocks.known[self.warps, GENERIC_PROXY][:, waiters] >= list(waits.values())
+        return grid.memory if is_behind.any(axis=1).all() else grid.memory.before_wait()
 
     def only(self, keep: Array) -> Lanes:
         return self.block.lanes(self.threads[keep])

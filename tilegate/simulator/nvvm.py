@@ -99,6 +99,7 @@ _SPELLINGS: dict[str, str | Callable[[ir.Operation], str]] = {
     "cluster.arrive": "barrier.cluster.arrive;",
     "cluster.arrive.relaxed": "barrier.cluster.arrive.relaxed;",
     "cluster.wait": "barrier.cluster.wait;",
+    "griddepcontrol": lambda op: f"griddepcontrol.{keyword(op, 'kind')};",
     "mbarrier.init": _initialize_mbarrier,
     "cp.async.mbarrier.arrive": lambda op: (
         f"cp.async.mbarrier.arrive{'.noinc' * _is_set(op, 'noinc')}.shared.b64 [$0];"

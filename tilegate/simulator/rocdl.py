@@ -1,19 +1,31 @@
-"""The `rocdl` dialect in wave64, written from AMD's CDNA3 instruction set manual."""
+"""The `rocdl` dialect in wave64, written from AMD's CDNA3 and CDNA4 instruction set manuals."""
+
+from typing import Any
 
 import numpy as np
 from iree.compiler import ir
+from ml_dtypes import bfloat16, float8_e4m3fn, float8_e4m3fnuz, float8_e5m2, float8_e5m2fnuz
 
 from tilegate.simulator import common_ops
 from tilegate.simulator.common_ops import computing, performing, reading
 from tilegate.simulator.faults import require
 from tilegate.simulator.fragments import Fragment
 from tilegate.simulator.machine import Lanes
-from tilegate.simulator.registers import ELEMENTS, Array
+from tilegate.simulator.registers import Array, bytes_of
 from tilegate.simulator.translator import Rule, Translator
 
 WARP_SIZE = 64
-MFMA = {"16x16x16bf16.1k": (16, "bf16"), "16x16x16f16": (16, "f16"), "16x16x4f32": (4, "f32")}
-"""The depth and the element type of each product."""
+_CHIPS = ("gfx90a", "gfx942", "gfx950")
+MFMA: dict[str, tuple[int, dict[str, Any]]] = {
+    "16x16x4f32": (4, dict.fromkeys(_CHIPS, np.float32)),
+    "16x16x16f16": (16, dict.fromkeys(_CHIPS, np.float16)),
+    "16x16x16bf16.1k": (16, dict.fromkeys(_CHIPS, bfloat16)),
+    "16x16x32.f16": (32, {"gfx950": np.float16}),
+    "16x16x32.bf16": (32, {"gfx950": bfloat16}),
+    "16x16x32.fp8.fp8": (32, {"gfx942": float8_e4m3fnuz, "gfx950": float8_e4m3fn}),
+    "16x16x32.bf8.bf8": (32, {"gfx942": float8_e5m2fnuz, "gfx950": float8_e5m2}),
+}
+"""The depth of each product, and the type of its factors on each chip that has it."""
 
 
 def mfma_fragments(depth: int) -> tuple[Fragment, Fragment, Fragment]:
@@ -26,17 +38,18 @@ def mfma_fragments(depth: int) -> tuple[Fragment, Fragment, Fragment]:
     )
 
 
-def _mfma(depth: int, element: str) -> Rule:
+def _mfma(depth: int, elements: dict[str, Any]) -> Rule:
     left, right, total = mfma_fragments(depth)
 
-    def widened(value: Array) -> Array:
-        return value.view(ELEMENTS[element]).astype(np.float32).reshape(len(value), -1)
-
-    def multiply(lanes: Lanes, a: Array, b: Array, c: Array) -> Array:
-        lanes.whole_warps()
-        return total.scatter(left.gather(widened(a)) @ right.gather(widened(b))) + c
-
     def rule(translator: Translator, op: ir.Operation) -> None:
+        def widened(value: Array) -> Array:
+            return bytes_of(value).view(elements[translator.chip]).astype(np.float32)
+
+        def multiply(lanes: Lanes, a: Array, b: Array, c: Array) -> Array:
+            lanes.whole_warps()
+            return total.scatter(left.gather(widened(a)) @ right.gather(widened(b))) + c
+
+        translator.require_chip(list(elements))
         broadcasts = [str(op.attributes[name]) for name in ("cbsz", "abid", "blgp")]
         is_plain = all(text.startswith("0 ") or "none" in text for text in broadcasts)
         require(is_plain, "unsupported", "the simulator knows MFMA without broadcasts only")

@@ -91,6 +91,7 @@ class Assembly:
         known, match = _look_up(opcode, len(operands))
         if known.chips:
             self.translator.require_chip(known.chips)
+        self.translator.shape.starts_early |= opcode.startswith("griddepcontrol")
         message = "has effects, so its inline assembly needs has_side_effects"
         require(known.is_pure or self.is_volatile, "illegal", message)
         readers = [self._reader(text) for text in operands[known.has_result and not known.accumulates :]]

@@ -22,7 +22,7 @@ def _copy(
     sizes = lanes.spread(more[0] if len(more) > bool(opcode[2]) else width)
     if sizes.dtype == bool:  # the operand is "ignore-src"
         sizes = np.where(sizes, 0, width)
-    memory, is_whole = lanes.block.grid.memory, sizes == width
+    memory, is_whole = lanes.memory, sizes == width
     data = np.zeros((lanes.size, width), np.uint8)
     data[is_whole] = memory.read(sources[is_whole], width)
     if (is_partial := ~is_whole & (sizes != 0)).any():
@@ -56,8 +56,3 @@ def _wait_for_all(lanes: Lanes, opcode: Opcode) -> None:
 @instruction(r"prefetch.global.L2")
 def _prefetch(lanes: Lanes, opcode: Opcode, addresses: Number) -> None:
     """A hint has no effect, and cannot fault."""
-
-
-@instruction(r"griddepcontrol.(?:wait|launch_dependents)")
-def _follow_earlier_kernel(lanes: Lanes, opcode: Opcode) -> None:
-    """Kernels run one after another here."""

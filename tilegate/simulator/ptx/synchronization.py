@@ -9,7 +9,7 @@ from tilegate.simulator.clocks import BARRIER_STATE, Accessors, Activity
 from tilegate.simulator.faults import SimulationError, require
 from tilegate.simulator.machine import Block, Lanes
 from tilegate.simulator.ptx.arithmetic import require_full_mask
-from tilegate.simulator.ptx.instructions import Number, Opcode, instruction, resolve
+from tilegate.simulator.ptx.instructions import BLACKWELL, HOPPER, Number, Opcode, instruction, resolve
 
 _MBARRIER_BYTES = 8
 _ORDER = r"(?:.release|.acquire)?(?:.cta|.cluster)?"
@@ -104,6 +104,14 @@ def _wait(lanes: Lanes, opcode: Opcode, addresses: Number, parities: Number, pat
         require(parity in (0, 1), "illegal", f"the parity is {parity}; it must be 0 or 1")
         waiting[warp] = mbarrier_in(lanes.block, address)[0].until_parity(warp, parity)
     return waiting
+
+
+@instruction(r"griddepcontrol.(wait|launch_dependents)", chips=HOPPER + BLACKWELL)
+def _order_kernels(lanes: Lanes, opcode: Opcode) -> None:
+    """Kernels run one after another here, so a wait only lifts the limits of `Lanes.memory`."""
+    if opcode[1] == "wait":
+        for warp in lanes.warps.tolist():
+            lanes.block.grid_waits.setdefault(warp, lanes.clocks.now)
 
 
 @instruction(r"fence.proxy.async(.shared::cta|.shared::cluster|.global)?")

@@ -42,7 +42,7 @@ class _Map:
     """A tensor map in global memory, or a draft of one in shared memory, as `warp` sees it."""
 
     def __init__(self, lanes: Lanes, warp: int, address: int, *, is_draft: bool = False) -> None:
-        self.block, self.is_draft = lanes.block, is_draft
+        self.block, self.memory, self.is_draft = lanes.block, lanes.memory, is_draft
         check_alignment(np.array([address]), _MAP_BYTES if is_draft else _MAP_ALIGNMENT, "its address space")
         self.pieces = address + np.arange(0, _MAP_BYTES, CHUNK_BYTES)
         self.by = lanes.clocks.accessors(Activity.ACCESSES, np.array([warp]), np.zeros_like(self.pieces))
@@ -50,14 +50,14 @@ class _Map:
     def read(self) -> Array:
         if self.is_draft:
             return self.block.shared.read(self.pieces, CHUNK_BYTES, self.by).reshape(-1).view(_FIELDS)
-        return self.block.grid.memory.read(self.pieces, CHUNK_BYTES).reshape(-1).view(_FIELDS)
+        return self.memory.read(self.pieces, CHUNK_BYTES).reshape(-1).view(_FIELDS)
 
     def write(self, fields: Array) -> None:
         data = fields.view(np.uint8).reshape(-1, CHUNK_BYTES)
         if self.is_draft:
             self.block.shared.write(self.pieces, data, self.by)
         else:
-            self.block.grid.memory.write(self.pieces, data)
+            self.memory.write(self.pieces, data)
             self.block.acquired_maps.discard(int(self.pieces[0]))
 
 
@@ -170,7 +170,7 @@ def _load(lanes: Lanes, opcode: Opcode, starts: Array, place: Place, barriers: A
     ):
         box = _Box(lanes, warp, opcode, map_address, origin)
         data = np.zeros((box.is_inside.size, box.width), np.uint8)
-        data[box.is_inside] = lanes.block.grid.memory.read(box.addresses, box.width)
+        data[box.is_inside] = lanes.memory.read(box.addresses, box.width)
         (owner, start), (reporter, barrier_address) = (
             resolve(lanes, a, opcode) for a in (start, barrier_address)
         )
@@ -199,7 +199,7 @@ def _store(lanes: Lanes, opcode: Opcode, place: Place, starts: Array, policy: Nu
             by = clocks.accessors(Activity.TENSOR_STORES, np.array([warp]), np.zeros(len(chunks), int))
             data = np.zeros((len(is_needed), CHUNK_BYTES), np.uint8)
             data[is_needed] = block.shared.read(chunks, CHUNK_BYTES, by, ASYNC_PROXY)
-            block.grid.memory.write(box.addresses, data.reshape(-1, box.width)[box.is_inside])
+            lanes.memory.write(box.addresses, data.reshape(-1, box.width)[box.is_inside])
             block.must_outlive[int(by.agents[0])] = clocks.now
 
 
