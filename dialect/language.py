@@ -34,11 +34,11 @@ from tilegate.dialect.values import (
 )
 
 __all__ = [
-    "COLUMNS", "ROWS", "Buffer", "Channel", "Matrix", "Operand", "Ring", "Span", "Value", "Variable",
-    "as_index", "as_value", "block_count", "block_id", "broadcast", "clamp", "concatenate", "copy",
-    "deinterleave", "exp2", "finish", "full", "interleave", "iota", "launch", "log2", "loop", "maximum",
-    "minimum", "mma", "prefetch", "reduce", "role", "rsqrt", "scan", "shared", "staged", "when", "where",
-    "zeros",
+    "COLUMNS", "ROWS", "Buffer", "Channel", "Matrix", "Operand", "Ring", "Span", "Sums", "Value",
+    "Variable", "as_index", "as_value", "block_count", "block_id", "broadcast", "clamp", "concatenate",
+    "copy", "deinterleave", "exp2", "finish", "full", "interleave", "iota", "launch", "log2", "loop",
+    "maximum", "minimum", "mma", "prefetch", "reduce", "role", "rsqrt", "scan", "shared", "staged",
+    "when", "where", "zeros",
 ]  # fmt: skip
 
 
@@ -134,6 +134,23 @@ class Ring:
 
     def __getitem__(self, item: Operand) -> Matrix:
         return Matrix(tile.Slot.build([self.ir, as_value(item).ir], [_shared(self.shape, self.dtype)]).result)
+
+
+class Sums:
+    """`slots` matrices in tensor memory; see `tile.Accumulate`."""
+
+    def __init__(self, label: str, slots: int, shape: Shape) -> None:
+        self.ir = tile.Sums.build([], [MemoryType((slots, *shape), f32, "tensor").mlir], label=label).result
+
+    def accumulate(self, item: Operand, lhs: Matrix, rhs: Matrix, *scales: Matrix, is_first: Value) -> None:
+        matrices = [matrix.ir for matrix in (lhs, rhs, *scales)]
+        tile.Accumulate.build([self.ir, as_value(item).ir, is_first.ir, *matrices])
+
+    def load(self, item: Operand, first_column: int, columns: int) -> Value:
+        result = TileType((tile.Sums.ROWS, columns), f32).mlir
+        return Value(
+            tile.LoadSums.build([self.ir, as_value(item).ir], [result], first_column=first_column).result
+        )
 
 
 class Channel:

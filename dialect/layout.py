@@ -214,3 +214,19 @@ class SharedLayout:
         if not self.swizzle_bytes:
             return plain
         return plain ^ (plain // self.PERIOD_ROWS & self.swizzle_bytes - self.PIECE_BYTES)
+
+
+@dataclass(frozen=True)
+class ScaleLayout(SharedLayout):
+    """Block scales as tensor memory takes them: four to a word, with rows 32 apart side by side."""
+
+    CHUNK_ROWS, CHUNK_COLUMNS, CHUNK_BYTES = 128, 4, 512
+
+    @property
+    def alignment(self) -> int:
+        return self.CHUNK_BYTES
+
+    def offset(self, row: Any, column: Any) -> Any:
+        chunk = column // self.CHUNK_COLUMNS * (self.shape[ROWS] // self.CHUNK_ROWS) + row // self.CHUNK_ROWS
+        within = row % 32 * self.PIECE_BYTES + row % self.CHUNK_ROWS // 32 * self.CHUNK_COLUMNS
+        return chunk * self.CHUNK_BYTES + within + column % self.CHUNK_COLUMNS

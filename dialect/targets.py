@@ -26,6 +26,8 @@ class MatrixInstruction:
     lhs: Layout
     rhs: Layout
     accumulator: Layout
+    shortfall: float = 1.0
+    """By how much its products are too small, because it reads its factors in another encoding."""
 
     def lhs_layout(self, accumulator: Layout) -> Layout:
         """Warps that share rows of the result hold the same rows of the left factor."""
@@ -64,6 +66,10 @@ class Target:
     has_matrix_load: bool = False
     has_matrix_store: bool = False
     has_fp8: bool = False
+    has_tensor_gather: bool = False
+    has_early_launch: bool = False
+    """Whether a kernel can start, and set itself up, while the one before it finishes."""
+    tensor_memory_columns: int = 0
     block_registers: int = 64 * KIB
     thread_registers: int = 255
 
@@ -75,10 +81,18 @@ class Target:
         """The type in which matrices of `dtype` are multiplied. A CPU widens them once."""
         return dtype if self.is_gpu else f32
 
-    def matrix_instruction(self, dtype: DType) -> MatrixInstruction:
-        for instruction in self.matrix_instructions:
-            if dtype in instruction.dtypes:
-                return instruction
+    def warps_multiply(self, dtype: DType, depth: int = 0) -> bool:
+        return any(
+            i.name != WARPGROUP_MMA and dtype in i.dtypes and depth % i.k == 0
+            for i in self.matrix_instructions
+        )
+
+    def matrix_instruction(self, dtype: DType, depth: int = 0) -> MatrixInstruction:
+        """The deepest one that divides `depth`, or else the shallowest."""
+        if candidates := [
+            instruction for instruction in self.matrix_instructions if dtype in instruction.dtypes
+        ]:
+            return max(candidates, key=lambda i: -i.k if depth % i.k else i.k)
         raise CompileError(f"{self.name} cannot multiply matrices of {dtype}", help="use bf16, f16 or f32")
 
 
@@ -121,6 +135,7 @@ SM_90A = replace(
     has_tensor_copy=True,
     has_matrix_store=True,
     has_fp8=True,
+    has_early_launch=True,
     matrix_instructions=(
         *SM_80.matrix_instructions,
         MatrixInstruction(
@@ -129,8 +144,17 @@ SM_90A = replace(
     ),
 )
 
-GFX942 = Target(
-    "gfx942",
+SM_100A = replace(
+    SM_90A,
+    name="sm_100a",
+    warpgroup_warps=0,
+    matrix_instructions=SM_80.matrix_instructions,
+    has_tensor_gather=True,
+    tensor_memory_columns=512,
+)
+
+GFX90A = Target(
+    "gfx90a",
     "rocdl",
     "hip",
     lanes=64,
@@ -143,10 +167,29 @@ GFX942 = Target(
     thread_registers=512,
 )
 
-GFX90A = replace(GFX942, name="gfx90a")
-GFX950 = replace(GFX942, name="gfx950", shared_bytes=160 * KIB)
+_FP8_MFMA = MatrixInstruction(
+    "mfma.16x16x32", (e4m3, e5m2), 16, 16, 32, *map(Layout.parse, ("16r1 4c8", "16c1 4r8", "16r1 4c4"))
+)
 
-TARGETS = {target.name: target for target in (CPU, SM_80, SM_90A, GFX90A, GFX942, GFX950)}
+GFX942 = replace(
+    GFX90A,
+    name="gfx942",
+    # Its FP8 is "fnuz", in which the bits of a finite e4m3 mean half as much.
+    matrix_instructions=(*GFX90A.matrix_instructions, replace(_FP8_MFMA, dtypes=(e4m3,), shortfall=4.0)),
+)
+
+GFX950 = replace(
+    GFX90A,
+    name="gfx950",
+    shared_bytes=160 * KIB,
+    matrix_instructions=(
+        *GFX90A.matrix_instructions,
+        _FP8_MFMA,
+        _instruction("mfma.16x16x32", (bf16, f16), 16, 16, 32, "16r1 4c4"),
+    ),
+)
+
+TARGETS = {target.name: target for target in (CPU, SM_80, SM_90A, SM_100A, GFX90A, GFX942, GFX950)}
 _HYGON_PARTS = ("gfx936", "gfx938")
 
 

@@ -112,7 +112,7 @@ class TileType:
         return _spell("tensor", self.shape, self.dtype, encoding)
 
 
-Space = Literal["buffer", "window", "shared"]
+Space = Literal["buffer", "window", "shared", "tensor"]
 
 
 @dataclass(frozen=True)

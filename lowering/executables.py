@@ -9,7 +9,7 @@ from tilegate.dialect.core import body_of, create, name_of, symbol, to_attribute
 from tilegate.dialect.targets import Target
 from tilegate.runtime.plan import Dispatch
 
-_PTX_VERSIONS = {"sm_80": 80, "sm_90a": 86}
+_PTX_VERSIONS = {"sm_80": 80, "sm_90a": 86, "sm_100a": 88}
 
 
 def wrap_kernels(module: ir.OpView, dispatches: list[Dispatch], target: Target) -> None:

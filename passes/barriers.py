@@ -147,6 +147,8 @@ def _accesses(op: ir.OpView) -> list[Access]:
         if op.channel is not None or op.is_prefetch:
             return []
         return [Access("async copy" if op.is_inbound else "tensor read", SharedView.of(op.shared), op)]
+    if isinstance(op, tile.Store) and op.is_prefetch:
+        return []
     is_running = isinstance(op, tile.Mma) and op.is_async
     reads = [Access("running product" if is_running else "read", view, op) for view in shared_reads(op)]
     return reads + [Access("store", view, op) for view in shared_writes(op)]

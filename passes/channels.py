@@ -53,6 +53,12 @@ def _describe(commit: tile.Commit, engine_reads: list[SharedView]) -> list[tile.
 
 def _add_arrivals(channel: tile.Channel, scope: Scope, target: Target) -> None:
     uses = [op for op in find(scope.op, tile.ChannelOp) if op.channel == channel.result]
+    if find(scope.op, tile.Accumulate):
+        for op in uses:
+            op.follows_products = isinstance(op, tile.Commit | tile.Release)
+        channel.ready_arrivals += any(isinstance(op, tile.Commit) for op in uses)
+        channel.free_arrivals += any(isinstance(op, tile.Release) for op in uses)
+        return
     commits = [op for op in uses if isinstance(op, tile.Commit)]
     # One thread announces tensor copies, and each thread its own background copies and its stores.
     counts = {

@@ -22,7 +22,7 @@ def emulate_fp8(module: ir.OpView, target: Target) -> None:
     if target.has_fp8:
         return
     for mma in find(module, tile.Mma):
-        if dtype_of(mma.lhs) in LARGEST:
+        if dtype_of(mma.lhs) in LARGEST and not target.warps_multiply(dtype_of(mma.lhs)):
             widen_factors(mma, target)
     for op in walk(module):
         if name_of(op) in ("arith.extf", "arith.truncf"):

@@ -13,7 +13,7 @@ from tilegate.dialect.targets import Target
 from tilegate.passes.manager import compiler_pass
 from tilegate.passes.scopes import ancestors, scopes_in, shared_reads, shared_writes
 
-Tenant: TypeAlias = tile.Allocate | tile.Channel | tile.DescribeTensor
+Tenant: TypeAlias = tile.Allocate | tile.Channel | tile.DescribeTensor | tile.ReserveTensorMemory
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,14 @@ class Chunk:
 
 
 def place(chunks: Sequence[Chunk]) -> list[int]:
-    """An offset for each chunk: the lowest that is free, the most aligned and largest first."""
+    """An offset for each chunk. Placing the most aligned and largest first leaves the fewest gaps."""
+    return first_fit(chunks, sorted(range(len(chunks)), key=lambda i: (-chunks[i].alignment, -chunks[i].size)))
+
+
+def first_fit(chunks: Sequence[Chunk], order: Sequence[int]) -> list[int]:
+    """Each chunk in turn takes the lowest offset that is free."""
     offsets: dict[int, int] = {}
-    for index in sorted(range(len(chunks)), key=lambda i: (-chunks[i].alignment, -chunks[i].size)):
+    for index in order:
         chunk, offset = chunks[index], 0
         for other in sorted(offsets, key=offsets.__getitem__):
             if chunk.clashes_with(chunks[other]) and offsets[other] < offset + chunk.size:
@@ -65,6 +70,7 @@ def plan(kernel: ir.OpView, without: Sequence[tile.Allocate] = ()) -> dict[Tenan
     chunks.update({op: Chunk(op.bytes, op.layout.alignment) for op in find(kernel, tile.Allocate)})
     chunks.update({op: Chunk(op.bytes, op.BARRIER_BYTES) for op in find(kernel, tile.Channel)})
     chunks.update({op: Chunk(op.bytes, op.bytes) for op in find(kernel, tile.DescribeTensor)})
+    chunks.update({op: Chunk(op.bytes, op.bytes) for op in find(kernel, tile.ReserveTensorMemory)})
     for owner, scope in enumerate(scopes_in(kernel)):
         for op, lifetime in _lifetimes(scope.op).items():
             chunks[op] = Chunk(op.bytes, op.layout.alignment, owner, lifetime)
@@ -78,6 +84,8 @@ def planned_bytes(offsets: dict[Tenant, int]) -> int:
 
 
 def _label(op: Tenant) -> str:
+    if isinstance(op, tile.ReserveTensorMemory):
+        return f"the address of {op.columns} columns of tensor memory"
     if isinstance(op, tile.DescribeTensor):
         return f"tensor map {op.index}"
     return f"{op.label} barriers" if isinstance(op, tile.Channel) else op.label

@@ -25,14 +25,21 @@ def budget_registers(module: ir.OpView, target: Target) -> None:
     for kernel in tile.kernels(module):
         tile.record_facts(kernel, threads=tile.kernel_facts(kernel)["warps"] * target.lanes)
         if roles := find(kernel, tile.Role):
-            _share_out(roles, target)
+            if not target.has_tensor_copy:
+                raise error_at(roles[0], f"{target.name} cannot run roles", help="use a portable schedule")
+            if target.warpgroup_warps:  # without wgmma's accumulators, no role needs more than its share
+                _share_out(roles, target)
             tile.record_facts(
-                kernel, roles=[f"{r.label}: {r.warps} warps, {r.registers} registers" for r in roles]
+                kernel,
+                roles=[
+                    f"{r.label}: {r.warps} warps" + f", {r.registers} registers" * bool(r.registers)
+                    for r in roles
+                ],
             )
 
 
 def _share_out(roles: list[tile.Role], target: Target) -> None:
-    if not target.warpgroup_warps or any(role.warps % target.warpgroup_warps for role in roles):
+    if any(role.warps % target.warpgroup_warps for role in roles):
         raise error_at(
             roles[0], f"{target.name} cannot run these roles", help="give each role whole warpgroups"
         )

@@ -40,8 +40,8 @@ def ancestors(op: ir.OpView) -> Iterator[ir.OpView]:
 
 
 def shared_reads(op: ir.OpView) -> list[SharedView]:
-    if isinstance(op, tile.Mma):
-        return _views(op.lhs, op.rhs)
+    if isinstance(op, tile.Mma | tile.Accumulate):
+        return _views(*op.operands)
     return _views(op.source) if isinstance(op, tile.Load | tile.Copy) else []
 
 

@@ -15,6 +15,7 @@ from tilegate.passes.prefetch import prefetch_loops
 from tilegate.passes.registers import budget_registers
 from tilegate.passes.select import apply_schedules, select_schedules
 from tilegate.passes.tensor_maps import describe_tensors
+from tilegate.passes.tensor_memory import plan_tensor_memory
 from tilegate.passes.transfers import choose_copy_engines, choose_swizzles
 from tilegate.passes.updates import order_updates
 
@@ -30,6 +31,7 @@ PASSES: dict[str, list[Pass | str]] = {
         convert_through_shared_memory,
         prefetch_loops,
         describe_tensors,
+        plan_tensor_memory,
         plan_shared_memory,
         order_updates,
         insert_barriers,

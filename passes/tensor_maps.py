@@ -46,7 +46,7 @@ def describe_tensors(module: ir.OpView, target: Target) -> None:
 def _map_for(copy: tile.Copy) -> TensorMap:
     window, view = copy.window, SharedView.of(copy.shared)
     layout = view.allocation.layout
-    box = (view.shape[ROWS] // copy.sharers, layout.panel_columns)
+    box = (view.shape[ROWS] // copy.sharers if window.gathered_rows is None else 1, layout.panel_columns)
     return TensorMap(window.buffer, window.row_axis or 0, box, layout.swizzle_bytes, window.stop is not None)
 
 

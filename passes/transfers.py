@@ -5,7 +5,7 @@ from iree.compiler import ir
 from tilegate.dialect import language as tl
 from tilegate.dialect import tile
 from tilegate.dialect.core import find
-from tilegate.dialect.layout import COLUMNS, ROWS, Layout, SharedLayout
+from tilegate.dialect.layout import COLUMNS, ROWS, Digit, Layout, SharedLayout
 from tilegate.dialect.targets import Target
 from tilegate.dialect.tile import SharedView
 from tilegate.dialect.types import dtype_of, shape_of
@@ -15,6 +15,7 @@ from tilegate.passes.scopes import Scope, scopes
 
 SWIZZLES = (128, 64, 32)
 MOST_BOX_ROWS = 256
+GATHERED_ROWS = 4
 MOST_TENSOR_AXES = 5
 RAGGED_AXES = 2
 """Axes that a tensor map spends on letting each copy bring its own last row."""
@@ -25,6 +26,9 @@ def choose_swizzles(module: ir.OpView, target: Target) -> None:
     """Give each matrix in shared memory the widest swizzle that its rows allow."""
     for allocation in find(module, tile.Allocate):
         choose_swizzle(allocation)
+    for product in find(module, tile.Accumulate):
+        for scales in product.scales:
+            SharedView.of(scales).allocation.holds_scales = True
 
 
 def choose_swizzle(allocation: tile.Allocate) -> None:
@@ -46,8 +50,12 @@ def choose_copy_engines(module: ir.OpView, target: Target) -> None:
             else:
                 hint.erase()
         for copy in find(scope.op, tile.Copy):
-            if target.has_tensor_copy and _suits_tensor_engine(copy, scope):
+            if target.has_tensor_copy and _suits_tensor_engine(copy, scope, target):
                 copy.engine = "tensor"
+                if copy.window.gathered_rows is not None:
+                    issuers = shape_of(copy.source)[ROWS] // GATHERED_ROWS
+                    copies = Digit(scope.warps * target.lanes // issuers)
+                    copy.threads = str(Layout.of([Digit(issuers, ROWS, GATHERED_ROWS), copies]))
             elif target.has_async_copy and copy.is_inbound and _moves_whole_pieces(copy):
                 copy.engine = "async"
                 copy.threads = str(_copy_layout(copy, scope, target))
@@ -65,7 +73,7 @@ def _moves_whole_pieces(copy: tile.Copy) -> bool:
     return is_verbatim and all(size % piece == 0 for size in row_sizes)
 
 
-def _suits_tensor_engine(copy: tile.Copy, scope: Scope) -> bool:
+def _suits_tensor_engine(copy: tile.Copy, scope: Scope, target: Target) -> bool:
     """A load must complete on a channel. Stores gain only where a role can go on meanwhile."""
     window, view = copy.window, SharedView.of(copy.shared)
     layout = view.allocation.layout
@@ -75,13 +83,23 @@ def _suits_tensor_engine(copy: tile.Copy, scope: Scope) -> bool:
         (copy.channel is not None if copy.is_inbound else scope.is_role)
         and _moves_whole_pieces(copy)
         and window.row_axis is not None
-        and window.gathered_rows is None
+        and (window.gathered_rows is None or _suits_tensor_gather(copy, target))
         and axes <= MOST_TENSOR_AXES
         and view.shape[ROWS] <= MOST_BOX_ROWS * sharers
         and view.shape[ROWS] % (layout.PERIOD_ROWS * sharers) == 0
         and layout.swizzle_bytes > 0
         and view.origin[ROWS] % layout.PERIOD_ROWS == 0
         and view.origin[COLUMNS] % layout.panel_columns == view.shape[COLUMNS] % layout.panel_columns == 0
+    )
+
+
+def _suits_tensor_gather(copy: tile.Copy, target: Target) -> bool:
+    """Each lane of one warp asks for four rows of a matrix."""
+    is_plain_load = copy.is_inbound and not copy.to_cluster and len(copy.window.extents) == 2
+    return (
+        target.has_tensor_gather
+        and is_plain_load
+        and GATHERED_ROWS * target.lanes % shape_of(copy.source)[ROWS] == 0
     )
 
 

@@ -28,6 +28,8 @@ class NvidiaGpu:
         """The targets whose code it runs, the best first."""
         if self.capability == (9, 0):
             return ("sm_90a", "sm_80")
+        if self.capability == (10, 0):  # sm_100a has never run on hardware, so it must be asked for
+            return ("sm_80", "sm_100a")
         return ("sm_80",) if self.capability >= (8, 0) else ()
 
 

@@ -32,23 +32,44 @@ class StreamExecutor:
             for dispatch in plan.dispatches:
                 constants = range(next_constant, next_constant := next_constant + len(dispatch.constants))
                 table = array("Q", [first_slot + _SLOT_BYTES * i for i in (*dispatch.buffers, *constants)])
-                self._launches.append((dispatch, _load(dispatch, ptx[dispatch.kernel]), table))
+                code = ptx[dispatch.kernel]
+                self._launches.append((dispatch, _load(dispatch, code), _configuration(dispatch), table))
+        self._starts_early = all("griddepcontrol.wait" in code for code in ptx.values())
 
     def run(self, addresses: Sequence[int], constants: Sequence[int], grids: Sequence[int]) -> None:
         stream = driver.CUstream(torch._C._cuda_getCurrentRawStream(self.gpu))
         with self._lock, devices.CudaContext(self.gpu):
             self._packer.pack_into(self._slots, 0, *addresses, *constants)
-            for (dispatch, function, table), blocks in zip(self._launches, grids, strict=True):
+            # The first launch waits as usual, since earlier work may still be using this workspace.
+            is_early = False
+            for (dispatch, function, configuration, table), blocks in zip(self._launches, grids, strict=True):
                 if blocks:
-                    threads, shared, arguments = (
-                        dispatch.threads,
-                        dispatch.shared_bytes,
-                        table.buffer_info()[0],
+                    configuration.gridDimX, configuration.hStream, configuration.numAttrs = (
+                        blocks,
+                        stream,
+                        is_early,
                     )
-                    answer = driver.cuLaunchKernel(
-                        function, blocks, 1, 1, threads, 1, 1, shared, stream, arguments, 0
+                    _check(
+                        driver.cuLaunchKernelEx(configuration, function, table.buffer_info()[0], 0),
+                        "launch",
+                        dispatch,
                     )
-                    _check(answer, "launch", dispatch)
+                    is_early = self._starts_early
+
+
+def _configuration(dispatch: Dispatch) -> Any:
+    """Its one attribute lets the kernel start before the last one ends, and wait for it by itself."""
+    early = driver.CUlaunchAttribute()
+    early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early.value.programmaticStreamSerializationAllowed = 1
+    configuration = driver.CUlaunchConfig()
+    configuration.attrs, configuration.blockDimX, configuration.sharedMemBytes = (
+        [early],
+        dispatch.threads,
+        dispatch.shared_bytes,
+    )
+    configuration.gridDimY = configuration.gridDimZ = configuration.blockDimY = configuration.blockDimZ = 1
+    return configuration
 
 
 def _load(dispatch: Dispatch, ptx: str) -> Any:

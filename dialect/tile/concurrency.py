@@ -67,6 +67,9 @@ class Channel(Op, name="tile.channel"):
 class ChannelOp(Op):
     channel = Operand(0)
     item = Operand(1)
+    # derived
+    follows_products = Attribute[bool](False)
+    """A commit or release that takes effect when the role's products into tensor memory are done."""
 
     def check(self) -> None:
         require(str(self.channel.type) == CHANNEL and is_index(self.item), "takes a channel and an i32")

@@ -15,7 +15,7 @@ from tilegate.dialect.core import (
     require,
 )
 from tilegate.dialect.dtypes import i32
-from tilegate.dialect.layout import COLUMNS, ROWS, Position, Shape, SharedLayout
+from tilegate.dialect.layout import COLUMNS, ROWS, Position, ScaleLayout, Shape, SharedLayout
 from tilegate.dialect.tile.operands import is_index
 from tilegate.dialect.tile.shapes import Slice, Transpose
 from tilegate.dialect.types import (
@@ -93,6 +93,7 @@ class Allocate(Op, name="tile.allocate"):
     label = Attribute[str]()
     # derived
     swizzle_bytes = Attribute[int](0)
+    holds_scales = Attribute[bool](False)
     offset = Attribute[int](0)
 
     @property
@@ -101,7 +102,8 @@ class Allocate(Op, name="tile.allocate"):
 
     @property
     def layout(self) -> SharedLayout:
-        return SharedLayout(shape_of(self.result), dtype_of(self.result).bytes, self.swizzle_bytes)
+        kind = ScaleLayout if self.holds_scales else SharedLayout
+        return kind(shape_of(self.result), dtype_of(self.result).bytes, self.swizzle_bytes)
 
     @property
     def bytes(self) -> int:

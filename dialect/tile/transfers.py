@@ -51,6 +51,9 @@ class Load(Op, name="tile.load"):
 class Store(Op, name="tile.store"):
     source = Operand(0)
     destination = Operand(1)
+    # derived
+    is_prefetch = Attribute[bool](False)
+    """As for a copy."""
 
     def check(self) -> None:
         _check_transfer(self.destination, self.source)

@@ -8,7 +8,7 @@ from iree.compiler import ir
 from tilegate.dialect import tile
 from tilegate.dialect.core import create
 from tilegate.dialect.dtypes import i1, i64
-from tilegate.dialect.layout import COLUMNS, ROWS, Layout, Position
+from tilegate.dialect.layout import COLUMNS, ROWS, Layout, Position, ScaleLayout
 from tilegate.dialect.tile import SharedView
 from tilegate.dialect.types import dtype_of, shape_of
 from tilegate.dialect.values import Operand, Value, as_value, clamp, constant_of
@@ -106,7 +106,10 @@ class SharedAddresses:
     def run(self) -> int:
         """How many neighbours in a stored row the thread can move at once."""
         own = self.layout.run(COLUMNS, self.view.extents[COLUMNS])
-        piece = self.memory.PIECE_BYTES // self.memory.element_bytes
+        is_scales = isinstance(self.memory, ScaleLayout)
+        piece = (
+            ScaleLayout.CHUNK_COLUMNS if is_scales else self.memory.PIECE_BYTES // self.memory.element_bytes
+        )
         return gcd(own, piece, self.view.origin[COLUMNS], self.memory.shape[COLUMNS])
 
     def pointer(self, at: Position) -> ir.Value:
@@ -114,6 +117,8 @@ class SharedAddresses:
         row, column = (
             start + distance for start, distance in zip(self.view.origin, self.view.stored(at), strict=True)
         )
+        if isinstance(memory, ScaleLayout):
+            return llvm.advance(self.slot, self._offset((row, column)))
         # Whole periods of the swizzle are a constant away, so few addresses need registers.
         near = (row % memory.PERIOD_ROWS, column % memory.panel_columns) if memory.swizzle_bytes else (0, 0)
         if near not in self._near:

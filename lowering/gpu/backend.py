@@ -9,6 +9,7 @@ from iree.compiler import ir
 from tilegate.dialect.core import create
 from tilegate.dialect.dtypes import DType, i8, i16, i32
 from tilegate.dialect.layout import Position
+from tilegate.dialect.targets import MatrixInstruction
 from tilegate.dialect.values import Value
 from tilegate.lowering.gpu import llvm
 
@@ -48,7 +49,12 @@ class Backend(ABC):
 
     @abstractmethod
     def multiply(
-        self, dtype: DType, lhs: Sequence[ir.Value], rhs: Sequence[ir.Value], total: Sequence[ir.Value]
+        self,
+        unit: MatrixInstruction,
+        dtype: DType,
+        lhs: Sequence[ir.Value],
+        rhs: Sequence[ir.Value],
+        total: Sequence[ir.Value],
     ) -> list[ir.Value]:
         """One matrix instruction. `lhs` and `total` come row by row, and `rhs` column by column."""
 

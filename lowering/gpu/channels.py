@@ -5,7 +5,7 @@ from iree.compiler import ir
 from tilegate.dialect import tile
 from tilegate.dialect.control import when
 from tilegate.dialect.values import Value, as_value
-from tilegate.lowering.gpu import hopper, llvm, nvidia
+from tilegate.lowering.gpu import blackwell, hopper, llvm, nvidia
 from tilegate.lowering.gpu.thread import Thread, lowers, provided
 
 
@@ -23,6 +23,21 @@ def _lap(op: tile.ChannelOp, thread: Thread) -> Value:
     return thread.scalar(op.item) // tile.channel_of(op).slots & 1
 
 
+def _see_tensor_memory(thread: Thread) -> None:
+    if thread.tensor_memory is not None:
+        blackwell.fence_after_wait()
+
+
+def _signals_after_products(op: tile.ChannelOp, thread: Thread) -> bool:
+    """Leaves the arrival to the tensor cores if it is theirs to make, and else orders it after them."""
+    if op.follows_products:
+        with thread.alone():
+            blackwell.arrive_after_products(barrier_of(op, thread))
+    elif thread.tensor_memory is not None:
+        blackwell.fence_before_signal()
+    return op.follows_products
+
+
 @lowers(tile.Channel)
 def _channel(op: tile.Channel, thread: Thread) -> None:
     # The first warps are busy with tensor maps.
@@ -37,10 +52,13 @@ def _acquire(op: tile.Acquire, thread: Thread) -> None:
     """A new barrier counts as having just finished the lap before the first."""
     with provided(thread.warp == 0 if op.first_warp_only else None):
         hopper.wait_for_phase(barrier_of(op, thread), _lap(op, thread) ^ 1)
+    _see_tensor_memory(thread)
 
 
 @lowers(tile.Commit)
 def _commit(op: tile.Commit, thread: Thread) -> None:
+    if _signals_after_products(op, thread):
+        return
     barrier = barrier_of(op, thread)
     if op.tensor_bytes:
         with thread.alone():
@@ -56,10 +74,13 @@ def _commit(op: tile.Commit, thread: Thread) -> None:
 @lowers(tile.Wait)
 def _wait(op: tile.Wait, thread: Thread) -> None:
     hopper.wait_for_phase(barrier_of(op, thread), _lap(op, thread))
+    _see_tensor_memory(thread)
 
 
 @lowers(tile.Release)
 def _release(op: tile.Release, thread: Thread) -> None:
+    if _signals_after_products(op, thread):
+        return
     channel, barrier = tile.channel_of(op), barrier_of(op, thread)
     if channel.is_released_by_threads:
         hopper.arrive(barrier)

@@ -9,7 +9,7 @@ from tilegate.dialect.layout import COLUMNS, ROWS, Layout
 from tilegate.dialect.tile import SharedView
 from tilegate.dialect.types import dtype_of, shape_of
 from tilegate.dialect.values import Operand, Value, as_value, clamp, maximum, minimum, where
-from tilegate.lowering.gpu import hopper, llvm, nvidia
+from tilegate.lowering.gpu import blackwell, hopper, llvm, nvidia
 from tilegate.lowering.gpu.addresses import SharedAddresses, WindowAddresses, byte_strides, slot_pointer
 from tilegate.lowering.gpu.channels import barrier_of
 from tilegate.lowering.gpu.thread import Thread, both, lowers, provided
@@ -26,7 +26,10 @@ _MAP_SWIZZLE_CODES = {32: 1, 64: 2, 128: 3}
 
 @lowers(tile.Copy)
 def _copy(op: tile.Copy, thread: Thread) -> None:
-    (_tensor_copy if op.engine == "tensor" else _async_copy)(op, thread)
+    if op.engine == "async":
+        _async_copy(op, thread)
+    else:
+        (_tensor_copy if op.window.gathered_rows is None else _tensor_gather)(op, thread)
 
 
 def _async_copy(op: tile.Copy, thread: Thread) -> None:
@@ -73,6 +76,20 @@ def _tensor_copy(op: tile.Copy, thread: Thread) -> None:
                 hopper.store_box(tensor_map, innermost_first, pointer)
         if not op.is_inbound:
             hopper.group_stores()
+
+
+def _tensor_gather(op: tile.Copy, thread: Thread) -> None:
+    layout, view = Layout.parse(op.threads), SharedView.of(op.destination)
+    memory, (row_numbers, first_column) = view.allocation.layout, op.window.indices
+    rows, own_row = list(thread.registers(row_numbers).values()), thread.origin(layout)[ROWS]
+    with provided(thread.holds_first_copy(layout)):
+        for column in range(0, view.shape[COLUMNS], memory.panel_columns):
+            panel = memory.unswizzled(view.origin[ROWS], view.origin[COLUMNS] + column)
+            pointer = llvm.advance(slot_pointer(view, thread), own_row * memory.pitch, panel)
+            start = thread.scalar(first_column) + column
+            blackwell.gather_rows(
+                pointer, thread.tensor_maps[op.tensor_map], start, rows, barrier_of(op, thread)
+            )
 
 
 @lowers(tile.DescribeTensor)

@@ -29,6 +29,12 @@ def set_registers(count: int, *, is_increase: bool) -> None:
     nvvm.SetMaxRegisterOp(count, "increase" if is_increase else "decrease")
 
 
+def follow_earlier_kernel() -> None:
+    """Waits for the last kernel's results, then lets the next one set itself up."""
+    llvm.assembly("griddepcontrol.wait;")
+    llvm.assembly("griddepcontrol.launch_dependents;")
+
+
 def fence_engines() -> None:
     """Makes this thread's stores to shared memory visible to wgmma and the tensor copy engine."""
     nvvm.FenceProxyOp("async.shared", space="cta")
@@ -95,7 +101,7 @@ def load_box(
     """The box lands at the same place, and counts on the same barrier, in each of `blocks` blocks."""
     opcode = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     operands = [_shared(destination), tensor_map, _shared(barrier), *(index.ir for index in corner)]
-    arguments = f"[$0], [$1, {_group(3, len(corner))}], [$2]"
+    arguments = f"[$0], [$1, {llvm.group(3, len(corner))}], [$2]"
     if blocks > 1:
         opcode, arguments = f"{opcode}.multicast::cluster", f"{arguments}, ${len(operands)}"
         operands.append(as_value((1 << blocks) - 1, i16).ir)
@@ -105,7 +111,7 @@ def load_box(
 def store_box(tensor_map: ir.Value, corner: Sequence[Value], source: ir.Value) -> None:
     opcode = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group"
     operands = [tensor_map, _shared(source), *(index.ir for index in corner)]
-    llvm.assembly(f"{opcode} [$0, {_group(2, len(corner))}], [$1];", operands)
+    llvm.assembly(f"{opcode} [$0, {llvm.group(2, len(corner))}], [$1];", operands)
 
 
 def group_stores() -> None:
@@ -125,9 +131,9 @@ def descriptor_start(pointer: ir.Value, panel_bytes: int) -> Value:
     return Value(*pin([start.ir]))
 
 
-def descriptor(start: Value, swizzle_bytes: int) -> ir.Value:
+def descriptor(start: Value, swizzle_bytes: int, version: int) -> ir.Value:
     eight_rows = 8 * swizzle_bytes
-    high = as_value(SWIZZLE_CODES[swizzle_bytes] << 30 | eight_rows // 16)
+    high = as_value(SWIZZLE_CODES[swizzle_bytes] << 30 | version | eight_rows // 16)
     return llvm.bitcast(llvm.vector([start.ir, high.ir]), i64.mlir)
 
 
@@ -162,15 +168,11 @@ def warpgroup_product(
     Inline, since the dialect's op takes no left factor from registers.
     """
     count = columns // 2
-    left = f"${count}" if len(lhs) == 1 else _group(count, len(lhs))
+    left = f"${count}" if len(lhs) == 1 else llvm.group(count, len(lhs))
     flags = ", ".join(
         str(int(flag)) for flag in (bool(total), 1, 1, *(transposes if dtype.bits == 16 else ()))
     )
     kind = FP8_NAMES.get(dtype, dtype.name)
     opcode = f"wgmma.mma_async.sync.aligned.m64n{columns}k{32 // dtype.bytes}.f32.{kind}.{kind}"
-    text = f"{opcode} {_group(0, count)}, {left}, ${count + len(lhs)}, {flags};"
+    text = f"{opcode} {llvm.group(0, count)}, {left}, ${count + len(lhs)}, {flags};"
     return llvm.assembly(text, [*lhs, rhs], updates=total, outputs=[f32.mlir] * count)
-
-
-def _group(first: int, count: int) -> str:
-    return "{" + ", ".join(f"${index}" for index in range(first, first + count)) + "}"

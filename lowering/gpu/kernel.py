@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from iree.compiler import ir
@@ -13,7 +14,7 @@ from tilegate.dialect.dtypes import i32
 from tilegate.dialect.targets import WARPGROUP_MMA, Target
 from tilegate.dialect.types import MemoryType, TileType, is_tile, layout_of
 from tilegate.dialect.values import Value, as_value
-from tilegate.lowering.gpu import hopper, llvm
+from tilegate.lowering.gpu import hopper, llvm, sums
 from tilegate.lowering.gpu.amd import Amd
 from tilegate.lowering.gpu.backend import Backend
 from tilegate.lowering.gpu.nvidia import Nvidia
@@ -68,7 +69,14 @@ def _lower_kernel(kernel: ir.OpView, target: Target, backend: Backend, memory: s
             thread.lowered[buffer] = Buffer(
                 pointer, [next(sizes) if size is None else size for size in shape]
             )
-        thread.lower(body_of(kernel))
+        ops = list(body_of(kernel).operations)
+        set_up = list(
+            takewhile(lambda op: isinstance(op, tile.DescribeTensor | tile.ReserveTensorMemory), ops)
+        )
+        thread.lower(set_up)
+        if target.has_early_launch:
+            hopper.follow_earlier_kernel()
+        thread.lower(ops[len(set_up) :])
 
 
 @lowers("func.return")
@@ -86,7 +94,7 @@ def _extent(op: tile.Extent, thread: Thread) -> ir.Value:
     return as_value(thread.buffer(op.buffer).extents[op.axis]).ir
 
 
-@lowers(tile.Window, tile.Allocate, tile.Slot)
+@lowers(tile.Window, tile.Allocate, tile.Slot, tile.Sums)
 def _view(op: ir.OpView, thread: Thread) -> None:
     """Addresses depend on the layout of what is moved, so each user works out its own."""
 
@@ -122,11 +130,16 @@ def _lower_role(role: tile.Role, barrier: int, first_warp: int, thread: Thread) 
     lanes = thread.target.lanes
     with role.location:
         is_increase = role.registers >= launch_registers(thread.warps, thread.target)
-        hopper.set_registers(role.registers, is_increase=is_increase)
+        if role.registers:
+            hopper.set_registers(role.registers, is_increase=is_increase)
         number = (thread.number - first_warp * lanes) % (role.warps * lanes)
         own = replace(thread, number=number, warp=thread.warp - first_warp, warps=role.warps, role=barrier)
-    own.lower(body_of(role))
-    with role.location:
+        reservations = find(parent_of(role), tile.ReserveTensorMemory)
+        for reservation in reservations:
+            sums.enter_role(reservation, own)
+        own.lower(body_of(role))
+        for reservation in reservations:
+            sums.leave_role(reservation, thread, own)
         if tile.cluster_size(role) > 1:  # no block may leave while another can still reach into it
             hopper.sync_cluster()
         # Were LLVM to merge the like endings of two roles, ptxas would serialise their products.

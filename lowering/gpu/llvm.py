@@ -115,4 +115,9 @@ def assembly(
     return fields(op.result, results) if results else []
 
 
+def group(first: int, count: int) -> str:
+    """A list of operands, as PTX writes it."""
+    return "{" + ", ".join(f"${index}" for index in range(first, first + count)) + "}"
+
+
 _REGISTER_CLASS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "f32": "f", "!llvm.ptr<1>": "l"}

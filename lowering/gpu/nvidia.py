@@ -8,6 +8,7 @@ from iree.compiler.dialects import nvvm
 
 from tilegate.dialect.dtypes import DType, e4m3, e5m2, f16, f32, i16, i32
 from tilegate.dialect.layout import SharedLayout
+from tilegate.dialect.targets import MatrixInstruction
 from tilegate.dialect.values import Value, as_value, constant, where
 from tilegate.lowering.gpu import llvm
 from tilegate.lowering.gpu.backend import Backend
@@ -65,7 +66,12 @@ class Nvidia(Backend):
         return halves if new == f16 else singles if new == f32 else self.convert(singles, f32, new)
 
     def multiply(
-        self, dtype: DType, lhs: Sequence[ir.Value], rhs: Sequence[ir.Value], total: Sequence[ir.Value]
+        self,
+        unit: MatrixInstruction,
+        dtype: DType,
+        lhs: Sequence[ir.Value],
+        rhs: Sequence[ir.Value],
+        total: Sequence[ir.Value],
     ) -> list[ir.Value]:
         if dtype == f32:
             return _multiply_singles(lhs, rhs, total)

@@ -10,8 +10,8 @@ from tilegate.dialect.layout import COLUMNS, ROWS, Layout, Position, Shape
 from tilegate.dialect.targets import WARPGROUP_MMA
 from tilegate.dialect.tile import SharedView
 from tilegate.dialect.types import dtype_of, is_tile, layout_of, shape_of
-from tilegate.dialect.values import Operand, constant
-from tilegate.lowering.gpu import hopper, llvm, nvidia
+from tilegate.dialect.values import Operand, Value, constant
+from tilegate.lowering.gpu import blackwell, hopper, llvm, nvidia
 from tilegate.lowering.gpu.addresses import slot_pointer
 from tilegate.lowering.gpu.backend import Registers
 from tilegate.lowering.gpu.thread import Thread, lowers
@@ -34,11 +34,12 @@ def _corners(layout: Layout, shape: Shape, axis: int, step: int) -> list[int]:
 
 def _warp_product(op: tile.Mma, thread: Thread) -> Registers:
     dtype, layout, shape = dtype_of(op.lhs), layout_of(op.result), shape_of(op.result)
-    unit, depth, is_stack = thread.target.matrix_instruction(dtype), shape_of(op.lhs)[COLUMNS], op.blocks > 1
+    depth, is_stack = shape_of(op.lhs)[COLUMNS], op.blocks > 1
+    unit = thread.target.matrix_instruction(dtype, depth)
     lhs_offsets, rhs_offsets = unit.lhs.registers((unit.m, unit.k)), unit.rhs.registers((unit.k, unit.n))
     sum_offsets = unit.accumulator.registers((unit.m, unit.n))
     zeros = dict.fromkeys(layout.registers(shape), constant(0.0, f32).ir)
-    total = dict(zeros if op.addend is None else thread.registers(op.addend))
+    total = zeros if op.addend is None else _scaled(thread.registers(op.addend), 1 / unit.shortfall)
 
     def part(factor: ir.Value, origin: Position, size: Shape, held: Layout) -> Registers:
         """Shared factors are loaded a step at a time, so that few registers hold them."""
@@ -55,15 +56,25 @@ def _warp_product(op: tile.Mma, thread: Thread) -> Registers:
             rhs_row = row // unit.m * depth + k if is_stack else 0
             for column in _corners(layout, shape, COLUMNS, unit.n):
                 left, right = _pick(lhs, (row, 0), lhs_offsets), _pick(rhs, (rhs_row, column), rhs_offsets)
-                sums = thread.backend.multiply(dtype, left, right, _pick(total, (row, column), sum_offsets))
+                sums = thread.backend.multiply(
+                    unit, dtype, left, right, _pick(total, (row, column), sum_offsets)
+                )
                 total.update(
                     {(row + r, column + c): value for (r, c), value in zip(sum_offsets, sums, strict=True)}
                 )
-    return total
+    return _scaled(total, unit.shortfall)
 
 
-class _Descriptors:
-    """wgmma's descriptors of a factor in shared memory, `first_row` rows down."""
+def _scaled(registers: Registers, factor: float) -> Registers:
+    return (
+        dict(registers)
+        if factor == 1
+        else {at: (Value(value) * factor).ir for at, value in registers.items()}
+    )
+
+
+class Descriptors:
+    """Descriptors of a factor in shared memory, `first_row` rows down."""
 
     def __init__(self, factor: ir.Value, thread: Thread, first_row: Operand = 0) -> None:
         self.view = SharedView.of(factor)
@@ -71,11 +82,14 @@ class _Descriptors:
         start = llvm.advance(
             slot_pointer(self.view, thread), self.memory.unswizzled(*self.view.stored((first_row, 0)))
         )
+        self.version = blackwell.DESCRIPTOR_VERSION if thread.target.tensor_memory_columns else 0
         self.first = hopper.descriptor_start(start, self.memory.panel_bytes)
 
     def at(self, corner: Position) -> ir.Value:
         distance = self.memory.unswizzled(*self.view.part(corner, (0, 0)).origin)
-        return hopper.descriptor(self.first + distance // self.memory.PIECE_BYTES, self.memory.swizzle_bytes)
+        return hopper.descriptor(
+            self.first + distance // self.memory.PIECE_BYTES, self.memory.swizzle_bytes, self.version
+        )
 
 
 def _warpgroup_product(op: tile.Mma, thread: Thread) -> Registers:
@@ -87,7 +101,7 @@ def _warpgroup_product(op: tile.Mma, thread: Thread) -> Registers:
         for first in range(0, shape[COLUMNS], unit.n)
         for row, column in unit.accumulator.registers((unit.m, unit.n))
     ]
-    rhs = _Descriptors(op.rhs, thread)
+    rhs = Descriptors(op.rhs, thread)
     transposes = [not rhs.view.is_transposed]
     if is_tile(op.lhs):
         fragments = [
@@ -101,7 +115,7 @@ def _warpgroup_product(op: tile.Mma, thread: Thread) -> Registers:
         lefts = iter(words[first : first + 4] for first in range(0, len(words), 4))
     else:
         own_rows = thread.warp // group_warps * (group_warps * unit.m) if thread.warps > group_warps else 0
-        lhs = _Descriptors(op.lhs, thread, own_rows)
+        lhs = Descriptors(op.lhs, thread, own_rows)
         transposes.insert(0, lhs.view.is_transposed)
         lefts = ([lhs.at((row, k))] for row in rows for k in steps)
 

@@ -1,6 +1,6 @@
 """One thread's view of a kernel while it is being lowered, and the table of lowering rules."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -48,6 +48,7 @@ class Thread:
     warps: int
     role: int = 0
     lowered: dict[ir.Value, Any] = field(default_factory=dict)
+    tensor_memory: Value | None = None
     tensor_maps: dict[int, ir.Value] = field(default_factory=dict)
 
     def scalar(self, value: ir.Value) -> Value:
@@ -77,8 +78,8 @@ class Thread:
         with when(self.warp == 0), when(hopper.elect_lane()):
             yield
 
-    def lower(self, block: ir.Block) -> None:
-        for op in block.operations:
+    def lower(self, ops: Iterable[ir.OpView]) -> None:
+        for op in ops:
             rule = _RULES.get(ELEMENTWISE if tile.is_elementwise(op) else name_of(op))
             if rule is None:
                 raise error_at(op, f"{name_of(op)} cannot be lowered for {self.target.name}")

@@ -22,10 +22,12 @@ def choose_instructions(module: ir.OpView, target: Target) -> None:
     """Use the warpgroup's asynchronous product wherever its operands allow."""
     for scope in scopes(module):
         for mma in find(scope.op, tile.Mma):
-            if dtype_of(mma.lhs).bits == 8 and not _suits_warpgroups(mma, scope, target):
+            (m, k), n, dtype = shape_of(mma.lhs), shape_of(mma.rhs)[COLUMNS], dtype_of(mma.lhs)
+            if dtype.bits == 8 and not (
+                target.warps_multiply(dtype, k) or _suits_warpgroups(mma, scope, target)
+            ):
                 widen_factors(mma, target)
-            instruction = target.matrix_instruction(dtype_of(mma.lhs))
-            (m, k), n = shape_of(mma.lhs), shape_of(mma.rhs)[COLUMNS]
+            instruction = target.matrix_instruction(dtype_of(mma.lhs), k)
             if m % instruction.m or n % instruction.n or k % instruction.k:
                 unit = f"{instruction.m}x{instruction.k} by {instruction.k}x{instruction.n}"
                 raise error_at(mma, f"{m}x{k} by {k}x{n} is not a multiple of {target.name}'s {unit}")
@@ -46,13 +48,13 @@ def _suits_warpgroups(mma: tile.Mma, scope: Scope, target: Target) -> bool:
         and mma.blocks == 1
         and rows % (scope.warps * target.matrix_instruction(dtype).m) == 0
         and columns <= MOST_WARPGROUP_COLUMNS
-        and (is_tile(mma.lhs) or _has_descriptor(SharedView.of(mma.lhs), depth_axis=COLUMNS))
+        and (is_tile(mma.lhs) or has_descriptor(SharedView.of(mma.lhs), depth_axis=COLUMNS))
         and not is_tile(mma.rhs)
-        and _has_descriptor(SharedView.of(mma.rhs), depth_axis=ROWS)
+        and has_descriptor(SharedView.of(mma.rhs), depth_axis=ROWS)
     )
 
 
-def _has_descriptor(view: SharedView, depth_axis: int) -> bool:
+def has_descriptor(view: SharedView, depth_axis: int) -> bool:
     """wgmma addresses whole periods of a swizzle, and whole panels unless their columns are summed over."""
     layout = view.allocation.layout
     sums_over_columns = view.is_transposed != (depth_axis == COLUMNS)

@@ -33,6 +33,8 @@ class Rules:
         match op:
             case tile.Mma():
                 return accumulator_layout(op, self.scope, self.target)
+            case tile.LoadSums():
+                return Layout.of([Digit(tile.Sums.ROWS, ROWS, 1)])
             case tile.Scan():
                 return self._one_run_per_lane(op)
             case tile.Reduce():

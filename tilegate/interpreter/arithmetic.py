@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from iree.compiler import ir
 
@@ -27,6 +28,19 @@ def converted(value: Any, dtype: DType) -> np.ndarray:
     if dtype in LARGEST:
         value = np.clip(np.asarray(value, np.float32), -LARGEST[dtype], LARGEST[dtype])
     return np.asarray(value).astype(numpy_dtype(dtype), copy=False)
+
+
+def scaled(rows: np.ndarray, scales: np.ndarray | None = None) -> np.ndarray:
+    """A factor of `tile.accumulate`, in f32."""
+    if rows.dtype == np.int8:
+        nibbles = np.stack([rows & 15, rows >> 4 & 15], axis=-1).reshape(len(rows), -1)
+        rows = nibbles.view(ml_dtypes.float4_e2m1fn)
+    if scales is None:
+        return rows.astype(np.float32)
+    scales = scales.view(ml_dtypes.float8_e8m0fnu) if scales.dtype == np.int8 else scales
+    return rows.astype(np.float32) * scales.astype(np.float32).repeat(
+        rows.shape[1] // scales.shape[1], axis=1
+    )
 
 
 def _unsigned(function: Function) -> Function:

@@ -13,7 +13,7 @@ from iree.compiler import ir
 from tilegate.dialect import tile
 from tilegate.dialect.core import error_at, name_of
 from tilegate.dialect.types import MemoryType, dtype_of, shape_of
-from tilegate.interpreter.arithmetic import Fault, Function, converted, elementwise, numpy_dtype
+from tilegate.interpreter.arithmetic import Fault, Function, converted, elementwise, numpy_dtype, scaled
 from tilegate.interpreter.memory import UNFINISHED, Shared, Window
 from tilegate.interpreter.ordering import Actor, Channel
 
@@ -108,7 +108,7 @@ def _window(op: tile.Window) -> Function:
 
 
 @meaning_of.register
-def _allocate(op: tile.Allocate) -> Function:
+def _allocate(op: tile.Allocate | tile.Sums) -> Function:
     label, memory = op.label, MemoryType.of(op.result)
     shape = [extent or 0 for extent in memory.extents]
     return lambda role: Shared.allocate(label, shape, numpy_dtype(memory.dtype), role.roles)
@@ -228,6 +228,25 @@ def _mma(op: tile.Mma) -> Function:
         return total
 
     return mma
+
+
+@meaning_of.register
+def _accumulate(_op: tile.Accumulate) -> Function:
+    def accumulate(role: Role, ring: Shared, item: Any, is_first: Any, *matrices: Shared) -> None:
+        sums = ring.view(lambda slots: slots[item_of(item) % len(slots)])
+        lhs, rhs, *scales = (matrix.read(role) for matrix in matrices)
+        product = scaled(lhs, *scales[:1]) @ scaled(rhs.T, *scales[1:]).T
+        sums.write(role, product if is_first else product + sums.read(role))
+
+    return accumulate
+
+
+@meaning_of.register
+def _load_sums(op: tile.LoadSums) -> Function:
+    columns = slice(op.first_column, op.first_column + shape_of(op.result)[1])
+    return lambda role, ring, item: ring.view(
+        lambda slots: slots[item_of(item) % len(slots), :, columns]
+    ).read(role)
 
 
 @meaning_of.register
