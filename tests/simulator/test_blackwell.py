@@ -1,4 +1,4 @@
-"""Tensor memory, tcgen05's products and the row gather: their results, and the faults that they invite."""
+"""Tensor memory, tcgen05's products, block scales and the row gather: their results and their faults."""
 
 import numpy as np
 import pytest
@@ -143,6 +143,134 @@ def test_races_around_a_product(skip, rounds, message, source):
 )
 def test_other_faults_of_a_product(change, kind, message, source):
     multiplying(**change).check_fault(kind, message, source)
+
+
+COPY = "tcgen05.cp.cta_group::1.32x128b.warpx4 [$0], $1;"
+E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+SCALE_CODES = {"ue8m0": {126: 0.5, 127: 1, 128: 2}, "ue4m3": {0x30: 0.5, 0x3C: 1.5, 0x40: 2}}
+MXFP8, MXFP4, NVFP4 = ("mxf8f6f4", 1, "ue8m0"), ("mxf4", 2, "ue8m0"), ("mxf4nvf4", 4, "ue4m3")
+
+
+def scaled_factor(form, rows, dtype, seed):
+    """The bytes of a factor, those of its scales, and the numbers that they stand for."""
+    (_, count, scale_type), random = form, np.random.default_rng(seed)
+    if count == 1:
+        stored = small_integers((rows, DEPTH_BYTES), dtype, seed)
+        values = stored.astype(float)
+    else:
+        nibbles = random.integers(0, 16, (rows, 2 * DEPTH_BYTES), np.uint8)
+        stored, values = nibbles[:, ::2] | nibbles[:, 1::2] << 4, E2M1[nibbles]
+    codes = random.choice(list(SCALE_CODES[scale_type]), (rows, 4 * count)).astype(np.uint8)
+    scales = np.vectorize(SCALE_CODES[scale_type].get, otypes=[float])(codes)
+    panel = np.concatenate([laid_out(stored[at : at + 128], 128, False)[0] for at in range(0, rows, 128)])
+    # A copy moves 32 lanes of four words: one word each of the rows r, r + 32, r + 64 and r + 96.
+    copies = codes.reshape(-1, 4, 32, count, 4).transpose(3, 0, 2, 1, 4)
+    return panel, copies.reshape(-1), values * scales.repeat(values.shape[1] // (4 * count), axis=1)
+
+
+def scaling(form=MXFP8, n=128, fault=None, flip=0, b_at=4, copy_at=0):
+    """Four steps along K through one set of scale columns, and their exact result. Thread 0 multiplies."""
+    kind, count, scale_type = form
+    a, a_scales, left = scaled_factor(form, 128, float8_e4m3fn, seed=0)
+    b, b_scales, right = scaled_factor(form, n, float8_e5m2, seed=1)
+    parts = [a, b, np.resize(a_scales, 2048), np.resize(b_scales, 4096)]
+    image, starts = np.concatenate(parts).view(np.int32), np.cumsum([0, *map(len, parts)]).tolist()
+    k = Kernel([image], np.empty((128, n), np.float32), 128, image.nbytes + 32, "sm_100a")
+    shape = int(count > 1) << 7 | 1 << 10 | n // 8 << 17 | (scale_type == "ue8m0") << 23 | 1 << 27
+    text = f"tcgen05.mma.cta_group::1.kind::{kind}.block_scale.scale_vec::{count}X"
+    text += " [$0], $1, $2, $3, [$4], [$5], $6;"
+
+    def descriptor(part, offset):
+        bits = 1 << 46 | (SWIZZLES[128] << 61 | 1024 // 16 << 32 if part < 2 else 128 // 16 << 32)
+        return k.widen((k.shared + starts[part] + offset) // 16) + bits
+
+    for chunk in k.loop(image.nbytes // 2048):
+        offset = chunk * 2048 + k.thread * 16
+        k.store(k.shared + offset, k.load(k.inputs[0] + offset, "vector<4xi32>"))
+    k.ptx("" if fault == "no proxy fence" else "fence.proxy.async;")
+    with k.when(k.thread < 32):
+        k.ptx(ALLOCATE, k.shared + image.nbytes + 16, 512)
+    done, copied = k.make_mbarriers(k.shared + image.nbytes, 1, 1)
+    sums = k.load(k.shared + image.nbytes + 16)
+    scales, copier = sums + 496, (k.thread ^ (32 if fault in ("two threads", "one commit") else 0)) < 1
+    for step in range(4):
+        word, first = divmod(step * count, 4)
+        if first == 0:
+            with k.when(copier):
+                for _ in range(2 if fault == "copying twice" else 1):
+                    k.ptx(COPY, scales + copy_at, descriptor(2, word * 512))
+                for half in range(1 if fault == "half of B" else n // 128):
+                    k.ptx(COPY, scales + 4 + 4 * half, descriptor(3, word * 4 * n + half * 512))
+                if fault == "reusing the source":
+                    k.store(k.shared + starts[2], 0)
+                if fault == "one commit":
+                    k.ptx(COMMIT, copied)
+            if fault == "one commit":
+                k.wait(copied, word % 2)
+            k.ptx("bar.sync 0;" if fault == "two threads" else f"bar.sync 0; {AFTER}")
+        with k.when(k.thread < 1):
+            d, ids = sums + (376 if fault == "overlap" else 0), first << 29 | first << 4
+            operands = descriptor(0, 32 * step), descriptor(1, 32 * step), (shape | ids) ^ flip
+            k.ptx(text, d, *operands, scales, scales + b_at, k.value(step) >= 1)
+        k.barrier()
+    with k.when(k.thread < 1):
+        k.ptx(COMMIT, done)
+    k.wait(done, 0)
+    for column in k.loop(n // 2):
+        load = f"{AFTER} tcgen05.ld.sync.aligned.32x32b.x2.b32 {{$0, $1}}, [$2];"
+        pair = k.ptx(load, sums + k.thread // 32 * (32 << 16) + column * 2, results=["f32"] * 2)
+        for index, value in enumerate(pair):
+            k.store(k.output + k.thread * (4 * n) + column * 8 + 4 * index, value)
+    k.ptx(f"tcgen05.wait::ld.sync.aligned; {BEFORE} bar.sync 0;")
+    with k.when(k.thread < 32):
+        k.ptx(FREE, sums, 512)
+    return k, left @ right.T
+
+
+@pytest.mark.parametrize("n", [128, 256])
+@pytest.mark.parametrize("form", [MXFP8, MXFP4, NVFP4, ("mxf4nvf4", 2, "ue8m0"), ("mxf4nvf4", 4, "ue8m0")])
+def test_a_product_scales_each_block(form, n):
+    k, expected = scaling(form, n)
+    assert np.array_equal(k.run(), expected)
+
+
+def test_a_commit_hands_copied_scales_to_another_thread():
+    k, expected = scaling(fault="one commit")
+    assert np.array_equal(k.run(), expected)
+
+
+def test_each_factor_has_its_own_scale_factor_id():
+    a, b = (scaled_factor(MXFP8, 128, dtype, seed) for seed, dtype in enumerate([float8_e4m3fn, float8_e5m2]))
+    scales = 2.0 ** (b[1].reshape(32, 4, 4).swapaxes(0, 1).reshape(128, 4) - 127.0)
+    swapped = b[2] * (scales[:, [1, 0, 3, 2]] / scales).repeat(32, axis=1)
+    assert np.array_equal(scaling(flip=1 << 4)[0].run(), a[2] @ swapped.T)
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "message", "source"),
+    [
+        ({"fault": "no proxy fence"}, "race", "no fence.proxy.async since llvm.store", "k.ptx(COPY"),
+        ({"fault": "reusing the source"}, "race", "tcgen05.cp.* may yet read", "k.store(k.shared"),
+        ({"fault": "copying twice"}, "race", "copies to column 496 .* since tcgen05.cp", "k.ptx(COPY"),
+        ({"fault": "two threads"}, "race", "takes scales .*commit since tcgen05.cp", "k.ptx(text"),
+        ({"fault": "one commit", "form": MXFP4}, "race", "copies to the scales .* since tcgen05.mma", "COPY"),
+        ({"fault": "overlap"}, "race", "writes column 496", "k.ptx(text"),
+        ({"fault": "half of B", "n": 256}, "unwritten", "takes scales from column 504", "k.ptx(text"),
+        ({"b_at": 13}, "out of bounds", "takes scales from columns 509 to 512", "k.ptx(text"),
+        ({"b_at": 32 << 16}, "illegal", "scales cannot start at lane 32", "k.ptx(text"),
+        ({"copy_at": 32 << 16}, "illegal", "a copy .* cannot start at lane 32", "k.ptx(COPY"),
+        ({"form": ("mxf4", 4, "ue8m0")}, "illegal", "has no scale_vec::4X", "k.ptx(text"),
+        ({"form": MXFP4, "flip": 1 << 23}, "illegal", "takes no scales of ue4m3", "k.ptx(text"),
+        ({"form": MXFP4, "flip": 1 << 29}, "illegal", r"ids are \[1, 0\]", "k.ptx(text"),
+        ({"form": NVFP4, "flip": 2 << 4}, "illegal", r"ids are \[0, 2\]", "k.ptx(text"),
+        ({"form": NVFP4, "flip": 4 << 7}, "illegal", "e2m1 is 1", "k.ptx(text"),
+        ({"form": NVFP4, "flip": 1 << 16}, "illegal", "cannot transpose", "k.ptx(text"),
+        ({"flip": 1 << 26}, "illegal", "reserved bit", "k.ptx(text"),
+        ({"flip": 5 << 7}, "unsupported", "e5m2.* only", "k.ptx(text"),
+    ],
+)
+def test_faults_of_block_scales(change, kind, message, source):
+    scaling(**change)[0].check_fault(kind, message, source)
 
 
 @pytest.mark.parametrize(

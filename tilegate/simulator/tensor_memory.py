@@ -1,9 +1,10 @@
 """A Blackwell block's tensor memory, with a record of who last wrote and read each column of it.
 
-An address has a lane in its upper half and a column in its lower half. Products write whole columns,
-and a warp reads only its own quarter of the lanes.
+An address has a lane in its upper half and a column in its lower half. Products and copies write whole
+columns, and a warp reads only its own quarter of the lanes.
 """
 
+from collections import defaultdict
 from typing import NoReturn
 
 import numpy as np
@@ -13,7 +14,8 @@ from tilegate.simulator.faults import SimulationError, Site, require
 from tilegate.simulator.registers import Array
 
 LANES, COLUMNS = 128, 512
-_WARP_LANES = 32
+WARP_LANES = 32
+_QUARTERS, _WORD_BYTES = LANES // WARP_LANES, 4
 _SIZES = (32, 64, 128, 256, 512)
 
 
@@ -28,7 +30,10 @@ class TensorMemory:
         self.writer = np.full(COLUMNS, NOBODY)
         self.written_at = np.zeros(COLUMNS, np.int32)
         self.pipeline = np.zeros((COLUMNS, 3), np.int32)
-        """The thread, first column and width of the last product. One that shares them runs after it."""
+        """The thread, first column and width of the last product. One that shares them runs after it.
+        A copy leaves its thread and two zeros."""
+        self.scales_read_at: dict[tuple[int, int], Array] = defaultdict(lambda: np.zeros(COLUMNS, np.int32))
+        """By warp and thread: when its products last took scales from each column."""
         self.read_at = np.zeros((len(warps), COLUMNS), np.int32)
         self.waited_at = dict.fromkeys(warps, 0)
         self.fenced = {warp: np.zeros_like(clocks.known[warp, GENERIC_PROXY]) for warp in warps}
@@ -52,6 +57,9 @@ class TensorMemory:
         known = np.maximum(self.clocks.known[warp, GENERIC_PROXY], self.fenced[warp])
         self._check_products(warp, columns, known, "frees")
         self._check_loads(warp, columns, known, "frees")
+        self._check_scale_reads(warp, columns, known, "frees")
+        for times in self.scales_read_at.values():
+            times[columns] = 0
         self.writer[columns], self.written_at[columns], self.read_at[:, columns] = NOBODY, 0, 0
         del self.allocations[address]
 
@@ -68,20 +76,49 @@ class TensorMemory:
         is_apart = (self.pipeline[columns] != pipeline).any(axis=1)
         self._check_products(warp, columns[is_apart], self.fenced[warp], "writes")
         self._check_loads(warp, columns, self.fenced[warp], "writes")
+        self._check_scale_reads(warp, columns, self.fenced[warp], "writes")
         self.data[:, columns] = self.data[:, columns] + product if keeps else product
-        self.writer[columns] = self.clocks.agent(Activity.PRODUCTS, warp)
-        self.written_at[columns], self.pipeline[columns] = self.clocks.now, pipeline
+        self._record_write(warp, columns, pipeline)
+
+    def copy_to_all_quarters(self, warp: int, thread: int, address: int, rows: Array) -> None:
+        """`rows` has the bytes of 32 lanes.
+
+        The manual orders a copy before its thread's later products. That it also follows the earlier
+        ones which read its columns is not in the manual, but NVIDIA's own kernels rely on it.
+        """
+        lane, columns = self._locate(address, rows.shape[1] // _WORD_BYTES, "copies to")
+        require(lane == 0, "illegal", f"a copy to all {LANES} lanes cannot start at lane {lane}")
+        is_consumed = self.scales_read_at[warp, thread][columns] > self.written_at[columns]
+        self._check_products(warp, columns[~is_consumed], self.fenced[warp], "copies to")
+        self._check_loads(warp, columns, self.fenced[warp], "copies to")
+        self._check_scale_reads(warp, columns, self.fenced[warp], "copies to", exempt_thread=thread)
+        self.data[:, columns] = np.tile(rows, (_QUARTERS, 1)).view(np.float32)
+        self._record_write(warp, columns, (thread, 0, 0))
+
+    def read_scales(self, warp: int, thread: int, address: int, rows: int) -> Array:
+        """The four bytes of each row r, which lie in lane r % 32 of every quarter, in column r // 32."""
+        verb = "takes scales from"
+        lane, columns = self._locate(address, -(-rows // WARP_LANES), verb)
+        require(lane == 0, "illegal", f"scales cannot start at lane {lane}")
+        self._check_written(columns, verb)
+        is_apart = (self.pipeline[columns] != (thread, 0, 0)).any(axis=1)
+        self._check_products(warp, columns[is_apart], self.fenced[warp], verb)
+        quarters = self.data.view(np.uint32)[:, columns].reshape(_QUARTERS, WARP_LANES, -1)
+        message = f"the scales at column {columns[0]} are not the same in all four quarters of the lanes"
+        require((quarters == quarters[0]).all(), "illegal", message)
+        self.scales_read_at[warp, thread][columns] = self.clocks.now
+        return quarters[0].T.flatten().view(np.uint8).reshape(-1, _WORD_BYTES)[:rows]
 
     def load(self, warp: int, address: int, width: int) -> Array:
         """One row per lane of the warp."""
         lane, columns = self._locate(address, width, "reads")
-        own = (warp - self.warps.start) * _WARP_LANES % LANES
+        own = (warp - self.warps.start) * WARP_LANES % LANES
         message = f"warp {warp} reads tensor memory from lane {lane}; its own lanes start at {own}"
         require(lane == own, "illegal", message)
         self._check_written(columns, "reads")
         self._check_products(warp, columns, self.fenced[warp], "reads")
         self.read_at[warp - self.warps.start, columns] = self.clocks.now
-        return self.data[lane : lane + _WARP_LANES, columns]
+        return self.data[lane : lane + WARP_LANES, columns]
 
     def wait_for_loads(self, warp: int) -> None:
         self.waited_at[warp] = self.fenced[warp][self._loader(warp)] = self.clocks.now
@@ -95,6 +132,10 @@ class TensorMemory:
 
     def _loader(self, warp: int) -> int:
         return int(self.clocks.agent(Activity.TENSOR_MEMORY_LOADS, warp))
+
+    def _record_write(self, warp: int, columns: Array, pipeline: tuple[int, int, int]) -> None:
+        self.writer[columns] = self.clocks.agent(Activity.PRODUCTS, warp)
+        self.written_at[columns], self.pipeline[columns] = self.clocks.now, pipeline
 
     def _is_allocated(self, first: int, width: int) -> bool:
         """Allocations are aligned and never grow, so one that overlaps a request also contains it."""
@@ -117,6 +158,16 @@ class TensorMemory:
             self._blame(
                 warp, f"{verb} column {column}", missing, self.writer[column], self.written_at[column]
             )
+
+    def _check_scale_reads(
+        self, warp: int, columns: Array, known: Array, verb: str, exempt_thread: int | None = None
+    ) -> None:
+        for (reader, thread), times in self.scales_read_at.items():
+            if thread != exempt_thread:
+                agent = int(self.clocks.agent(Activity.PRODUCTS, reader))
+                for column in columns[known[agent] < times[columns]]:
+                    access = f"{verb} the scales in column {column}"
+                    self._blame(warp, access, "wait for a tcgen05.commit", agent, times[column])
 
     def _check_loads(self, warp: int, columns: Array, known: Array, verb: str) -> None:
         loaders = self.clocks.agent(Activity.TENSOR_MEMORY_LOADS, np.array(self.warps))

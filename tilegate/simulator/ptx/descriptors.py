@@ -49,6 +49,13 @@ def _chunks(descriptor: int, span: int, extent: int, width: int, is_transposed: 
     return swizzled(start + offsets, span).reshape(-1)
 
 
+def read_rows(shared: SharedMemory, by: Accessors, descriptor: int) -> Array:
+    """The source of a `tcgen05.cp`: the first 16 bytes of each row of a K-major factor."""
+    rows = len(by.which)
+    chunks = _chunks(descriptor, blackwell_span(descriptor), rows, 1, False).reshape(rows, -1)
+    return shared.read(chunks[:, 0], CHUNK_BYTES, by, ASYNC_PROXY)
+
+
 def read_factor(
     shared: SharedMemory,
     agent: int,

@@ -1,7 +1,5 @@
 """Blackwell's tensor cores: one thread starts a product, which sums into tensor memory."""
 
-from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,15 +7,14 @@ import numpy as np
 from tilegate.simulator.clocks import Activity
 from tilegate.simulator.faults import require
 from tilegate.simulator.machine import Lanes
-from tilegate.simulator.ptx.descriptors import blackwell_span, read_factor
+from tilegate.simulator.ptx.descriptors import read_rows
+from tilegate.simulator.ptx.factors import plain_factors, scaled_factors
 from tilegate.simulator.ptx.instructions import BLACKWELL, Number, Opcode, instruction, resolve
 from tilegate.simulator.ptx.synchronization import mbarrier_in
-from tilegate.simulator.registers import ELEMENTS, Array, bytes_of
-from tilegate.simulator.tensor_memory import LANES
+from tilegate.simulator.registers import Array, bytes_of
+from tilegate.simulator.tensor_memory import WARP_LANES
 
 _GROUP = "cta_group::1"
-_ELEMENTS = {"f16": ("f16", "bf16"), "f8f6f4": ("e4m3", "e5m2")}
-_RESERVED_BITS = 1 << 3 | 1 << 6 | 1 << 23 | 1 << 29  # bit 3 saturates, which only integers can
 
 
 @instruction(rf"tcgen05.alloc.{_GROUP}.sync.aligned.shared::cta.b32", chips=BLACKWELL)
@@ -41,54 +38,6 @@ def _free(lanes: Lanes, opcode: Opcode, addresses: Number, sizes: Number) -> Non
         lanes.block.tensor_memory.free(warp, address, size)
 
 
-@dataclass(frozen=True)
-class _Factor:
-    extent: int
-    element: np.dtype[Any]
-    is_negated: bool
-    is_transposed: bool
-
-    def read(self, lanes: Lanes, warp: int, descriptor: int) -> Array:
-        matrix = read_factor(
-            lanes.block.shared,
-            int(lanes.clocks.agent(Activity.PRODUCTS, warp)),
-            lanes.clocks.known[[warp]],
-            descriptor,
-            span=blackwell_span(descriptor),
-            extent=self.extent,
-            element=self.element,
-            is_transposed=self.is_transposed,
-        )
-        return -matrix if self.is_negated else matrix
-
-
-@cache
-def _factors(kind: str, descriptor: int) -> tuple[_Factor, _Factor]:
-    """A and B, as an instruction descriptor gives them."""
-
-    def field(first: int, bits: int = 1) -> int:
-        return descriptor >> first & (1 << bits) - 1
-
-    rows, columns, types, names = (
-        field(24, 5) << 4,
-        field(17, 6) << 3,
-        (field(7, 3), field(10, 3)),
-        _ELEMENTS[kind],
-    )
-    require(not descriptor & _RESERVED_BITS, "illegal", "the instruction descriptor sets a reserved bit")
-    require(not field(2), "illegal", "the instruction descriptor is that of a sparse product")
-    require(field(4, 2) == 1, "unsupported", "the simulator knows sums in f32 only")
-    require(max(types) < len(names), "unsupported", f"the simulator knows kind::{kind} for {names} only")
-    require(kind != "f16" or types[0] == types[1], "unsupported", "the simulator knows no f16 by bf16")
-    require(rows == LANES, "unsupported", f"M is {rows}; the simulator knows M = {LANES} only")
-    a = _Factor(rows, ELEMENTS[names[types[0]]], bool(field(13)), bool(field(15)))
-    b = _Factor(columns, ELEMENTS[names[types[1]]], bool(field(14)), bool(field(16)))
-    step = 16 if b.is_transposed and b.element.itemsize == 1 else 8
-    message = f"N is {columns}; it must be a multiple of {step} up to 256"
-    require(columns in range(step, 257, step), "illegal", message)
-    return a, b
-
-
 @instruction(rf"tcgen05.mma.{_GROUP}.kind::(f16|f8f6f4)", chips=BLACKWELL)
 def _multiply(
     lanes: Lanes, opcode: Opcode, d: Array, a: Number, b: Number, shape: Number, *more: Any
@@ -102,10 +51,49 @@ def _multiply(
     for warp, thread, address, a_bits, b_bits, shape_bits, keeps in lanes.by_thread(
         lanes.threads, d, a, b, shape, flags[0]
     ):
-        left, right = _factors(opcode[1], shape_bits)
+        left, right = plain_factors(opcode[1], shape_bits)
         product = left.read(lanes, warp, a_bits) @ right.read(lanes, warp, b_bits).T
         block.tensor_memory.accumulate(warp, thread, address, product, keeps=bool(keeps))
         block.groups[Activity.PRODUCTS][thread].latest = lanes.clocks.now
+
+
+@instruction(
+    rf"tcgen05.mma.{_GROUP}.kind::(mxf8f6f4|mxf4|mxf4nvf4).block_scale.scale_vec::([124])X", chips=BLACKWELL
+)
+def _multiply_scaled(
+    lanes: Lanes,
+    opcode: Opcode,
+    d: Array,
+    a: Number,
+    b: Number,
+    shape: Number,
+    a_scales: Array,
+    b_scales: Array,
+    enables_d: Number,
+) -> None:
+    memory = lanes.block.tensor_memory
+    for warp, thread, address, shape_bits, keeps, *places in lanes.by_thread(
+        lanes.threads, d, shape, enables_d, a, b, a_scales, b_scales
+    ):
+        factors = scaled_factors(opcode[1], int(opcode[2]), shape_bits)
+        left, right = (
+            scales.apply(factor.read(lanes, warp, bits), memory.read_scales(warp, thread, at, factor.extent))
+            for (factor, scales), bits, at in zip(factors, places[:2], places[2:], strict=True)
+        )
+        memory.accumulate(warp, thread, address, left @ right.T, keeps=bool(keeps))
+        lanes.block.groups[Activity.PRODUCTS][thread].latest = lanes.clocks.now
+
+
+@instruction(rf"tcgen05.cp.{_GROUP}.32x128b.warpx4", chips=BLACKWELL)
+def _copy(lanes: Lanes, opcode: Opcode, addresses: Array, descriptors: Number) -> None:
+    """It counts among the thread's products, as one commit covers both."""
+    block, clocks = lanes.block, lanes.clocks
+    for warp, thread, address, descriptor in lanes.by_thread(lanes.threads, addresses, descriptors):
+        by = clocks.accessors(Activity.PRODUCTS, np.array([warp]), np.zeros(WARP_LANES, int))
+        block.tensor_memory.copy_to_all_quarters(
+            warp, thread, address, read_rows(block.shared, by, descriptor)
+        )
+        block.groups[Activity.PRODUCTS][thread].latest = clocks.now
 
 
 @instruction(
@@ -113,7 +101,7 @@ def _multiply(
     chips=BLACKWELL,
 )
 def _commit(lanes: Lanes, opcode: Opcode, addresses: Array, masks: Number = 0) -> None:
-    """Arrives once the products that this very thread has started are over."""
+    """Arrives once the products and copies that this very thread has started are over."""
     clocks = lanes.clocks
     for warp, thread, address, mask in lanes.by_thread(lanes.threads, addresses, masks):
         agent, (owner, address) = clocks.agent(Activity.PRODUCTS, warp), resolve(lanes, address, opcode)
