@@ -39,7 +39,7 @@ def adopt(name: str, given: Any) -> Any:
             f"{name}: got {'None' if given is None else type(given).__name__}; expected {expected}"
         )
     try:
-        if given.__dlpack_device__()[0] == dlpack.CUDA:
+        if given.__dlpack_device__()[0] in (dlpack.CUDA, dlpack.ROCM):
             return adopt(name, __import__("torch").from_dlpack(given))
         return adopt(name, dlpack.to_numpy(given))
     except (RuntimeError, BufferError, ImportError) as problem:
@@ -124,12 +124,12 @@ def dense(array: Any, dtype: str) -> Any:
     narrows = dtype == "i32" and dtype_of(array) == "i64"
     if isinstance(array, np.ndarray):
         is_laid_out = array.flags.c_contiguous and array.ctypes.data % array.itemsize == 0
-        if is_laid_out and array.dtype == NUMPY_DTYPES[dtype]:
+        if is_laid_out and array.dtype.isnative and dtype_of(array) == dtype:
             return array
         copy = empty(array.shape, dtype)
         copy[...] = array.clip(_INT32.min, _INT32.max) if narrows else array
         return copy
-    if array.dtype == torch_dtype(dtype) and array.is_contiguous() and array.data_ptr() % ALIGNMENT == 0:
+    if dtype_of(array) == dtype and array.is_contiguous() and array.data_ptr() % ALIGNMENT == 0:
         return array
     source = array.detach().clamp(_INT32.min, _INT32.max) if narrows else array.detach()
     return source.new_empty(source.shape, dtype=torch_dtype(dtype)).copy_(source)

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import sys
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -19,18 +20,22 @@ WORKER_SCRATCH_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
-class NvidiaGpu:
-    capability: tuple[int, int]
+class Gpu:
+    chip: str
     multiprocessors: int
 
     @property
     def targets(self) -> tuple[str, ...]:
         """The targets whose code it runs, the best first."""
-        if self.capability == (9, 0):
-            return ("sm_90a", "sm_80")
-        if self.capability == (10, 0):  # sm_100a has never run on hardware, so it must be asked for
-            return ("sm_80", "sm_100a")
-        return ("sm_80",) if self.capability >= (8, 0) else ()
+        is_ampere_or_later = self.chip.startswith("sm_") and int(self.chip[3:]) >= 80
+        return _OWN_TARGETS.get(self.chip, ("sm_80",) if is_ampere_or_later else ())
+
+
+_OWN_TARGETS = {
+    "sm_90": ("sm_90a", "sm_80"),
+    "sm_100": ("sm_80", "sm_100a"),  # sm_100a has never run on hardware, so it must be asked for
+    **{chip: (chip,) for chip in ("gfx90a", "gfx942", "gfx950")},
+}
 
 
 @cache
@@ -44,7 +49,7 @@ def _cuda_driver() -> ctypes.CDLL | None:
 
 
 @cache
-def nvidia_gpus() -> tuple[NvidiaGpu, ...]:
+def nvidia_gpus() -> tuple[Gpu, ...]:
     driver = _cuda_driver()
     if driver is None:
         return ()
@@ -53,14 +58,23 @@ def nvidia_gpus() -> tuple[NvidiaGpu, ...]:
     def ask(function: str, *arguments: int) -> int:
         return 0 if getattr(driver, function)(ctypes.byref(answer), *arguments) else answer.value
 
-    def describe(device: int) -> NvidiaGpu:
+    def describe(device: int) -> Gpu:
         major, minor, multiprocessors = (
             ask("cuDeviceGetAttribute", attribute, device)
             for attribute in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MULTIPROCESSOR_COUNT)
         )
-        return NvidiaGpu((major, minor), multiprocessors)
+        return Gpu(f"sm_{major}{minor}", multiprocessors)
 
     return tuple(describe(ask("cuDeviceGet", index)) for index in range(ask("cuDeviceGetCount")))
+
+
+def gpus() -> tuple[Gpu, ...]:
+    """AMD's are known only through torch, since HIP's own structures change with its version."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.version.hip:
+        return nvidia_gpus()
+    found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return tuple(Gpu(gpu.gcnArchName.partition(":")[0], gpu.multi_processor_count) for gpu in found)
 
 
 @cache
@@ -98,20 +112,17 @@ def worker_count() -> int:
 
 
 def best_target() -> str:
-    gpus = nvidia_gpus()
-    return gpus[0].targets[0] if gpus and gpus[0].targets else "cpu"
+    return next((target for gpu in gpus()[:1] for target in gpu.targets), "cpu")
 
 
-def nvidia_gpu_for(target: str, index: int) -> NvidiaGpu:
+def gpu_for(target: str, index: int) -> Gpu:
     """GPU number `index`, which must be able to run code for `target`."""
-    gpus = nvidia_gpus()
-    if index >= len(gpus):
+    if index >= len(gpus()):
         raise InputError(f'target: got {target}, but this machine has no NVIDIA GPU; compile for "cpu"')
-    gpu = gpus[index]
+    gpu = gpus()[index]
     if target not in gpu.targets:
-        chip = "sm_{}{}".format(*gpu.capability)
         raise InputError(
-            f"target: got {target}, but cuda:{index} is {chip}; compile for {(*gpu.targets, 'cpu')[0]}"
+            f"target: got {target}, but cuda:{index} is {gpu.chip}; compile for {(*gpu.targets, 'cpu')[0]}"
         )
     return gpu
 

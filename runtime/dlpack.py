@@ -6,7 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-HOST, CUDA = 1, 2
+HOST, CUDA, ROCM = 1, 2, 10
 _UNSIGNED, _BFLOAT = 1, 4
 _CAPSULE_NAME = b"dltensor"
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(

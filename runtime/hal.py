@@ -16,7 +16,7 @@ from tilegate.runtime import devices, dlpack
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.plan import ENTRY, Plan
 
-_AMD_COMPUTE_UNITS = 304  # IREE cannot tell; any count gives the same results, and this one suits an MI300X
+_AMD_COMPUTE_UNITS = 304  # without torch nothing can tell; any count works, and this one suits an MI300X
 _READ_WRITE = int(rt.MemoryAccess.READ) | int(rt.MemoryAccess.WRITE)
 _ON_DEVICE = {"memory_type": rt.MemoryType.DEVICE_LOCAL, "allowed_usage": rt.BufferUsage.DEFAULT}
 
@@ -30,8 +30,8 @@ def vm_instance() -> rt.VmInstance:
 def device_for(plan: Plan, index: int, name: str) -> Device:
     """`name` says where the plan came from."""
     try:
-        if plan.driver == "cuda":
-            devices.nvidia_gpu_for(plan.target, index)
+        if plan.driver == "cuda" or (plan.driver == "hip" and devices.gpus()):
+            devices.gpu_for(plan.target, index)
         # A forked child has none of its parent's worker threads, so each process gets its own device.
         return _device(plan.driver, index, os.getpid())
     except InputError as problem:
@@ -59,13 +59,13 @@ class Device:
             # IREE's cached driver would keep whichever workers it was first made with.
             self.hal = rt._binding.create_hal_driver(driver).create_default_device()
         else:
-            self.cores = (
-                devices.nvidia_gpus()[index].multiprocessors if self.is_nvidia else _AMD_COMPUTE_UNITS
-            )
+            self.cores = devices.gpus()[index].multiprocessors if devices.gpus() else _AMD_COMPUTE_UNITS
             with self.current():
                 self.hal = rt.get_device(f"{driver}://{index}")
         self._access = _READ_WRITE | (int(rt.MemoryAccess.UNALIGNED) if self.is_host else 0)
-        self._window = dlpack.Window(dlpack.HOST if self.is_host else dlpack.CUDA, index)
+        self._window = dlpack.Window(
+            dlpack.HOST if self.is_host else dlpack.CUDA if self.is_nvidia else dlpack.ROCM, index
+        )
 
     def current(self) -> AbstractContextManager[None]:
         return devices.CudaContext(self.index) if self.is_nvidia else nullcontext()

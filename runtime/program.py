@@ -80,6 +80,8 @@ class Program:
 
     def run_on_stream(self, inputs: Sequence[Any], gpu: int) -> list[Any]:
         """On torch's current stream, whose allocator reuses the workspace only for later work."""
+        if self.plan.driver != "cuda":
+            return self.run(inputs, gpu)
         symbols = self.signature.bind(inputs)
         if gpu not in self._stream_executors:
             from tilegate.runtime.stream import StreamExecutor
@@ -94,7 +96,7 @@ class Program:
 
     def _executor(self, gpu: int | None) -> hal.HalExecutor:
         plan, key = self.plan, (gpu or 0, os.getpid())
-        if gpu is not None and plan.driver != "cuda":
+        if gpu is not None and plan.driver == "local-task":
             got = f"{plan.inputs[0].name}: got an array on cuda:{gpu}"
             raise InputError(f"{got}; expected it on cpu, since this module is for the target {plan.target}")
         if key not in self._executors:

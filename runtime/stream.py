@@ -20,7 +20,7 @@ _SLOT_BYTES = 8
 
 class StreamExecutor:
     def __init__(self, plan: Plan, ptx: Mapping[str, str], gpu: int) -> None:
-        self.gpu, self.cores = gpu, devices.nvidia_gpu_for(plan.target, gpu).multiprocessors
+        self.gpu, self.cores = gpu, devices.gpu_for(plan.target, gpu).multiprocessors
         # Every kernel argument has a slot: the buffers' addresses, then all constants. The driver
         # reads an i32 from the low half of its slot, and copies the arguments when it launches.
         count = len(plan.buffers) + sum(len(dispatch.constants) for dispatch in plan.dispatches)

@@ -5,8 +5,10 @@ import tempfile
 
 import pytest
 
+from tilegate.runtime import devices
+
 MARKERS = {
-    "gpu(target='sm_80')": "needs an NVIDIA GPU that runs the target, and torch with CUDA",
+    "gpu(target='sm_80')": "needs a GPU that runs the target, and a torch that sees it",
     "small": "few and short enough for compute-sanitizer; select with -m 'gpu and small'",
 }
 
@@ -24,7 +26,6 @@ def pytest_runtest_setup(item):
     for marker in item.iter_markers("gpu"):
         torch = pytest.importorskip("torch", reason="the GPU tests need torch")
         if not torch.cuda.is_available():
-            pytest.skip("no NVIDIA GPU is visible to torch")
-        target, capability = marker.kwargs.get("target", "sm_80"), torch.cuda.get_device_capability()
-        if not (capability == (9, 0) if target == "sm_90a" else capability >= (8, 0)):
+            pytest.skip("no GPU is visible to torch")
+        if (target := marker.kwargs.get("target", "sm_80")) not in devices.gpus()[0].targets:
             pytest.skip(f"{torch.cuda.get_device_name()} does not run {target}")

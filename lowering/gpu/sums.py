@@ -71,7 +71,10 @@ def _accumulate(op: tile.Accumulate, thread: Thread) -> None:
 
 
 def _copy_scales(op: tile.Accumulate, thread: Thread) -> list[tuple[Value, ...]]:
-    """For each four blocks of a row, where both factors' scales now lie in tensor memory."""
+    """For each four blocks of a row, where both factors' scales now lie in tensor memory.
+
+    As in CUTLASS, one set of columns serves every step: one thread's copies and products run in order.
+    """
     column, places = op.scale_column, []
     for view in map(SharedView.of, op.scales):
         (rows, blocks), starts = view.shape, []

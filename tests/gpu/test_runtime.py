@@ -43,9 +43,9 @@ def whole_numbers(tokens, seed=0):
 
 def test_the_driver_and_torch_describe_the_same_gpu():
     gpu, properties = devices.nvidia_gpus()[0], torch.cuda.get_device_properties(0)
-    assert gpu.capability == (properties.major, properties.minor)
+    assert gpu.chip == f"sm_{properties.major}{properties.minor}"
     assert gpu.multiprocessors == properties.multi_processor_count
-    assert devices.best_target() == ("sm_90a" if gpu.capability == (9, 0) else "sm_80")
+    assert devices.best_target() == ("sm_90a" if gpu.chip == "sm_90" else "sm_80")
 
 
 @executors

@@ -5,17 +5,18 @@ from functools import cache
 
 import numpy as np
 import pytest
+import torch
 
 import tilegate as tg
 from tilegate.bench.calls import split_call
 from tilegate.driver import lower
 from tilegate.interpreter import interpret
-
-from .checks import bf16
+from tilegate.runtime import devices
+from tilegate.runtime.quantized import arrays_in, gather
 
 
 def as_tuple(results):
-    return tuple(results) if isinstance(results, tuple | list) else (results,)
+    return tuple(arrays_in(results if isinstance(results, tuple | list) else [results]))
 
 
 @cache
@@ -57,13 +58,16 @@ class Gpu:
         return as_tuple(compiled(program, self.target)(*tensors))
 
     def __call__(self, operator, **arguments):
-        tensors = {name: _to_gpu(value) for name, value in arguments.items() if isinstance(value, np.ndarray)}
+        arrays = {
+            name: value for name, value in arguments.items() if isinstance(value, np.ndarray | tg.Quantized)
+        }
+        tensors = dict(zip(arrays, gather(arrays, map(_to_gpu, arrays_in(arrays.values()))), strict=True))
         return tuple(map(_from_gpu, self.on_tensors(operator, **arguments | tensors)))
 
 
+GPU_TARGETS = sorted({"sm_80", "sm_90a", *(target for gpu in devices.gpus()[:1] for target in gpu.targets)})
 GPUS = [
-    pytest.param(Gpu("sm_80"), id="sm_80", marks=pytest.mark.gpu(target="sm_80")),
-    pytest.param(Gpu("sm_90a"), id="sm_90a", marks=pytest.mark.gpu(target="sm_90a")),
+    *(pytest.param(Gpu(target), id=target, marks=pytest.mark.gpu(target=target)) for target in GPU_TARGETS),
     pytest.param(Gpu(), id="eager_cuda", marks=pytest.mark.gpu),
 ]
 PLACES = [pytest.param(Cpu(), id="cpu"), pytest.param(Interpreter(), id="interpreter"), *GPUS]
@@ -71,8 +75,6 @@ PLACES = [pytest.param(Cpu(), id="cpu"), pytest.param(Interpreter(), id="interpr
 
 def _poison_free_memory():
     """torch hands out freed memory again, where an earlier right answer could hide an unwritten one."""
-    import torch
-
     torch.cuda.empty_cache()
     sizes = [2**18] * 16 + [2**25]  # small and large tensors come from separate pools
     poison = [torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda") for size in sizes]
@@ -80,16 +82,11 @@ def _poison_free_memory():
 
 
 def _to_gpu(array):
-    import torch
-
     integers = torch.from_numpy(array.view(f"i{array.itemsize}").copy())
     return integers.view(getattr(torch, array.dtype.name)).cuda()
 
 
 def _from_gpu(tensor):
-    import torch
-
     assert tensor.is_cuda
-    if tensor.dtype == torch.bfloat16:
-        return tensor.cpu().view(torch.int16).numpy().view(bf16)
-    return tensor.cpu().numpy()
+    integers = tensor.cpu().view(getattr(torch, f"int{8 * tensor.itemsize}"))
+    return integers.numpy().view(str(tensor.dtype).removeprefix("torch."))

@@ -67,10 +67,9 @@ def measure(case: Case, device: str, peers: Mapping[str, Peer], rounds: int, ker
     arguments = case.arguments(device)
     expected = case.expected(arguments)
     work, unit = case.work(arguments)
-    contenders: dict[str, Callable[[], Call]] = {
-        OURS: lambda: partial(getattr(tg, case.operator), **arguments)
-    }
-    if device == "cuda":  # on the CPU, an eager call is itself a whole call through IREE
+    contenders: dict[str, Callable[[], Call]] = {OURS: partial(case.ours, arguments)}
+    # On the CPU, an eager call is itself a whole call through IREE.
+    if device == "cuda" and hasattr(tg, case.operator):
         contenders[OURS_THROUGH_IREE] = partial(_through_iree, case.operator, arguments)
     contenders |= {name: partial(peer, **arguments) for name, peer in peers.items()}
 
@@ -83,7 +82,7 @@ def measure(case: Case, device: str, peers: Mapping[str, Peer], rounds: int, ker
                 entry.error = worst_error(results, expected)
                 if entry.error > (PEER_ERROR_LIMIT if entry.is_peer else case.limit):
                     entry.status = "wrong"
-            is_graphed = device == "cuda" and name != OURS_THROUGH_IREE
+            is_graphed = device == "cuda" and not torch.version.hip and name != OURS_THROUGH_IREE
             stopwatches[name] = (timing.on_device if is_graphed else timing.on_host)(call)
 
     for _ in range(rounds):
