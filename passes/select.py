@@ -101,4 +101,12 @@ def _chosen_schedule(op: KernelOp, target: Target) -> Schedule[Any]:
         raise error_at(
             op, f"{op.tiling} is no tiling for the {op.schedule} schedule", help=f"{derived} is one"
         )
+    tiling, legal = op.tiling, schedule.tilings()
+    for key, value in tiling.items():
+        if not isinstance(value, int) or (value < 1 and all(other[key] >= 1 for other in legal)):
+            raise error_at(op, f"tiling: got {key} = {value!r}; expected a positive integer")
+    # A schedule that lists only its default says nothing of the others.
+    if len(legal) > 1 and tiling not in legal:
+        nearest = max(legal, key=lambda other: len(other.items() & tiling.items()))
+        raise error_at(op, f"{tiling} is not legal for the {op.schedule} schedule", help=f"{nearest} is")
     return schedule

@@ -25,6 +25,8 @@ from tilegate.runtime.plan import CORES
 from tilegate.runtime.program import Program
 
 ROUNDS = 9
+FEW_TILINGS = 8
+"""So few are all timed."""
 LEAST_GAIN = 0.02
 """A smaller lead over the default is noise."""
 TOLERANCES = {4: 1e-4, 2: 1e-2, 1: 1e-1}
@@ -52,7 +54,7 @@ def tune(pipeline: Pipeline, inputs: Sequence[Any]) -> Pipeline:
         tuned = _with_choices(pipeline, json.loads(path.read_bytes())["choices"])
         tuned.module_at("tile")
         return tuned
-    choices = _search(pipeline, trial)
+    choices = Search(pipeline, trial).run()
     cache.store(path, json.dumps({"choices": choices}).encode())
     return _with_choices(pipeline, choices)
 
@@ -95,34 +97,58 @@ class Trial:
         return lambda: program.run(inputs, None) if gpu is None else program.run_on_stream(inputs, gpu)
 
 
-def _search(pipeline: Pipeline, trial: Trial) -> list[Choice]:
-    offers, expected = _offers(pipeline, trial.symbols), trial.results(trial.default)
-    choices: list[Choice] = []
-    best, total = trial.default, sum(len(tilings) - 1 for _, tilings in offers.values())
-    with tqdm(total=total, desc=f"Tuning {pipeline.name}", unit="tiling", disable=not total) as progress:
-        for kernel, (label, tilings) in offers.items():
-            progress.set_postfix_str(label)
-            rivals = [
-                _with_choices(pipeline, [*choices, Choice(kernel=kernel, tiling=t, why="")])
-                for t in tilings[1:]
-            ]
-            field = [(tilings[0], best)]
-            with ThreadPoolExecutor(devices.worker_count()) as pool:
-                for tiling, program in zip(tilings[1:], pool.map(_build_if_legal, rivals), strict=True):
-                    if program and all(map(_agree, trial.results(program), expected)):
-                        field.append((tiling, program))
-                    elif program:
-                        progress.write(f"{label} gives another result with {tiling}; left out", sys.stderr)
-                    progress.update()
-            times = trial.milliseconds([program for _, program in field])
-            place = times.index(min(times)) if min(times) < times[0] * (1 - LEAST_GAIN) else 0
-            tiling, best = field[place]
-            why = (
-                f"autotuned among {len(field)} of {len(tilings)} tilings: "
-                f"{times[place]:.3g} ms a call, against {times[0]:.3g} ms with the default"
-            )
-            choices.append(Choice(kernel=kernel, tiling=tiling, why=why))
-    return choices
+class Search:
+    """Tunes the kernels in launch order, each within the program of the winners so far."""
+
+    def __init__(self, pipeline: Pipeline, trial: Trial) -> None:
+        self.pipeline, self.trial = pipeline, trial
+        self.best, self.expected = trial.default, trial.results(trial.default)
+        self.choices: list[Choice] = []
+
+    def run(self) -> list[Choice]:
+        for kernel, (label, tilings) in _offers(self.pipeline, self.trial.symbols).items():
+            with tqdm(total=0, desc=f"Tuning {label}", unit="tiling") as progress:
+                self.choices.append(self._choose(kernel, tilings, progress))
+        return self.choices
+
+    def _choose(self, kernel: int, tilings: list[Tiling], progress: tqdm) -> Choice:
+        """Among many tilings, one entry is decided at a time, with the later ones at their defaults."""
+        default = best = (tilings[0], self.best)
+        remaining, tried, timed = tilings, [tilings[0]], 1
+        for key in tilings[-1]:
+            firsts = {tiling[key]: tiling for tiling in reversed(remaining)}.values()
+            entrants = [t for t in (firsts if len(remaining) > FEW_TILINGS else remaining) if t not in tried]
+            if entrants:
+                rivals = self._sound_programs(kernel, entrants, progress)
+                tried, timed = tried + entrants, timed + len(rivals)
+                field = [default, *([] if best is default else [best]), *rivals]
+                times = self.trial.milliseconds([program for _, program in field])
+                place = times.index(min(times)) if min(times) < times[0] * (1 - LEAST_GAIN) else 0
+                best = field[place]
+            remaining = [tiling for tiling in remaining if tiling[key] == best[0][key]]
+        tiling, self.best = best
+        result = f"{times[place]:.3g} ms a call, against {times[0]:.3g} ms with the default"
+        return Choice(
+            kernel=kernel, tiling=tiling, why=f"autotuned among {timed} of {len(tilings)} tilings: {result}"
+        )
+
+    def _sound_programs(
+        self, kernel: int, tilings: list[Tiling], progress: tqdm
+    ) -> list[tuple[Tiling, Program]]:
+        """Those that compile and give the default's result."""
+        progress.total += len(tilings)
+        progress.refresh()
+        choices = [[*self.choices, Choice(kernel=kernel, tiling=tiling, why="")] for tiling in tilings]
+        sound = []
+        with ThreadPoolExecutor(devices.worker_count()) as pool:
+            programs = pool.map(_build_if_legal, [_with_choices(self.pipeline, c) for c in choices])
+            for tiling, program in zip(tilings, programs, strict=True):
+                if program and all(map(_agree, self.trial.results(program), self.expected)):
+                    sound.append((tiling, program))
+                elif program:
+                    progress.write(f"The tiling {tiling} gives another result, and is left out", sys.stderr)
+                progress.update()
+        return sound
 
 
 def _offers(pipeline: Pipeline, symbols: dict[str, int]) -> dict[int, tuple[str, list[Tiling]]]:
@@ -130,11 +156,10 @@ def _offers(pipeline: Pipeline, symbols: dict[str, int]) -> dict[int, tuple[str,
     module, offers = pipeline.module_at("kernels"), {}
     with module.context:
         for number, op in enumerate(find(module, KernelOp)):
-            others = [
-                tiling for tiling in schedule_named(op, pipeline.target).tilings() if tiling != op.tiling
-            ]
+            present = op.tiling
+            others = [tiling for tiling in schedule_named(op, pipeline.target).tilings() if tiling != present]
             if others and sizes.evaluate(sizes.parse(op.only_if), symbols):
-                offers[number] = op.label, [op.tiling, *others]
+                offers[number] = op.label, [present, *others]
     return offers
 
 

@@ -15,6 +15,6 @@ OPERATORS = tuple(kind for kind in launches.registry if kind is not object)
 def decompose_operators(module: ir.OpView, target: Target) -> None:
     """Replace each operator by one op per launch."""
     for op in find(module, ArrayOp):
-        if isinstance(op, OPERATORS):
+        if type(op) in launches.registry:
             with ir.InsertionPoint(op), op.location:
                 replace(op, list(launches(op, target)))

@@ -156,10 +156,10 @@ def _around(numbers: Iterable[int], count: int) -> list[int]:
 
 def _assembly_pane(name: str, listings: Mapping[str, str]) -> Pane:
     lines, parents = [], []
-    for listing in listings.values():
+    for kernel, listing in listings.items():
         parent = -1
         for line in listing.splitlines():
-            if re.match(r"\s*\.size\s", line):
+            if line.split()[:2] == [".size", f"{kernel},"]:
                 break  # the kernel is followed by tables and library code
             if found := re.match(r"\s*\.loc\s+\d+ (\d+) (\d+)", line):
                 parent = int(found[1]) - 1 if found[2] == "1" else -1

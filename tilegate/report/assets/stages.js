@@ -51,8 +51,11 @@ class CodePane {
 
   draw() {
     const { lines, numbers } = this.pane;
-    const first = Math.max(0, Math.floor(this.scroller.scrollTop / ROW_HEIGHT) - 10);
-    const shown = lines.slice(first, first + Math.ceil(this.scroller.clientHeight / ROW_HEIGHT) + 20);
+    const first = Math.max(0, 20 * Math.floor(this.scroller.scrollTop / ROW_HEIGHT / 20) - 20);
+    const shown = lines.slice(first, first + Math.ceil(innerHeight / ROW_HEIGHT) + 60);
+    const drawn = [first, shown.length, this.litSet];
+    if (this.drawn?.every((part, i) => part === drawn[i])) return;
+    this.drawn = drawn;
     this.rows.replaceChildren(...shown.map((text, offset) => {
       const line = first + offset;
       const state = line === this.picked ? ".lit.picked" : this.litSet.has(line) ? ".lit" : "";
