@@ -18,7 +18,6 @@ from tilegate.lowering.executables import without_code
 from tilegate.runtime import saved
 
 _COMMON_FLAGS = (
-    "--iree-hal-link-executables=false",  # unlinked kernels go through LLVM side by side
     # Sizes change from call to call, so commands are recorded at each, whether or not any is dynamic.
     "--iree-hal-indirect-command-buffers=false",
     "--iree-hal-memoization=false",
@@ -78,6 +77,8 @@ def _compile(
     with module.context, tempfile.TemporaryDirectory(prefix="tilegate-") as folder:
         flags = [*_target_flags(target), *(_LINE_FLAGS if with_lines else ())]
         flags += [f"--iree-hal-dump-executable-{dump}-to={folder}"] if wants_listings else []
+        # Unlinked kernels go through LLVM side by side, but on a CPU each brings a C library to compile.
+        flags += [f"--iree-hal-link-executables={int(not target.is_gpu and not wants_listings)}"]
         bytecode, phase = to_bytecode(_schedule_host(module, target)), "stream"
         if with_lines and target.backend == "nvvm":
             bytecode, phase = _lower_keeping_lines(bytecode, module), "executable-targets"
