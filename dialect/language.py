@@ -37,8 +37,8 @@ __all__ = [
     "COLUMNS", "ROWS", "Buffer", "Channel", "Matrix", "Operand", "Ring", "Span", "Sums", "Value",
     "Variable", "as_index", "as_value", "block_count", "block_id", "broadcast", "clamp", "concatenate",
     "copy", "deinterleave", "exp2", "finish", "full", "interleave", "iota", "launch", "log2", "loop",
-    "maximum", "minimum", "mma", "prefetch", "reduce", "role", "rsqrt", "scan", "shared", "staged",
-    "when", "where", "zeros",
+    "maximum", "minimum", "mma", "prefetch", "reduce", "role", "rsqrt", "scalar", "scan", "shared",
+    "staged", "when", "where", "zeros",
 ]  # fmt: skip
 
 
@@ -265,6 +265,10 @@ def reduce(kind: str, value: Value, axis: int) -> Value:
     rows, columns = value.shape
     result = TileType((1, columns) if axis == ROWS else (rows, 1), value.dtype).mlir
     return Value(tile.Reduce.build([value.ir], [result], kind=kind, axis=axis).result)
+
+
+def scalar(value: Value) -> Value:
+    return Value(tile.Scalar.build([value.ir], [value.dtype.mlir]).result)
 
 
 def scan(value: Value, axis: int) -> Value:

@@ -37,6 +37,7 @@ from tilegate.dialect.tile.shapes import (
     Convert,
     Deinterleave,
     Interleave,
+    Scalar,
     Slice,
     Transpose,
 )

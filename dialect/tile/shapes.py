@@ -106,6 +106,16 @@ class Broadcast(Op, name="tile.broadcast"):
         require(fits, f"cannot stretch {old} to {new}: each axis is 1 wide, or grows by a power of two")
 
 
+class Scalar(Op, name="tile.scalar"):
+    """The one element of a 1 x 1 tile, which can then steer loops and conditions."""
+
+    is_pure = True
+    source = Operand(0)
+
+    def check(self) -> None:
+        require(is_tile(self.source) and shape_of(self.source) == (1, 1), "takes a tile of 1x1")
+
+
 class Convert(Op, name="tile.convert"):
     """The same tile in another layout."""
 

@@ -208,6 +208,10 @@ class Lowering:
         return result
 
     @lower.register
+    def _scalar(self, op: tile.Scalar, source: Tile) -> Register:
+        return source.reader(COLUMNS, 0, {})(0, 1).lane(0)
+
+    @lower.register
     def _iota(self, op: tile.Iota) -> Tile:
         return Iota(shape_of(op.result), op.axis)
 

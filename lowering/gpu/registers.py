@@ -111,6 +111,11 @@ def _broadcast(op: tile.Broadcast, thread: Thread) -> Registers:
     return {(row, column): source[row // down, column // across] for row, column in positions(op.result)}
 
 
+@lowers(tile.Scalar)
+def _scalar(op: tile.Scalar, thread: Thread) -> ir.Value:
+    return thread.registers(op.source)[0, 0]
+
+
 @lowers(tile.Transpose)
 def _transpose(op: tile.Transpose, thread: Thread) -> Registers | None:
     return (

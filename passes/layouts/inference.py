@@ -13,7 +13,7 @@ from tilegate.dialect import tile
 from tilegate.dialect.core import body_of, error_at, name_of, parent_of, producer, walk
 from tilegate.dialect.layout import Layout
 from tilegate.dialect.targets import Target
-from tilegate.dialect.types import TileType, is_tile, space_of
+from tilegate.dialect.types import TileType, dtype_of, is_tile, space_of
 from tilegate.passes.cleanup import erase_unused
 from tilegate.passes.layouts.rules import Rules
 from tilegate.passes.manager import compiler_pass
@@ -117,8 +117,10 @@ class Inference:
     def _demands(self, op: ir.OpView) -> list[Layout | None]:
         if len(op.results) == 1 and op.result in self.working:
             return list(self.rules.operand_layouts(op, self.working[op.result]))
+        if isinstance(op, tile.Scalar):
+            return [self.rules.coalesced(op.source)]
         if isinstance(op, tile.Store):
-            return [self.layouts.get(op.source) or self.rules.coalesced(op.destination)] * 2
+            return [self.layouts.get(op.source) or self.rules.coalesced(_narrowest_end(op))] * 2
         if isinstance(op, tile.Copy | tile.Prefetch) and op.threads:
             return [Layout.parse(op.threads)]
         if name_of(op) == "scf.for":
@@ -163,6 +165,15 @@ class Inference:
         copy = op.clone(ip=ir.InsertionPoint(op))
         self._provide_operands(copy, list(self.rules.operand_layouts(op, working)))
         return copy
+
+
+def _narrowest_end(store: tile.Store) -> ir.Value:
+    """Bytes that are widened on their way into shared memory set the layout, so that their loads are wide."""
+    op = producer(store.source)
+    while op is not None and tile.is_elementwise(op):
+        op = producer(op.operands[0])
+    reads_bytes = isinstance(op, tile.Load) and space_of(op.source) == "window" and dtype_of(op.source).bits == 8
+    return op.source if op and reads_bytes and space_of(store.destination) == "shared" else store.destination
 
 
 def _loop_inputs(loop: ir.OpView) -> tuple[list[ir.Value], list[ir.Value]]:

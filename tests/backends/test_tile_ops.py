@@ -70,7 +70,8 @@ def test_a_result_is_dealt_out_packed_and_summed_along_either_axis(execute):
         whole(packed).store(low | high << 8)
         whole(rows).store(tl.interleave(tl.deinterleave(product, 4, tl.ROWS)[::-1], tl.ROWS))
         whole(running).store(tl.scan(product, tl.ROWS))
-        whole(largest).store(tl.reduce("max", abs(product.to(f32)), tl.ROWS))
+        sizes = tl.reduce("max", abs(product.to(f32)), tl.ROWS)
+        whole(largest).store(sizes - tl.scalar(tl.reduce("min", sizes, tl.COLUMNS)))
 
     outputs = {"packed": "32,16:i16", "rows": "32,32:i32", "running": "32,32:i32", "largest": "1,32:f32"}
     packed, rows, running, largest = execute(program, {"a": a, "b": b}, outputs)
@@ -78,7 +79,7 @@ def test_a_result_is_dealt_out_packed_and_summed_along_either_axis(execute):
     np.testing.assert_array_equal(packed.view(np.int8), product)
     np.testing.assert_array_equal(rows, product.reshape(8, 4, 32)[:, ::-1].reshape(32, 32))
     np.testing.assert_array_equal(running, product.cumsum(0))
-    np.testing.assert_array_equal(largest[0], abs(product).max(0))
+    np.testing.assert_array_equal(largest[0], abs(product).max(0) - abs(product).max(0).min())
 
 
 def test_fp8_factors_multiply_from_shared_memory_and_from_registers(execute):

@@ -159,6 +159,11 @@ def _deinterleave(op: tile.Deinterleave) -> Function:
 
 
 @meaning_of.register
+def _scalar(_op: tile.Scalar) -> Function:
+    return lambda _, source: np.asarray(source[0, 0])
+
+
+@meaning_of.register
 def _iota(op: tile.Iota) -> Function:
     positions = np.indices(shape_of(op.result), np.int32)[op.axis]
     return lambda _: positions
