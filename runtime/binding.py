@@ -9,6 +9,7 @@ import numpy as np
 from tilegate.runtime import arrays, formulas
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.plan import Array, Plan, Promise
+from tilegate.runtime.quantized import arrays_in
 from tilegate.runtime.spec import describe
 
 _INDEX_TYPES = ("i32", "i64")
@@ -22,6 +23,7 @@ class Signature:
         self._promised = formulas.evaluator(promise.size for promise in plan.promises)
 
     def adopt(self, given: Sequence[Any]) -> list[Any]:
+        given = arrays_in(given)
         if len(given) != len(self.names):
             raise InputError(
                 f"arguments: got {len(given)}; expected {len(self.names)}: {', '.join(self.names)}"
@@ -30,6 +32,7 @@ class Signature:
 
     def present(self, given: Sequence[Any], outputs: Sequence[Any]) -> Any:
         """Outputs as the kind of array that the first argument is; an updated argument as itself."""
+        given = arrays_in(given)
         shown = [
             given[declared.buffer] if self.plan.is_updated_input(declared) else arrays.like(given[0], output)
             for declared, output in zip(self.plan.outputs, outputs, strict=True)

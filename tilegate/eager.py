@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tilegate import cache
+from tilegate import building
 from tilegate.module import import_compiler
 from tilegate.runtime import arrays, devices
 from tilegate.runtime.errors import InputError
@@ -20,7 +20,7 @@ def run(
     inputs = list(map(arrays.adopt, names, given.values()))
     gpu = arrays.common_gpu(names, inputs)
     shapes = [
-        (dynamic[name], *array.shape[1:]) if name in dynamic and array.ndim else tuple(array.shape)
+        (*(symbols := dynamic.get(name, "").split())[: array.ndim], *array.shape[len(symbols) :])
         for name, array in zip(names, inputs, strict=True)
     ]
     # An option's type is part of the key, since 2 == 2.0 and only one of them may be valid.
@@ -43,10 +43,10 @@ def run(
 def _target_for(name: str, gpu: int | None) -> str:
     if gpu is None:
         return "cpu"
-    gpus = devices.nvidia_gpus()
+    gpus = devices.gpus()
     if gpu >= len(gpus) or not gpus[gpu].targets:
         raise InputError(
-            f"{name}: got an array on cuda:{gpu}; expected it on cpu, or an NVIDIA GPU from sm_80 on"
+            f"{name}: got an array on cuda:{gpu}; expected cpu, sm_80 or later, gfx90a, gfx942 or gfx950"
         )
     return gpus[gpu].targets[0]
 
@@ -62,9 +62,9 @@ def _compile(
     given = dict(zip(names, map(arrays.spec_of, names, inputs), strict=True))
     specs = {name: Spec(shape, given[name].dtype) for name, shape in zip(names, shapes, strict=True)}
 
-    def build() -> Program:
+    def trace() -> Any:
         driver, tracing = import_compiler("driver"), import_compiler("tracing")
         tracing.check(op_name, {name: tracing.array_type(spec) for name, spec in given.items()}, options)
-        return driver.Pipeline(tracing.trace_operator(op_name, specs, options), target).build()
+        return driver.Pipeline(tracing.trace_operator(op_name, specs, options), target, op_name)
 
-    return cache.fetch(repr((op_name, specs, options)).encode(), target, build)
+    return building.build_call(repr((op_name, specs, options)).encode(), target, trace, inputs)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 from iree.compiler import ir
@@ -21,7 +21,9 @@ from tilegate.dialect.symbolic import element_count, simplify, symbols_in
 from tilegate.dialect.types import ArrayType
 from tilegate.lowering.signature import NAME, RETURNS_TUPLE
 from tilegate.runtime import formulas
+from tilegate.runtime.arrays import spec_of
 from tilegate.runtime.errors import InputError
+from tilegate.runtime.quantized import QuantizedArrays, arrays_in, formats_of, gather, spread
 from tilegate.runtime.spec import Spec
 
 
@@ -64,7 +66,8 @@ class Traced:
     def __matmul__(self, other: Transposed) -> Traced:
         if not isinstance(other, Transposed):
             raise InputError(f"w: got {_mention(other)}; expected `x @ w.T`, with w [N, K] an argument")
-        return apply("Linear", {"x": self, "w": other.array}, {})[0]
+        factors = {"x": self, "w": other.array}
+        return apply("Linear", spread(factors), formats_of(factors))[0]
 
     def __array__(self, *_: object, **__: object) -> Any:
         raise _unsupported(f"{self._type} has no values while it is being compiled")
@@ -79,12 +82,12 @@ class Traced:
 class Transposed:
     """`w.T`, which is good only as the right side of `@`."""
 
-    array: Traced
+    array: Traced | QuantizedArrays
 
 
 def trace(function: Callable[..., Any], specs: Sequence[Spec], names: Sequence[str]) -> ir.OpView:
     """`function` as @main of a new module, which has no target yet."""
-    code = getattr(function, "__code__", None)
+    code = getattr(inspect.unwrap(function), "__code__", None)
     with new_context(), _location(code.co_filename, code.co_firstlineno) if code else ir.Location.unknown():
         module = ir.Module.create()
         types = [array_type(spec).mlir for spec in specs]
@@ -95,13 +98,27 @@ def trace(function: Callable[..., Any], specs: Sequence[Spec], names: Sequence[s
         with ir.InsertionPoint(body):
             returned = function(*map(Traced, body.arguments))
             is_tuple = isinstance(returned, tuple | list) and len(returned) > 0
-            results = [_value_of("result", array) for array in (returned if is_tuple else [returned])]
+            results = [
+                _value_of("result", array) for array in arrays_in(returned if is_tuple else [returned])
+            ]
             create("func.return", results)
         signature = ir.FunctionType.get(types, [result.type for result in results])
         main.attributes["function_type"] = ir.TypeAttr.get(signature)
         if is_tuple and len(results) == 1:
             main.attributes[RETURNS_TUPLE] = to_attribute(True)
     return module.operation.opview
+
+
+def trace_function(function: Callable[..., Any], arguments: Sequence[Any]) -> ir.OpView:
+    """Each argument is a `Spec`, an example array, or a `Quantized` of those."""
+    named = dict(zip(parameter_names(function, len(arguments)), arguments, strict=True))
+    specs = {name: spec_of(name, array) for name, array in spread(named).items()}
+
+    @wraps(function)
+    def regrouped(*arrays: Traced) -> Any:
+        return function(*gather(named, iter(arrays)))
+
+    return trace(regrouped, list(specs.values()), list(specs))
 
 
 def trace_operator(op_name: str, specs: Mapping[str, Spec], options: Mapping[str, Any]) -> ir.OpView:

@@ -3,8 +3,10 @@
 from tilegate.dialect import graph, sizes
 from tilegate.dialect.arguments import Inputs, Options, Results
 from tilegate.dialect.core import Attribute
-from tilegate.dialect.dtypes import i32
-from tilegate.dialect.graph.moe import GATED_ACTIVATIONS
+from tilegate.dialect.dtypes import BY_NAME, i32
+from tilegate.dialect.formats import FORMATS
+from tilegate.dialect.graph.moe import has_gate
+from tilegate.dialect.graph.quantization import encoded
 from tilegate.dialect.kernels.kernel import KernelOp
 from tilegate.dialect.types import ArrayType
 
@@ -12,6 +14,9 @@ from tilegate.dialect.types import ArrayType
 class Route(KernelOp, name="kernel.route"):
     top_k = Attribute[int]()
     method = Attribute[str]()
+    groups = Attribute[int](1)
+    top_groups = Attribute[int](1)
+    scale = Attribute[float](1.0)
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
@@ -47,8 +52,9 @@ class SumCounts(KernelOp, name="kernel.sum_counts"):
 class PlanTiles(KernelOp, name="kernel.plan_tiles"):
     """Cuts rows that are sorted by group into tiles that each lie within one group.
 
-    Only the length of the input `rows` matters. A row of `tiles` holds a tile's group, its first row and its group's end; `live` counts the
-    rows in use. With `covers_rest`, rows past the last group get tiles of a group of their own.
+    Only the length of the input `rows` matters. A row of `tiles` holds a tile's group, its first
+    row and its group's end; `live` counts the rows in use. With `covers_rest`, rows past the last
+    group get tiles of a group of their own.
     """
 
     row_tile = Attribute[int]()
@@ -57,51 +63,73 @@ class PlanTiles(KernelOp, name="kernel.plan_tiles"):
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
         groups, rows = inputs["group_sizes"].extent(0), inputs["rows"].shape[0]
-        # The most tiles arise when every group starts one with a single row.
-        started = sizes.minimum(groups + options["covers_rest"], rows)
-        return {
-            "starts": ArrayType((groups,), i32),
-            "tiles": ArrayType((started + (rows - started) // options["row_tile"], 3), i32),
-            "live": ArrayType((1,), i32),
-        }
+        tables = _tile_table(groups + options["covers_rest"], rows, options["row_tile"])
+        return {"starts": ArrayType((groups,), i32)} | tables
 
 
 class PlacePairs(PairKernel, name="kernel.place_pairs"):
     """Gives each local pair its row, in the order of expert, token and choice; others get -1."""
 
-    top_k = Attribute[int]()
-
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
         pairs = ArrayType(inputs["ids"].shape, i32)
-        return {"route_map": pairs, "row_of_pair": pairs}
+        return {"pair_of_row": pairs, "row_of_pair": pairs}
+
+
+class SortPairs(PairKernel, name="kernel.sort_pairs"):
+    """The four kernels above in one launch, for so few pairs that every block can read them all."""
+
+    row_tile = Attribute[int]()
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        tables = _tile_table(options["experts"], inputs["ids"].shape[0], options["row_tile"])
+        return PlacePairs.infer(inputs, options) | tables
 
 
 class GroupedGemm(KernelOp, name="kernel.grouped_gemm"):
-    """x, w, [tiles, live, route_map, bias] -> y. Without `tiles` all rows are one group."""
+    """x, w, [tiles, live, route_map, token_scales, bias, row_bias, alpha, beta, limit] -> y, [y_scales].
 
+    Without `tiles` all rows are one group. Row p multiplies row `route_map[p] // top_k` of x, times
+    `token_scales[route_map[p]]`. x and w may be quantised, and are multiplied as `dtype`.
+    """
+
+    dtype = Attribute[str]()
     row_tile = Attribute[int]()
+    top_k = Attribute[int](1)
     covers_rest = Attribute[bool](False)
     activation = Attribute[str | None](None)
-    alpha = Attribute[float](1.0)
-    beta = Attribute[float](0.0)
-    limit = Attribute[float | None](None)
+    interleaved = Attribute[bool](False)
+    y_format = Attribute[str | None](None)
+    pinned = Attribute[dict[str, int]]({})
+    """The entries of the tiling that the user chose."""
 
     @property
     def is_gated(self) -> bool:
-        return self.activation in GATED_ACTIVATIONS
+        return has_gate(self.activation)
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
         rows = inputs.get("route_map", inputs["x"]).shape[0]
-        halves = 2 if options.get("activation") in GATED_ACTIVATIONS else 1
-        return {"y": ArrayType((rows, inputs["w"].extent(1) // halves), inputs["x"].dtype)}
+        shape = (rows, inputs["w"].extent(1) // (2 if has_gate(options.get("activation")) else 1))
+        if "y_format" in options:
+            return encoded("y", shape, FORMATS[options["y_format"]])
+        return {"y": ArrayType(shape, BY_NAME[options["dtype"]])}
 
 
 class Combine(KernelOp, name="kernel.combine"):
-    """Each token's weighted sum of its pairs' rows."""
+    """rows, row_of_pair, [weights, shared, shared_weights] -> each token's weighted sum of its rows."""
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
         rows = inputs["rows"]
-        return {"y": ArrayType((inputs["weights"].shape[0], rows.shape[1]), rows.dtype)}
+        return {"y": ArrayType((inputs["row_of_pair"].shape[0], rows.shape[1]), rows.dtype)}
+
+
+def _tile_table(groups: int, rows: sizes.Size, row_tile: int) -> Results:
+    """The most tiles arise when every group starts one with a single row."""
+    started = sizes.minimum(groups, rows)
+    return {
+        "tiles": ArrayType((started + (rows - started) // row_tile, 3), i32),
+        "live": ArrayType((1,), i32),
+    }

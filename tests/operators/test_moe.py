@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 
 from tilegate import reference
+from tilegate.bench.calls import split_call
+from tilegate.runtime import formulas
+from tilegate.runtime.plan import CORES
 
 from .checks import RMS_LIMIT, assert_close, assert_same_bits, bf16, f16, f32, normal
-from .places import Interpreter
+from .places import Interpreter, compiled
 
 
 class Layer(NamedTuple):
@@ -120,3 +123,24 @@ def test_any_routing_is_right_and_reordering_tokens_only_reorders_the_result(run
         y = check(run, inputs)
         if not isinstance(run, Interpreter):  # NumPy's order of summing depends on a row's place
             assert_same_bits(run("moe", **reordered), [y[order]])
+
+
+@pytest.mark.small
+def test_llama_4_weighs_the_input_and_adds_a_shared_expert(run):
+    rng = np.random.default_rng(2)
+    shared = {
+        "shared_gate_up": normal(rng, (128, 128), bf16, 0.1),
+        "shared_down": normal(rng, (128, 64), bf16, 0.1),
+    }
+    for tokens in (5, 150):
+        gate = {"shared_weights": rng.random(tokens, f32)}
+        check(run, HOPPER.inputs(tokens) | shared | gate, weights_on_input=True)
+
+
+def test_workspace_holds_only_activations_pairs_and_tables():
+    tokens, (experts, top_k, hidden, intermediate, _) = 4096, HOPPER
+    program, _ = split_call("moe", HOPPER.inputs(1))
+    plan = compiled(program, "sm_90a")._program.plan
+    sizes = formulas.evaluator(array.bytes for array in plan.temporaries)({"T": tokens, CORES: 132})
+    activations, tables = tokens * top_k * (intermediate + hidden) * 2, tokens * top_k * 16 + experts * 1024
+    assert sum(sizes) <= activations + tables + 2 * 132 * 512  # each Hopper block's tensor maps

@@ -55,3 +55,36 @@ def test_a_token_of_nans_gets_distinct_experts_and_disturbs_no_other(run):
     others = np.arange(9) != 4
     assert_array_equal(ids[others], expected_ids[others])
     assert_allclose(weights[others], expected_weights[others], rtol=1e-5)
+
+
+DEEPSEEK = {"method": "deepseek_v3", "top_k": 3, "groups": 4, "top_groups": 2, "scale": 2.5}
+
+
+def test_deepseek_passes_over_the_largest_logit_if_its_group_is_weak(run):
+    logits, bias = np.array([[3, -3, 1, 0.5, 0, 0, -1, 2]], f32), np.array([0, 0, 0, 0, 0.3, 0.2, 0, 0], f32)
+    ids, weights = run("route", logits=logits, bias=bias, **DEEPSEEK)
+    assert_array_equal(ids, [[4, 2, 5]])
+    assert_allclose(weights, [[0.722102, 1.055797, 0.722102]], atol=1e-6)
+
+
+def test_deepseek_keeps_to_its_groups_when_all_scores_are_negative(run):
+    logits, bias = np.array([[0, 1, 2, 3]], f32), np.array([-1, -1, -2, -2], f32)
+    ids, weights = run("route", logits=logits, bias=bias, method="deepseek_v3", top_k=2, groups=2)
+    assert_array_equal(ids, [[1, 0]])
+    assert_allclose(weights, [[0.593845, 0.406155]], atol=1e-6)
+
+
+@pytest.mark.small
+@pytest.mark.parametrize(
+    ("experts", "options"), [(36, DEEPSEEK), (16, {"method": "llama4", "top_k": 1})], ids=str
+)
+def test_sigmoid_routers_match_the_reference_beside_a_token_of_nans(run, experts, options):
+    rng = np.random.default_rng(3)
+    logits = normal(rng, (70, experts), f32, 2)
+    options = options | ({"bias": normal(rng, experts, f32, 0.3)} if "groups" in options else {})
+    expected_ids, expected_weights = reference.route(logits[1:], **options)
+    logits[0] = np.nan
+    ids, weights = run("route", logits=logits, **options)
+    assert len(set(ids[0]) & set(range(experts))) == options["top_k"]
+    assert_array_equal(ids[1:], expected_ids)
+    assert_allclose(weights[1:], expected_weights, rtol=1e-5)

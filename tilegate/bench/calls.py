@@ -5,14 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import tilegate as tg
+from tilegate.dialect.formats import PARTS
+from tilegate.runtime.quantized import formats_of, spread
 
 _DYNAMIC_FIRST_AXIS = {
-    **dict.fromkeys(["logits", "x", "ids", "weights"], "T"),
+    **dict.fromkeys(["logits", "x", "ids", "weights", "shared_weights", "token_scales", "x_scales"], "T"),
     **dict.fromkeys(["q", "k", "v", "log_gate", "beta", "indices", "topk_length"], "T"),
     "route_map": "P",
-    "kv": "S",
+    "row_bias": "P",
+    **dict.fromkeys(["scores", "lengths", "starts", "extra_indices", "extra_topk_length"], "T"),
+    **dict.fromkeys(["kv", "keys", "key_scales", "cache"], "S"),
+    "extra_cache": "E",
     "cu_seqlens": "B",
-    "initial_state": "N",
 }
 
 
@@ -26,15 +30,33 @@ class Program:
     options: tuple[tuple[str, Any], ...]
 
     def __call__(self, *arrays: Any) -> Any:
-        return getattr(tg, self.operator)(**dict(zip(self.names, arrays, strict=True)), **dict(self.options))
+        given = dict(zip(self.names, arrays, strict=True)) | dict(self.options)
+        for name in [name for name in self.names if f"{name}_format" in given]:
+            companions = (given.pop(f"{name}_{part}", None) for part in PARTS)
+            given[name] = tg.Quantized(given.pop(f"{name}_format"), given[name], *companions)
+        return getattr(tg, self.operator)(**given)
 
 
 def split_call(operator: str, arguments: Mapping[str, Any]) -> tuple[Program, list[Any]]:
     arrays = {name: value for name, value in arguments.items() if hasattr(value, "shape")}
     options = tuple((name, value) for name, value in arguments.items() if name not in arrays)
-    dynamic = _DYNAMIC_FIRST_AXIS | ({} if "cu_seqlens" in arrays else {"initial_state": 1})
+    dynamic = _DYNAMIC_FIRST_AXIS | (_state_axes(arrays) if operator.startswith("linear_attention") else {})
+    dynamic = {name: size for name, size in dynamic.items() if name != "beta" or "q" in arrays}
+    flat = spread(arrays)
     specs = tuple(
         tg.Spec((dynamic.get(name, len(array)), *array.shape[1:]), array.dtype)
-        for name, array in arrays.items()
+        for name, array in flat.items()
     )
-    return Program(operator, tuple(arrays), specs, options), list(arrays.values())
+    return Program(operator, tuple(flat), specs, options + tuple(formats_of(arrays).items())), list(
+        flat.values()
+    )
+
+
+def _state_axes(arrays: Mapping[str, Any]) -> dict[str, str | int]:
+    """The first axis of q counts the sequences in a batch and in a step, and else their tokens."""
+    is_step = "pool" in arrays and "cu_seqlens" not in arrays
+    sequences = "N" if "cu_seqlens" in arrays else "T" if is_step or arrays["q"].ndim == 4 else 1
+    axes = dict.fromkeys(["initial_state", "slots", "write_slots", "checkpoint_starts"], sequences)
+    axes |= {"pool": "S" if "slots" in arrays else "T", "checkpoints": "T" if is_step else "C"}
+    gate = arrays.get("log_gate")
+    return {**axes, **({"log_gate": len(gate)} if gate is not None and gate.ndim == 1 else {})}

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
+
+import tilegate as tg
 
 Arguments = dict[str, Any]
 Call = Callable[[], Any]
@@ -46,10 +49,18 @@ class Case:
         """The largest relative RMS error that counts as right."""
         return 2e-5 if self.dtype == torch.float32 else self.narrow_limit
 
+    @property
+    def rivals(self) -> str:
+        """The key of its peers."""
+        return self.operator
+
     def arguments(self, device: str) -> Arguments:
         torch.manual_seed(0)
         with torch.device(device):
             return self._draw()
+
+    def ours(self, arguments: Arguments) -> Call:
+        return partial(getattr(tg, self.operator), **arguments)
 
     def _normal(self, *shape: int, scale: float = 1.0) -> torch.Tensor:
         return torch.empty(shape, dtype=self.dtype).normal_(std=scale)

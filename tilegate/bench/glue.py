@@ -1,8 +1,9 @@
-"""The two element-wise steps that make a peer's grouped GEMM into an MoE layer.
+"""The element-wise steps that make a peer's grouped GEMM into an MoE layer.
 
 They are Triton kernels because torch's ops would pass over memory several times and slow the peer.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -35,6 +36,32 @@ def _combine(
         row = tl.load(rows + slot * width + columns, columns < width).to(tl.float32)
         total += tl.load(weights + token * top_k + choice) * row
     tl.store(y + token * width + columns, total, columns < width)
+
+
+@triton.jit
+def _quantize(
+    source: tl.tensor, index: tl.tensor, values: tl.tensor, scales: tl.tensor, width: tl.constexpr
+) -> None:
+    row, blocks = tl.program_id(0).to(tl.int64), tl.program_id(1) * 8 + tl.arange(0, 8)
+    columns = blocks[:, None] * 128 + tl.arange(0, 128)[None, :]
+    if index is None:
+        gate = tl.load(source + row * 2 * width + columns, columns < width).to(tl.float32)
+        up = tl.load(source + (row * 2 + 1) * width + columns, columns < width).to(tl.float32)
+        numbers = gate * tl.sigmoid(gate) * up
+    else:
+        numbers = tl.load(source + tl.load(index + row) * width + columns, columns < width).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(numbers), 1) / 448, 1e-30)
+    tl.store(values + row * width + columns, numbers * (1 / scale)[:, None], columns < width)
+    tl.store(scales + blocks * tl.num_programs(0) + row, scale, blocks * 128 < width)
+
+
+def quantize(source: Tensor, index: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The rows at `index`, or else the SwiGLU of all rows, in FP8. Scales lie as DeepGEMM reads them."""
+    rows, width = (len(source), source.shape[1] // 2) if index is None else (len(index), source.shape[1])
+    values = source.new_empty(rows, width, dtype=torch.float8_e4m3fn)
+    scales = source.new_empty(width // 128, rows, dtype=torch.float32)
+    _quantize[rows, triton.cdiv(width, _COLUMNS)](source, index, values, scales, width)
+    return values, scales.T
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
+import tilegate as tg
 from tilegate import reference
 from tilegate.bench.cases import Arguments, Call, Case, Expected, Peers, spread
+from tilegate.runtime.quantized import spread as spread_arrays
 
 
 @dataclass(frozen=True)
@@ -22,17 +24,34 @@ class Moe(Case):
     top_k: int
     hidden: int
     intermediate: int
+    format: str | None = None
+    activation_format: str | None = None
+    skew: float = 0.0
+    """The spread of a bias on each expert's logits. At 1, a tenth of 128 experts get about half the pairs."""
 
     def _draw(self) -> Arguments:
         experts, hidden, intermediate = self.experts, self.hidden, self.intermediate
-        logits, ids = torch.randn(self.tokens, experts).topk(self.top_k)
-        return {
+        logits = torch.randn(self.tokens, experts)
+        logits, ids = (logits + self.skew * torch.randn(experts) if self.skew else logits).topk(self.top_k)
+        arguments: Arguments = {
             "x": self._normal(self.tokens, hidden),
             "w_gate_up": self._normal(experts, 2 * intermediate, hidden, scale=hidden**-0.5),
             "w_down": self._normal(experts, hidden, intermediate, scale=intermediate**-0.5),
             "ids": ids.int(),
             "weights": logits.softmax(-1),
         }
+        if self.format:
+            arguments |= {name: tg.quantize(arguments[name], self.format) for name in ("w_gate_up", "w_down")}
+        return arguments | ({"activation_format": self.activation_format} if self.activation_format else {})
+
+    @property
+    def rivals(self) -> str:
+        return f"moe {self.format}" if self.format else "moe"
+
+    @property
+    def limit(self) -> float:
+        """Quantised activations that lie near a tie may round either way. Quantising itself costs 4e-2."""
+        return 2e-2 if self.activation_format else super().limit
 
     def expected(self, arguments: Arguments) -> list[Expected]:
         tokens = spread(self.tokens)
@@ -42,7 +61,10 @@ class Moe(Case):
     def work(self, arguments: Arguments) -> tuple[float, str]:
         weights_per_expert = 3 * self.hidden * self.intermediate
         if self.tokens * self.top_k < 8 * self.experts:  # so few rows that reading the weights is the work
-            return 1e-9 * len(arguments["ids"].unique()) * weights_per_expert * self.dtype.itemsize, "GB/s"
+            stored = spread_arrays({name: arguments[name] for name in ("w_gate_up", "w_down")}).values()
+            return 1e-9 * len(arguments["ids"].unique()) / self.experts * sum(
+                w.nbytes for w in stored
+            ), "GB/s"
         return 2e-12 * self.tokens * self.top_k * weights_per_expert, "TFLOP/s"
 
 
@@ -100,6 +122,33 @@ def grouped_mm(**arguments: Tensor) -> Call:
     )
 
 
+def deep_gemm_fp8(
+    x: Tensor,
+    w_gate_up: tg.Quantized,
+    w_down: tg.Quantized,
+    ids: Tensor,
+    weights: Tensor,
+    activation_format: str,
+) -> Call:
+    from deep_gemm import m_grouped_fp8_gemm_nt_contiguous
+
+    from tilegate.bench.glue import combine, quantize
+
+    routing = Routing.of(ids, w_down.shape[0], 128)
+    token_of_slot = (routing.pair_of_slot // ids.shape[1]).clamp(max=len(x) - 1)
+
+    def multiply(rows: tuple[Tensor, Tensor], w: tg.Quantized) -> Tensor:
+        products = x.new_empty(len(token_of_slot), w.shape[1])
+        m_grouped_fp8_gemm_nt_contiguous(rows, (w.values, w.scales), products, routing.expert_of_slot)
+        return products
+
+    def call() -> Tensor:
+        hidden = quantize(multiply(quantize(x, token_of_slot), w_gate_up))
+        return combine(multiply(hidden, w_down), routing.slot_of_pair, weights)
+
+    return call
+
+
 def deep_gemm(**arguments: Tensor) -> Call:
     from deep_gemm import m_grouped_bf16_gemm_nt_contiguous
 
@@ -151,14 +200,20 @@ def experts(
     return partial(module, x, ids.long(), weights.to(x.dtype))
 
 
-GPU_CASES: dict[str, Case] = {
+GPU_CASES: dict[str, Moe] = {
     "G1": Moe(tokens=8192, experts=128, top_k=8, hidden=2048, intermediate=768),
     "G2": Moe(tokens=4096, experts=8, top_k=2, hidden=4096, intermediate=14336),
     "G3": Moe(tokens=4096, experts=32, top_k=8, hidden=7168, intermediate=2048),
     "G4": Moe(tokens=32, experts=128, top_k=8, hidden=2048, intermediate=768),
 }
+GPU_CASES |= {
+    "G1-skewed": replace(GPU_CASES["G1"], skew=1.0),
+    "G3-fp8": replace(GPU_CASES["G3"], format="fp8_block", activation_format="fp8_block"),
+    "G4-mxfp4": replace(GPU_CASES["G4"], format="mxfp4"),
+}
 GPU_PEERS: Peers = {
     "moe": {"vLLM Triton": vllm_triton, "DeepGEMM": deep_gemm, "torch._grouped_mm": grouped_mm},
+    "moe fp8_block": {"DeepGEMM": deep_gemm_fp8},
 }
 CPU_SHAPES: dict[str, Case] = {
     "G1": Moe(tokens=512, experts=128, top_k=8, hidden=2048, intermediate=768),

@@ -27,7 +27,7 @@ def _select(cases: Mapping[str, Case], beginnings: Sequence[str]) -> dict[str, C
 
 def _lines(name: str, result: Result) -> Iterator[str]:
     for contender, entry in result.entries.items():
-        cells = [f"{name:<7} {contender:<25}"]
+        cells = [f"{name:<9} {contender:<25}"]
         if entry.ms is not None:
             cells.append(f"{entry.ms:9.3f} ms {entry.rate:8.4g} {result.unit:<7}")
         if entry.error is not None:
@@ -36,9 +36,9 @@ def _lines(name: str, result: Result) -> Iterator[str]:
             cells.append(f"{entry.status.upper()} {entry.reason or ''}"[:400])
         yield " ".join(cells).rstrip()
         for kernel, ms in entry.kernels_ms.items():
-            yield f"{'':<33} {ms:9.3f} ms   {kernel[:60]}"
+            yield f"{'':<35} {ms:9.3f} ms   {kernel[:60]}"
     if result.ratio is not None:
-        yield f"{name:<7} {result.ratio:.2f} times the time of {result.fastest_peer}"
+        yield f"{name:<9} {result.ratio:.2f} times the time of {result.fastest_peer}"
 
 
 def measure_and_report(args: argparse.Namespace) -> int:
@@ -56,7 +56,7 @@ def measure_and_report(args: argparse.Namespace) -> int:
     print(f"{hardware}; torch {torch.__version__}; median of {rounds}", flush=True)
     is_right = True
     for name, case in cases.items():
-        result = measure(case, device, {} if args.no_peers else peers[case.operator], rounds, args.kernels)
+        result = measure(case, device, {} if args.no_peers else peers.get(case.rivals, {}), rounds, args.kernels)
         print("", *_lines(name, result), sep="\n", flush=True)
         record["cases"][name] = asdict(result)
         if args.json:

@@ -1,6 +1,5 @@
 """Hands an operator's arguments to the tracer, or to an eager run."""
 
-import numbers
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 
 from tilegate import eager
 from tilegate.runtime.errors import InputError
+from tilegate.runtime.quantized import formats_of, spread
 
 Array = Any
 """A NumPy array, a torch tensor, another DLPack array, or an array that is being traced."""
@@ -21,24 +21,38 @@ def call(
     dynamic: Mapping[str, str],
     **options: Any,
 ) -> Any:
-    """`dynamic` names the first axis of each input that may change from one eager call to the next."""
+    """`dynamic` names the leading axes of each input, as in "T S", that may change between eager calls."""
     inputs = {**required, **{name: array for name, array in optional.items() if array is not None}}
-    options = {name: value for name, value in options.items() if value is not None}
+    options = {name: value for name, value in options.items() if value is not None} | formats_of(inputs)
+    inputs = spread(inputs)
     for name, value in options.items():
         if not isinstance(value, str | int | float):
             raise InputError(f"{name}: got a {type(value).__name__}; expected one plain Python value")
-    tracing = sys.modules.get("tilegate.tracing")
-    if tracing and tracing.Traced in map(type, inputs.values()):
-        results = tracing.apply(op_name, inputs, options)
+    if _torch_must_see(inputs):
+        from tilegate.pytorch import library
+
+        return library.call(op_name, inputs, dynamic, options)
+    if any(map(is_traced, inputs.values())):
+        results = sys.modules["tilegate.tracing"].apply(op_name, inputs, options)
         return tuple(results) if len(results) > 1 else results[0]
     return eager.run(op_name, inputs, dynamic, options)
 
 
-def not_yet(**arguments: tuple[Any, Any]) -> None:
-    for name, (value, default) in arguments.items():
-        if value is not default and not (isinstance(value, numbers.Real) and value == default):
-            got = repr(value) if isinstance(value, str | numbers.Real) else f"a {type(value).__name__}"
-            raise InputError(f"{name}: got {got}, which is not supported yet; leave it at {default!r}")
+def _torch_must_see(inputs: Mapping[str, Any]) -> bool:
+    """Whether torch is compiling, tracing or recording gradients. If not, its dispatcher only costs time."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(next(iter(inputs.values())), torch.Tensor):
+        return False
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return True
+    if torch.autograd.forward_ad._current_level >= 0:
+        return True
+    return torch.is_grad_enabled() and any(getattr(array, "requires_grad", 0) for array in inputs.values())
+
+
+def is_traced(array: Any) -> bool:
+    tracing = sys.modules.get("tilegate.tracing")
+    return tracing is not None and type(array) is tracing.Traced
 
 
 # Each gives an option its plain Python type, and leaves a wrong one for the op to describe.

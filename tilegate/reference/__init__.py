@@ -6,4 +6,6 @@ float64 NumPy arrays. Nothing is rounded on the way, and no code is shared with 
 
 from tilegate.reference.attention import *  # noqa: F403
 from tilegate.reference.experts import *  # noqa: F403
+from tilegate.reference.formats import *  # noqa: F403
+from tilegate.reference.indexer import *  # noqa: F403
 from tilegate.reference.recurrence import *  # noqa: F403

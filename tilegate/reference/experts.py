@@ -1,12 +1,14 @@
 """The router, the mixture-of-experts layer and its GEMM."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from tilegate.reference.arrays import as_array, sigmoid, softmax
+from tilegate.reference.formats import dequantize, round_activations
 
 __all__ = ["gated_gemm", "moe", "route"]
 
@@ -80,15 +82,17 @@ def _of_expert(values: Any, expert: int, default: float) -> np.ndarray:
 
 
 def _activate(
-    sums: np.ndarray, activation: str | None, expert: int, alpha: Any, beta: Any, limit: Any
+    sums: np.ndarray, expert: int, activation: Any, alpha: Any, beta: Any, limit: Any, interleaved: bool
 ) -> np.ndarray:
-    activation = activation and activation.lower()
+    activation = activation.lower() if isinstance(activation, str) else activation
     if activation in _ELEMENT_WISE:
         return _ELEMENT_WISE[activation](sums)
+    gate, linear = (sums[:, 0::2], sums[:, 1::2]) if interleaved else np.split(sums, 2, axis=-1)
+    if callable(activation):
+        return as_array(activation(gate, linear))
     if activation not in _GATES:
         raise ValueError(f"activation: {activation!r} is not one of {[*_GATES, *_ELEMENT_WISE]}")
     bound = _of_expert(limit, expert, np.inf)
-    gate, linear = np.split(sums, 2, axis=-1)
     gate, linear = np.minimum(gate, bound), np.clip(linear, -bound, bound)
     opening = _GATES[activation](_of_expert(alpha, expert, 1) * gate)
     return (linear + _of_expert(beta, expert, 0)) * gate * opening
@@ -98,24 +102,35 @@ def gated_gemm(
     x: Any,
     w: Any,
     group_sizes: Any,
-    activation: str | None = "swiglu",
+    activation: Any = "swiglu",
     route_map: Any = None,
     bias: Any = None,
     *,
     alpha: Any = None,
     beta: Any = None,
     limit: Any = None,
+    interleaved: bool = False,
+    token_scales: Any = None,
+    row_bias: Any = None,
+    activation_format: str | None = None,
+    output_format: str | None = None,
+    tiling: Any = None,
 ) -> np.ndarray:
     """`activation(rows @ w[e].T + bias[e])` for each group e of rows. Rows past the last group are zero."""
-    x = as_array(x)
+    x = round_activations(dequantize(x), activation_format)
+    x = x if token_scales is None else x * as_array(token_scales)[:, None]
     sources = np.arange(len(x)) if route_map is None else as_array(route_map, np.int64)
-    width = w.shape[1] // 2 if activation and activation.lower() in _GATES else w.shape[1]
-    h = np.zeros((len(sources), width))
+    activate = partial(
+        _activate, activation=activation, alpha=alpha, beta=beta, limit=limit, interleaved=interleaved
+    )
+    h = np.zeros((len(sources), activate(np.zeros((0, w.shape[1])), 0).shape[1]))
     for expert, (start, stop) in enumerate(pairwise([0, *np.cumsum(as_array(group_sizes, np.int64))])):
         if stop > start:
-            sums = x[sources[start:stop]] @ as_array(w[expert]).T + _of_expert(bias, expert, 0)
-            h[start:stop] = _activate(sums, activation, expert, alpha, beta, limit)
-    return h
+            sums = x[sources[start:stop]] @ dequantize(w, expert).T + _of_expert(bias, expert, 0)
+            h[start:stop] = activate(
+                sums if row_bias is None else sums + as_array(row_bias[start:stop]), expert
+            )
+    return round_activations(h, output_format)
 
 
 def moe(
@@ -124,7 +139,7 @@ def moe(
     w_down: Any,
     ids: Any,
     weights: Any,
-    activation: str | None = "swiglu",
+    activation: Any = "swiglu",
     alpha: Any = None,
     beta: Any = None,
     limit: Any = None,
@@ -133,22 +148,34 @@ def moe(
     expert_offset: int = 0,
     weights_on_input: bool = False,
     activation_format: str | None = None,
+    *,
+    interleaved: bool = False,
+    shared_gate_up: Any = None,
+    shared_down: Any = None,
+    shared_weights: Any = None,
+    tiling: Any = None,
 ) -> np.ndarray:
     """The weighted sum of each token's experts. Ids that name no expert of `w_gate_up` add nothing.
 
     With an element-wise activation, `w_gate_up` is [E, I, H].
     """
-    if activation_format is not None:
-        raise ValueError(f"activation_format: the reference does not quantise to {activation_format!r}")
-    x, weights, local_ids = as_array(x), as_array(weights), as_array(ids, np.int64) - expert_offset
-    y = np.zeros((len(x), w_down.shape[1]))
-    for expert in range(len(w_down)):
+
+    def activate(sums: np.ndarray, expert: int) -> np.ndarray:
+        hidden = _activate(sums, expert, activation, alpha, beta, limit, interleaved)
+        return round_activations(hidden, activation_format)
+
+    x, weights = round_activations(x, activation_format), as_array(weights)
+    local_ids, y = as_array(ids, np.int64) - expert_offset, np.zeros((len(x), w_down.shape[1]))
+    for expert in range(w_down.shape[0]):
         tokens, choices = np.nonzero(local_ids == expert)
         if len(tokens) == 0:
             continue
         share = weights[tokens, choices, None]
         before, after = (share, 1) if weights_on_input else (1, share)
-        sums = (before * x[tokens]) @ as_array(w_gate_up[expert]).T + _of_expert(gate_up_bias, expert, 0)
-        hidden = _activate(sums, activation, expert, alpha, beta, limit)
-        np.add.at(y, tokens, after * (hidden @ as_array(w_down[expert]).T + _of_expert(down_bias, expert, 0)))
+        sums = (before * x[tokens]) @ dequantize(w_gate_up, expert).T + _of_expert(gate_up_bias, expert, 0)
+        rows = activate(sums, expert) @ dequantize(w_down, expert).T + _of_expert(down_bias, expert, 0)
+        np.add.at(y, tokens, after * rows)
+    if shared_gate_up is not None:
+        rows = activate(x @ dequantize(shared_gate_up).T, 0) @ dequantize(shared_down).T
+        y += rows if shared_weights is None else rows * as_array(shared_weights)[:, None]
     return y

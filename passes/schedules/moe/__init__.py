@@ -1,17 +1,32 @@
-"""The router, the sort by expert, and the grouped GEMM with its fused gather and activation."""
+"""The router, the sort by expert, quantising, and the grouped GEMM with its fused gather and activation."""
 
 from tilegate.dialect import kernels
-from tilegate.passes.schedules.moe import routing
+from tilegate.passes.schedules.moe import quantize, router, sorting
+from tilegate.passes.schedules.moe.blackwell import BlackwellGemm
 from tilegate.passes.schedules.moe.hopper import HopperGemm
+from tilegate.passes.schedules.moe.hopper_fp8 import HopperFp8Gemm
 from tilegate.passes.schedules.moe.portable import PortableGemm
+from tilegate.passes.schedules.moe.portable_fp8 import PortableFp8Gemm
+from tilegate.passes.schedules.moe.swapped import SwappedGemm
 from tilegate.passes.schedules.schedule import Table
 
 SCHEDULES: Table = {
-    kernels.GroupedGemm: (HopperGemm, PortableGemm),
-    kernels.Route: (routing.Route,),
-    kernels.CountPairs: (routing.CountPairs,),
-    kernels.SumCounts: (routing.SumCounts,),
-    kernels.PlanTiles: (routing.PlanTiles,),
-    kernels.PlacePairs: (routing.PlacePairs,),
-    kernels.Combine: (routing.Combine,),
+    kernels.GroupedGemm: (
+        BlackwellGemm,
+        HopperGemm,
+        HopperFp8Gemm,
+        PortableFp8Gemm,
+        SwappedGemm,
+        PortableGemm,
+    ),
+    kernels.Route: (router.Route,),
+    kernels.CountPairs: (sorting.CountPairs,),
+    kernels.SumCounts: (sorting.SumCounts,),
+    kernels.PlanTiles: (sorting.PlanTiles,),
+    kernels.PlacePairs: (sorting.PlacePairs,),
+    kernels.SortPairs: (sorting.SortPairs,),
+    kernels.Combine: (sorting.Combine,),
+    kernels.FindScales: (quantize.FindScales,),
+    kernels.Encode: (quantize.Encode,),
+    kernels.Decode: (quantize.Decode,),
 }

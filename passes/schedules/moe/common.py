@@ -1,53 +1,68 @@
-"""What the GEMM schedules share: the order of tiles, their operands and the epilogue."""
+"""What the GEMM schedules share: the order of tiles, their factors and the epilogue."""
 
-from collections.abc import Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from tilegate.dialect import language as tl
-from tilegate.dialect.dtypes import DType, f32
-from tilegate.dialect.kernels import GroupedGemm
+from tilegate.dialect.core import error_at
+from tilegate.dialect.dtypes import BY_NAME, DType, f32
+from tilegate.dialect.formats import FORMATS
+from tilegate.dialect.graph.moe import GATE_CONSTANTS
+from tilegate.dialect.kernels import GroupedGemm, decoded_depth
 from tilegate.dialect.sizes import Size, ceil_div
-from tilegate.dialect.targets import Target
+from tilegate.dialect.types import is_tile
+from tilegate.passes.schedules.moe import formats
 from tilegate.passes.schedules.moe.activations import activate
+from tilegate.passes.schedules.moe.factors import Factor, Rows
+from tilegate.passes.schedules.moe.tiling import Rules, first_problem, legal_tilings
 from tilegate.passes.schedules.schedule import Schedule
 
-BAND_ROW_TILES = 8
-"""Row tiles that sweep the weights together, so that both factors are reused from the cache."""
-
-
-def choose_row_tile(dtype: DType, target: Target) -> int:
-    """The rows of a tile. It is chosen first, as the tile table and every GEMM must agree on it."""
-    if not target.is_gpu:
-        return 96
-    return 128 if dtype.bits == 16 else 64
-
-
-@dataclass(frozen=True)
-class GemmBuffers:
-    x: tl.Buffer
-    w: tl.Buffer
-    y: tl.Buffer
-    tiles: tl.Buffer | None = None
-    live: tl.Buffer | None = None
-    route_map: tl.Buffer | None = None
-    bias: tl.Buffer | None = None
+Buffers: TypeAlias = Mapping[str, tl.Buffer]
 
 
 @dataclass(frozen=True, eq=False)
 class Work:
     """One tile of the output."""
 
+    number: tl.Value
     turn: tl.Value
     """How many tiles this block has done before."""
-    group: tl.Operand
-    rows: tl.Span
+    group: tl.Value
+    start: tl.Value
+    stop: tl.Value
+    """Where its group's rows end."""
+    height: int
     column: tl.Value
+
+    @property
+    def rows(self) -> tl.Span:
+        return tl.Span(self.start, self.height, self.stop)
 
 
 class GemmSchedule(Schedule[GroupedGemm]):
     columns: int
     """Output columns of a tile. A gated tile multiplies by twice as many rows of weights."""
     depth: int
+    band = 8
+    """Row tiles that sweep the weights together, so that both factors are reused from the cache."""
+
+    @abstractmethod
+    def rules(self) -> Rules: ...
+
+    def tilings(self) -> list[dict[str, int]]:
+        tilings = legal_tilings(self.rules(), self.op.pinned)
+        if not tilings and (problem := first_problem(self.rules(), self.op.pinned)):
+            raise error_at(self.op, problem[0], f"in the {self.name} schedule of {self.op.label}", problem[1])
+        return tilings
+
+    def tiling(self) -> dict[str, int]:
+        return self.tilings()[0]
+
+    @property
+    def dtype(self) -> DType:
+        return BY_NAME[self.op.dtype]
 
     @property
     def parts(self) -> int:
@@ -55,54 +70,126 @@ class GemmSchedule(Schedule[GroupedGemm]):
 
     @property
     def width(self) -> int:
-        return self.types["y"].extent(1)
+        return self.types["w"].extent(1) // self.parts
+
+    @property
+    def full_depth(self) -> int:
+        return decoded_depth("w", self.types, self.op.options)
 
     @property
     def steps(self) -> int:
-        return ceil_div(self.types["x"].extent(1), self.depth)
+        return ceil_div(self.full_depth, self.depth)
+
+    @property
+    def quantised(self) -> list[str]:
+        return [name for name in ("x", "w") if f"{name}_format" in self.op.options]
+
+    @property
+    def output_block(self) -> int:
+        """Columns that share a scale, and so must lie in one tile."""
+        return FORMATS[self.op.y_format].block if self.op.y_format else 1
+
+    @property
+    def column_tiles(self) -> int:
+        return ceil_div(self.width, self.columns)
 
     @property
     def most_tiles(self) -> Size:
         table = self.types.get("tiles")
         row_tiles = table.shape[0] if table else ceil_div(self.types["y"].shape[0], self.op.row_tile)
-        return row_tiles * ceil_div(self.width, self.columns)
+        return row_tiles * self.column_tiles
 
-    def work(self, buffers: GemmBuffers) -> Iterator[Work]:
-        """Loops over this block's tiles."""
-        row_tile, column_tiles = self.op.row_tile, ceil_div(self.width, self.columns)
-        tiles, rows = buffers.tiles, buffers.y.size(0)
-        live = tl.clamp(buffers.live.read(0), 0, tiles.size(0)) if tiles and buffers.live else None
-        live = ceil_div(rows, row_tile) if live is None else live
-        turn = tl.Variable(0)
-        for number in tl.loop(tl.block_id(), live * column_tiles, tl.block_count(), carrying=[turn]):
-            band = number // (BAND_ROW_TILES * column_tiles) * BAND_ROW_TILES
-            height = tl.minimum(live - band, BAND_ROW_TILES)
-            within = number - band * column_tiles
-            entry, column = band + within % height, within // height * self.columns
-            if tiles:
-                group, start, stop = (tiles.read(entry, field) for field in range(3))
-                yield Work(turn.get(), group, tl.Span(start, row_tile, stop), column)
-            else:
-                yield Work(turn.get(), 0, tl.Span(entry * row_tile, row_tile), column)
+    def work(self, buffers: Buffers) -> Iterator[Work]:
+        """Loops over this block's tiles. The blocks of a cluster get equally many, the last perhaps empty."""
+        count, turn = self._live_row_tiles(buffers) * self.column_tiles, tl.Variable(0)
+        stop = ceil_div(count, self.cluster) * self.cluster
+        for number in tl.loop(tl.block_id(), stop, tl.block_count(), carrying=[turn]):
+            yield self.tile(buffers, number, turn.get())
             turn.set(turn + 1)
 
-    def token_rows(self, buffers: GemmBuffers, work: Work) -> tl.Span | tl.Value:
+    def tile(self, buffers: Buffers, number: tl.Value, turn: tl.Value) -> Work:
+        """Tiles are numbered down the columns of each band."""
+        row_tile, live, tiles = self.op.row_tile, self._live_row_tiles(buffers), buffers.get("tiles")
+        top = number // (self.band * self.column_tiles) * self.band
+        height, within = tl.clamp(live - top, 1, self.band), number - top * self.column_tiles
+        entry, column = top + within % height, within // height * self.columns
+        if tiles:
+            group, start, stop = (tiles.read(entry, field) for field in range(3))
+        else:
+            group, start, stop = tl.as_value(0), entry * row_tile, buffers["y"].size(0)
+        stop = tl.where(number < live * self.column_tiles, stop, 0) if self.cluster > 1 else stop
+        return Work(number, turn, group, start, stop, row_tile, column)
+
+    def _live_row_tiles(self, buffers: Buffers) -> tl.Value:
+        if "tiles" in buffers:
+            return tl.clamp(buffers["live"].read(0), 0, buffers["tiles"].size(0))
+        return ceil_div(buffers["y"].size(0), self.op.row_tile)
+
+    def sources(self, buffers: Buffers, work: Work) -> Rows:
+        """The tile's part of the route map, with -1 past its group's end."""
+        if "route_map" not in buffers:
+            return work.rows
+        row = tl.iota(work.height, tl.ROWS) + work.start
+        is_live = row < work.stop
+        return tl.where(is_live, tl.as_index(buffers["route_map"][tl.where(is_live, row, -1)].load()), -1)
+
+    def tokens(self, buffers: Buffers, work: Work) -> Factor:
         """The rows of x that a tile multiplies."""
-        start, size, stop = work.rows.start, work.rows.size, work.rows.stop
-        if self.op.covers_rest and stop is not None:
-            # The rest's weights read as zero; its rows must too, or a NaN would survive.
-            stop = tl.where(tl.as_value(work.group) < buffers.w.extent(0), stop, start)
-        if buffers.route_map is None or stop is None:
-            return tl.Span(start, size, stop)
-        row = tl.iota(size, tl.ROWS) + start
-        return tl.where(row < stop, tl.as_index(buffers.route_map[tl.where(row < stop, row, -1)].load()), -1)
+        rows = self.sources(buffers, work)
+        if isinstance(rows, tl.Value) and self.op.top_k > 1:
+            rows = tl.where(rows < 0, -1, rows // self.op.top_k)
+        return Factor.of(self.op, buffers, "x", rows=rows)
 
     def weight_rows(self, work: Work) -> list[tl.Span]:
-        """The rows of the group's weights that a tile multiplies: the gate's, then the linear ones."""
+        """The gate's rows, then the linear ones; or, if they are interleaved, the two halves of both."""
+        if self.op.interleaved:
+            return [tl.Span(2 * work.column + part * self.columns, self.columns) for part in range(2)]
         return [tl.Span(work.column + part * self.width, self.columns) for part in range(self.parts)]
 
-    def epilogue(self, buffers: GemmBuffers, work: Work, sums: Sequence[tl.Value]) -> tl.Value:
-        if buffers.bias:
-            biases = [buffers.bias[work.group, rows].load().to(f32) for rows in self.weight_rows(work)]
-            sums = [total + bias for total, bias in zip(sums, biases, strict=True)]
-        return activate(self.op, *sums)
+    def weights(self, buffers: Buffers, work: Work) -> list[Factor]:
+        return [Factor.of(self.op, buffers, "w", work.group, rows=rows) for rows in self.weight_rows(work)]
+
+    def epilogue(self, buffers: Buffers, work: Work, sums: Sequence[tl.Value]) -> tl.Value:
+        """The tile of y as it is stored, from the sums for each of `weight_rows`."""
+        parts = [
+            self._scale_and_shift(buffers, work, *pair)
+            for pair in zip(self.weights(buffers, work), sums, strict=True)
+        ]
+        if self.op.interleaved:
+            parts = tl.deinterleave(tl.concatenate(parts, tl.COLUMNS), 2, tl.COLUMNS)
+        constants = {key: self.op.options[key] for key in GATE_CONSTANTS if key in self.op.options}
+        constants |= {key: buffers[key].read(work.group).to(f32) for key in GATE_CONSTANTS if key in buffers}
+        y = activate(self.op.activation, *parts, **constants)
+        if self.op.covers_rest:
+            y = tl.where(work.group < buffers["w"].extent(0), y, 0.0)
+        return self._quantize(buffers, work, y) if self.op.y_format else y.to(self.dtype)
+
+    def output(self, buffers: Buffers, work: Work, first: int, count: int) -> tl.Matrix:
+        """`count` stored columns of the tile of y, from its `first`."""
+        per_byte = FORMATS[self.op.y_format].per_byte if self.op.y_format else 1
+        return buffers["y"][work.rows, tl.Span(work.column // per_byte + first, count)]
+
+    def _scale_and_shift(self, buffers: Buffers, work: Work, weights: Factor, total: tl.Value) -> tl.Value:
+        if (scale := self.tokens(buffers, work).row_scale()) is not None:
+            total = total * scale
+        if (scale := weights.row_scale()) is not None:
+            total = total * (scale.T if is_tile(scale.ir) else scale)
+        if "token_scales" in buffers:
+            rows = self.sources(buffers, work)
+            rows = tl.iota(rows.size, tl.ROWS) + rows.start if isinstance(rows, tl.Span) else rows
+            total = total * buffers["token_scales"][rows].load().to(f32)
+        if "bias" in buffers:
+            total = total + buffers["bias"][work.group, weights.rows].load().to(f32)
+        if "row_bias" in buffers:
+            total = total + buffers["row_bias"][work.rows, weights.rows].load().to(f32)
+        return total
+
+    def _quantize(self, buffers: Buffers, work: Work, y: tl.Value) -> tl.Value:
+        format, blocks = FORMATS[self.op.y_format or ""], []
+        if self.width % format.block:
+            y = tl.where(tl.iota(self.columns, tl.COLUMNS) + work.column < self.width, y, 0.0)
+        for first in range(0, self.columns, format.block):
+            stored, scales = formats.encode(format, y[:, first : first + format.block], buffers["y"].dtype)
+            buffers["y_scales"][work.rows, (work.column + first) // format.block].store(scales)
+            blocks.append(stored)
+        return tl.concatenate(blocks, tl.COLUMNS) if len(blocks) > 1 else blocks[0]

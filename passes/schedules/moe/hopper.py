@@ -1,84 +1,161 @@
 """The grouped GEMM on Hopper: persistent blocks, one role loading and one multiplying."""
 
+from dataclasses import dataclass
+from functools import partial
+
 from tilegate.dialect import language as tl
 from tilegate.dialect import sizes
+from tilegate.dialect.formats import FORMATS
 from tilegate.dialect.sizes import Size, ceil_div
-from tilegate.passes.schedules.moe.common import GemmBuffers, GemmSchedule
-from tilegate.passes.schedules.schedule import why_not_hopper
+from tilegate.passes.schedules.moe.common import Buffers, GemmSchedule, Work
+from tilegate.passes.schedules.moe.factors import Factor
+from tilegate.passes.schedules.moe.tiling import Rule, Rules
+from tilegate.passes.schedules.schedule import MMA_STEP, why_not_hopper
 
-PANEL = 64
-"""Columns of 16-bit elements in the widest swizzle."""
-BARRIER_ALLOWANCE = 1024
+PANEL_BYTES = 128
+"""A row of the widest swizzle."""
+WARPGROUP_ROWS = 64
+MOST_SUMMED_COLUMNS = 256
+BARRIER_ALLOWANCE = 768
+
+
+@dataclass(frozen=True)
+class Feed:
+    """The factors of each step, as they pass from the loading role to the others."""
+
+    tokens: tl.Ring
+    weights: tl.Ring
+    loaded: tl.Channel
+    scales: tuple[tl.Ring, ...] = ()
 
 
 class HopperGemm(GemmSchedule):
     name = "hopper"
     stages: int
+    staged: int
+    SCALE_BYTES = 0
+    """Of a stage, beside its factors."""
 
     def why_it_cannot_run(self) -> str | None:
-        x = self.types["x"]
-        if reason := why_not_hopper(self.target, x.dtype.bits):
+        if reason := why_not_hopper(self.target, self.dtype.bits) or self.why_not_these_formats():
             return reason
-        if x.extent(1) % 8 or self.width % 8 or not x.extent(1):
-            return f"rows of {x.extent(1)} and {self.width} elements are not both multiples of 16 bytes"
+        if self.op.row_tile % WARPGROUP_ROWS:
+            return f"tiles of {self.op.row_tile} rows do not fill wgmma's {WARPGROUP_ROWS}"
+        row_bytes = [self.types[name].extent(1) * self.types[name].dtype.bytes for name in ("x", "y")]
+        if any(size % 16 for size in row_bytes):
+            return "rows of {} and {} bytes are not both multiples of 16".format(*row_bytes)
         return None
 
-    def tiling(self) -> dict[str, int]:
-        # Wide tiles load less per product, unless they would mostly multiply padding.
-        choices = [columns for columns in (256, 192, 128, 64) if columns * self.parts <= 256]
-        columns = min(choices, key=lambda c: ceil_div(self.width, c) * (c * self.parts + PANEL))
-        element_bytes, rows = self.types["x"].dtype.bytes, self.op.row_tile
-        room = self.target.shared_bytes - BARRIER_ALLOWANCE - rows * self.staged(columns) * element_bytes
-        stages = room // ((rows + columns * self.parts) * PANEL * element_bytes)
-        return {"columns": columns, "depth": PANEL, "stages": stages}
+    def why_not_these_formats(self) -> str | None:
+        return f"it does not decode {' and '.join(self.quantised)}" if self.quantised else None
 
-    @staticmethod
-    def staged(columns: int) -> int:
-        """Columns that leave at a time. Staging a whole wide tile would cost a stage of loads."""
-        return PANEL if columns % (2 * PANEL) else 2 * PANEL
+    def rules(self) -> Rules:
+        depth = Rule(
+            [PANEL_BYTES // self.types["x"].dtype.bytes], f"a step is one swizzled row of {PANEL_BYTES} B"
+        )
+        return {
+            "columns": self.column_rule,
+            "depth": lambda **_: depth,
+            "staged": self._staged,
+            "stages": self._stages,
+            "cluster": self._cluster,
+            "band": lambda **_: Rule([16, 8], "the factors of a band must stay in the cache"),
+        }
+
+    def column_rule(self, choices: tuple[int, ...] = (256, 192, 128, 64)) -> Rule:
+        legal = [c for c in choices if c * self.parts <= MOST_SUMMED_COLUMNS and c % self.output_block == 0]
+        # Wide tiles load less per product, unless they would mostly multiply padding.
+        legal.sort(
+            key=lambda columns: ceil_div(self.width, columns) * (columns * self.parts + WARPGROUP_ROWS)
+        )
+        return Rule(
+            legal, f"a role sums whole panels and blocks, of at most {MOST_SUMMED_COLUMNS} rows of weights"
+        )
+
+    def _staged(self, columns: int, **_: int) -> Rule:
+        """Stored columns that leave at a time. Staging a whole wide tile costs a stage of loads."""
+        stored = columns // (FORMATS[self.op.y_format].per_byte if self.op.y_format else 1)
+        legal = [size for size in (128, 64, 256) if stored % size == 0] or [stored]
+        return Rule(legal, f"a tile's {stored} stored columns leave in equal parts of whole panels")
+
+    def _stages(self, columns: int, staged: int, **_: int) -> Rule:
+        output = self.op.row_tile * staged * self.types["y"].dtype.bytes
+        room = self.target.shared_bytes - BARRIER_ALLOWANCE - output
+        stage = (self.op.row_tile + columns * self.parts) * PANEL_BYTES + self.SCALE_BYTES
+        return Rule(range(room // stage, 1, -1), f"loads need two stages of {stage} B, and {room} B are free")
+
+    def _cluster(self, **_: int) -> Rule:
+        return Rule(
+            [2, 1], "a block works alone, or shares its weights with the block that has the next rows"
+        )
 
     def blocks(self) -> Size:
-        return sizes.minimum(self.most_tiles, sizes.CORES)
+        return (
+            sizes.minimum(ceil_div(self.most_tiles, self.cluster), sizes.CORES // self.cluster) * self.cluster
+        )
 
-    def program(self, **arguments: tl.Buffer) -> None:
-        buffers = GemmBuffers(**arguments)
-        dtype, rows, columns = buffers.x.dtype, self.op.row_tile, self.columns
-        tokens = tl.Ring("tokens", self.stages, (rows, self.depth), dtype)
-        weights = tl.Ring("weights", self.stages, (self.parts * columns, self.depth), dtype)
-        loaded = tl.Channel("loaded", self.stages)
-        parts = [slice(part * columns, (part + 1) * columns) for part in range(self.parts)]
+    def feed(self, buffers: Buffers) -> Feed:
+        return Feed(
+            tl.Ring("tokens", self.stages, (self.op.row_tile, self.depth), buffers["x"].dtype),
+            tl.Ring("weights", self.stages, (self.parts * self.columns, self.depth), buffers["w"].dtype),
+            tl.Channel("loaded", self.stages),
+        )
 
+    def program(self, **buffers: tl.Buffer) -> None:
+        feed = self.feed(buffers)
         with tl.role("load", warps=4):
             for work in self.work(buffers):
-                token_rows = self.token_rows(buffers, work)
-                for step in tl.loop(0, self.steps):
-                    item, depth = work.turn * self.steps + step, tl.Span(step * self.depth, self.depth)
-                    with loaded.filling(item):
-                        for part, weight_rows in zip(parts, self.weight_rows(work), strict=True):
-                            loaded.copy(
-                                item, buffers.w[work.group, weight_rows, depth], weights[item][part, :]
-                            )
-                        loaded.copy(item, buffers.x[token_rows, depth], tokens[item])
-
-        with tl.role("multiply", warps=8):
-            staging = tl.shared("output", (rows, self.staged(columns)), dtype)
-
-            def multiply(item: tl.Value, total: tl.Value | None) -> tl.Value:
-                loaded.wait(item)
-                return tl.mma(tokens[item], weights[item].T, total, is_async=True)
-
+                self._load_or_share(buffers, work, feed)
+        with tl.role("multiply", warps=self.op.row_tile // MMA_STEP):
+            staging = tl.shared("output", (self.op.row_tile, self.staged), buffers["y"].dtype)
             for work in self.work(buffers):
-                first = work.turn * self.steps
-                total = tl.Variable(multiply(first, None))
-                for item in tl.loop(first + 1, first + self.steps, carrying=[total]):
-                    total.set(multiply(item, total))
-                    tl.finish(pending=1)
-                    loaded.release(item - 1)
-                (sums,) = tl.finish(total)
-                loaded.release(first + self.steps - 1)
+                y = self.epilogue(buffers, work, self.multiply(work, feed))
+                for start in range(0, y.shape[tl.COLUMNS], self.staged):
+                    staging.store(y[:, start : start + self.staged])
+                    tl.copy(staging, self.output(buffers, work, start, self.staged))
 
-                y = self.epilogue(buffers, work, [sums[:, part] for part in parts]).to(dtype)
-                width = self.staged(columns)
-                for start in range(0, columns, width):
-                    staging.store(y[:, start : start + width])
-                    tl.copy(staging, buffers.y[work.rows, tl.Span(work.column + start, width)])
+    def _load_or_share(self, buffers: Buffers, work: Work, feed: Feed) -> None:
+        """The two blocks of a cluster each fetch half of the weights, whenever they need the same."""
+        load = partial(self.load, buffers, work, feed, self.tokens(buffers, work))
+        if self.cluster == 1:
+            return load(is_shared=False)
+        other = self.tile(buffers, work.number ^ 1, work.turn)
+        is_shared = (other.group == work.group) & (other.column == work.column)
+        with tl.when(is_shared):
+            load(is_shared=True)
+        with tl.when(~is_shared):
+            load(is_shared=False)
+
+    def load(self, buffers: Buffers, work: Work, feed: Feed, x: Factor, is_shared: bool) -> None:
+        for step in tl.loop(0, self.steps):
+            with feed.loaded.filling(work.turn * self.steps + step):
+                self.copy_factors(buffers, work, feed, x, step, is_shared)
+
+    def copy_factors(
+        self, buffers: Buffers, work: Work, feed: Feed, x: Factor, step: tl.Value, is_shared: bool
+    ) -> None:
+        item = work.turn * self.steps + step
+        for w, part in zip(self.weights(buffers, work), self.slices(self.columns), strict=True):
+            feed.loaded.copy(
+                item, w.window(step, self.depth), feed.weights[item][part, :], to_cluster=is_shared
+            )
+        feed.loaded.copy(item, x.window(step, self.depth), feed.tokens[item])
+
+    def multiply(self, work: Work, feed: Feed) -> list[tl.Value]:
+        def step(item: tl.Value, total: tl.Value | None) -> tl.Value:
+            feed.loaded.wait(item)
+            return tl.mma(feed.tokens[item], feed.weights[item].T, total, is_async=True)
+
+        first = work.turn * self.steps
+        total = tl.Variable(step(first, None))
+        for item in tl.loop(first + 1, first + self.steps, carrying=[total]):
+            total.set(step(item, total))
+            tl.finish(pending=1)
+            feed.loaded.release(item - 1)
+        (sums,) = tl.finish(total)
+        feed.loaded.release(first + self.steps - 1)
+        return [sums[:, part] for part in self.slices(self.columns)]
+
+    def slices(self, size: int) -> list[slice]:
+        """The rows of a stage of weights, `size` at a time."""
+        return [slice(first, first + size) for first in range(0, self.parts * self.columns, size)]

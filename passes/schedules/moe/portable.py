@@ -1,39 +1,56 @@
-"""The grouped GEMM for every target and shape: one block for each tile."""
+"""The grouped GEMM for every target, shape and format: one block for each tile."""
 
 from tilegate.dialect import language as tl
-from tilegate.dialect.sizes import Size, round_up
-from tilegate.passes.schedules.moe.common import GemmBuffers, GemmSchedule
+from tilegate.dialect.sizes import Size, ceil_div, round_up
+from tilegate.passes.schedules.moe.common import Buffers, GemmSchedule, Work
+from tilegate.passes.schedules.moe.tiling import Rule, Rules
 from tilegate.passes.schedules.schedule import MMA_STEP, power_of_two_above
+
+SIZES = (256, 128, 64, 32, 16)
+LEAST_QUANTISED_DEPTH = 32
+GPU_STEP_BYTES = 128
+CPU_DEPTH = 1024
 
 
 class PortableGemm(GemmSchedule):
-    def tiling(self) -> dict[str, int]:
-        x = self.types["x"]
-        if not self.target.is_gpu:
-            depth = min(256, round_up(max(x.extent(1), 1), MMA_STEP))
-            return {"columns": min(256 // self.parts, round_up(self.width, MMA_STEP)), "depth": depth}
-        return {
-            "columns": max(MMA_STEP, min(self.op.row_tile // self.parts, power_of_two_above(self.width))),
-            "depth": max(MMA_STEP, min(128 // x.dtype.bytes, power_of_two_above(x.extent(1)))),
-            "warps": 256 // self.target.lanes,
-        }
+    def rules(self) -> Rules:
+        rules = {"columns": self._columns, "depth": self._depth}
+        warps = Rule([256 // self.target.lanes], "a block has 256 threads")
+        return rules | {"warps": lambda **_: warps} if self.target.is_gpu else rules
+
+    def _columns(self) -> Rule:
+        least = max(MMA_STEP, self.output_block)
+        if self.target.is_gpu:
+            most = max(least, min(self.op.row_tile // self.parts, power_of_two_above(self.width)))
+        else:
+            most = min(256 // self.parts, round_up(self.width, least))
+        because = f"a tile is whole steps of {least} columns, no wider than its sums or the result allow"
+        return Rule([most, *(size for size in SIZES if least <= size < most)], because)
+
+    def _depth(self, **_: int) -> Rule:
+        least = LEAST_QUANTISED_DEPTH if self.quantised else MMA_STEP
+        deepest = GPU_STEP_BYTES // self.dtype.bytes if self.target.is_gpu else SIZES[0]
+        most = max(least, min(deepest, power_of_two_above(self.full_depth)))
+        if not (self.target.is_gpu or self.quantised):
+            most = round_up(ceil_div(self.full_depth, ceil_div(self.full_depth, CPU_DEPTH)), MMA_STEP)
+        because = f"a step is a power of two from {least}, no deeper than fast memory or the factors allow"
+        return Rule([most, *(size for size in SIZES if least <= size < most)], because)
 
     def blocks(self) -> Size:
         return self.most_tiles
 
-    def program(self, **arguments: tl.Buffer) -> None:
-        buffers = GemmBuffers(**arguments)
-        dtype = self.target.operand_dtype(buffers.x.dtype)
+    def program(self, **buffers: tl.Buffer) -> None:
         for work in self.work(buffers):
-            rows = self.token_rows(buffers, work)
-            sums = [tl.Variable(tl.zeros((self.op.row_tile, self.columns))) for _ in range(self.parts)]
-            for start in tl.loop(0, self.steps * self.depth, self.depth, carrying=sums):
-                depth = tl.Span(start, self.depth)
-                tokens = tl.staged("tokens", buffers.x[rows, depth], dtype)
-                weights = [
-                    tl.staged("weights", buffers.w[work.group, part, depth], dtype)
-                    for part in self.weight_rows(work)
-                ]
-                for total, part_weights in zip(sums, weights, strict=True):
-                    total.set(tl.mma(tokens, part_weights.T, total))
-            buffers.y[work.rows, tl.Span(work.column, self.columns)].store(self.epilogue(buffers, work, sums))
+            y = self.epilogue(buffers, work, self.multiply(buffers, work))
+            self.output(buffers, work, 0, y.shape[tl.COLUMNS]).store(y)
+
+    def multiply(self, buffers: Buffers, work: Work) -> list[tl.Variable]:
+        dtype = self.target.operand_dtype(self.dtype)
+        x, weights = self.tokens(buffers, work), self.weights(buffers, work)
+        sums = [tl.Variable(tl.zeros((self.op.row_tile, self.columns))) for _ in weights]
+        for step in tl.loop(0, self.steps, carrying=sums):
+            tokens = x.staged("tokens", step, self.depth, dtype)
+            parts = [w.staged("weights", step, self.depth, dtype) for w in weights]
+            for total, part in zip(sums, parts, strict=True):
+                total.set(tl.mma(tokens, part.T, total))
+        return sums

@@ -1,48 +1,13 @@
-"""The router, and the kernels that sort tokens by expert and sum their results again."""
-
-from math import inf
+"""The kernels that sort tokens by expert, and the one that sums their results again."""
 
 from tilegate.dialect import kernels
 from tilegate.dialect import language as tl
 from tilegate.dialect.dtypes import f32, i32
 from tilegate.dialect.sizes import Size, ceil_div
-from tilegate.passes.schedules.schedule import LOG2_E, Schedule, power_of_two_above
+from tilegate.passes.schedules.schedule import Schedule, power_of_two_above
 
 SWEEP = 128
 """Table entries that a block handles at a time."""
-
-
-class Route(Schedule[kernels.Route]):
-    tokens: int
-    width: int
-
-    def tiling(self) -> dict[str, int]:
-        width = power_of_two_above(self.types["logits"].extent(1))
-        return {"tokens": max(4, 1024 // width), "width": width}
-
-    def blocks(self) -> Size:
-        return ceil_div(self.types["logits"].shape[0], self.tokens)
-
-    def program(self, logits: tl.Buffer, ids: tl.Buffer, weights: tl.Buffer) -> None:
-        tokens, top_k = tl.Span(tl.block_id() * self.tokens, self.tokens), self.op.top_k
-        expert = tl.iota(self.width, tl.COLUMNS)
-        is_expert = expert < logits.extent(1)
-        scores = tl.where(is_expert, logits[tokens, tl.Span(0, self.width)].load().to(f32), -inf)
-        keys = tl.maximum(scores, -inf)  # a NaN ranks last
-
-        rank = tl.Variable(tl.full(scores.shape, top_k))
-        for choice in tl.loop(0, top_k, carrying=[rank]):
-            is_open = rank == top_k
-            best = tl.reduce("max", tl.where(is_open, keys, -inf), tl.COLUMNS)
-            chosen = tl.reduce("min", tl.where(is_open & (keys == best), expert, self.width), tl.COLUMNS)
-            ids[tokens, choice].store(chosen)
-            rank.set(tl.where(expert == chosen, choice, rank))
-
-        odds = tl.exp2((scores - tl.reduce("max", keys, tl.COLUMNS)) * LOG2_E)
-        counted = tl.where(rank < top_k, odds, 0.0) if self.op.method == "renormalize" else odds
-        shares = odds / tl.reduce("sum", counted, tl.COLUMNS)
-        for choice in tl.loop(0, top_k):
-            weights[tokens, choice].store(tl.reduce("sum", tl.where(rank == choice, shares, 0.0), tl.COLUMNS))
 
 
 def local_experts(op: kernels.PairKernel, ids: tl.Buffer, start: tl.Value, size: int) -> tl.Value:
@@ -51,6 +16,26 @@ def local_experts(op: kernels.PairKernel, ids: tl.Buffer, start: tl.Value, size:
     is_local = (given >= op.expert_offset) & (given < op.expert_offset + op.experts)
     exists = tl.iota(size, tl.COLUMNS) + start < ids.size(0)
     return tl.where(is_local & exists, given - op.expert_offset, -1)
+
+
+def list_tiles(
+    tiles: tl.Buffer,
+    live: tl.Buffer,
+    first_tile: tl.Value,
+    start: tl.Value,
+    stop: tl.Value,
+    most: tl.Operand,
+    row_tile: int,
+) -> None:
+    """Enters the tiles of this block's group, at `most` so many. The last block counts them all."""
+    for first in tl.loop(0, most, SWEEP):
+        number = tl.iota(SWEEP, tl.ROWS) + first
+        first_row = start + number * row_tile
+        entry = tl.where(first_row < stop, first_tile + number, -1)
+        for field, value in enumerate((tl.block_id(), first_row, stop)):
+            tiles[entry, field].store(value)
+    with tl.when(tl.block_id() == tl.block_count() - 1):
+        live[0].store(first_tile + ceil_div(stop - start, row_tile))
 
 
 class CountPairs(Schedule[kernels.CountPairs]):
@@ -108,14 +93,7 @@ class PlanTiles(Schedule[kernels.PlanTiles]):
             group < groups, tl.clamp(tl.as_index(group_sizes.read(group)), 0, row_count), row_count
         )
         stop = tl.minimum(start + size, row_count)
-        for first in tl.loop(0, ceil_div(size, row_tile), SWEEP):
-            number = tl.iota(SWEEP, tl.ROWS) + first
-            first_row = start + number * row_tile
-            entry = tl.where(first_row < stop, first_tile + number, -1)
-            for field, value in enumerate((group, first_row, stop)):
-                tiles[entry, field].store(value)
-        with tl.when(group == tl.block_count() - 1):
-            live[0].store(first_tile + ceil_div(stop - start, row_tile))
+        list_tiles(tiles, live, first_tile, start, stop, ceil_div(size, row_tile), row_tile)
 
 
 class PlacePairs(Schedule[kernels.PlacePairs]):
@@ -129,7 +107,7 @@ class PlacePairs(Schedule[kernels.PlacePairs]):
         ids: tl.Buffer,
         earlier: tl.Buffer,
         starts: tl.Buffer,
-        route_map: tl.Buffer,
+        pair_of_row: tl.Buffer,
         row_of_pair: tl.Buffer,
     ) -> None:
         block, size, step = tl.block_id(), self.op.block_pairs, self.RIVALS_AT_A_TIME
@@ -141,8 +119,48 @@ class PlacePairs(Schedule[kernels.PlacePairs]):
             is_rival = local_experts(self.op, ids, start, step) == expert
             row.set(row + tl.reduce("sum", (is_ahead & is_rival).to(i32), tl.COLUMNS))
         placed = tl.where(expert >= 0, row, -1)
-        route_map[placed].store(pair // self.op.top_k)
+        pair_of_row[placed].store(pair)
         row_of_pair[tl.Span(first, size)].store(placed.T)
+
+
+class SortPairs(Schedule[kernels.SortPairs]):
+    """One block for each expert. It counts every expert's pairs, then places its own."""
+
+    COMPARED_AT_A_TIME = 8192
+    warps = 8
+
+    def blocks(self) -> Size:
+        return self.op.experts
+
+    def program(
+        self,
+        ids: tl.Buffer,
+        pair_of_row: tl.Buffer,
+        row_of_pair: tl.Buffer,
+        tiles: tl.Buffer,
+        live: tl.Buffer,
+    ) -> None:
+        own, row_tile, pairs = tl.block_id(), self.op.row_tile, ids.size(0)
+        experts = power_of_two_above(self.op.experts)
+        expert, step = tl.iota(experts, tl.ROWS), min(SWEEP, self.COMPARED_AT_A_TIME // experts)
+        hits = tl.Variable(tl.full((experts, step), 0))
+        for first in tl.loop(0, pairs, step, carrying=[hits]):
+            hits.set(hits + (local_experts(self.op, ids, first, step) == expert).to(i32))
+        counts = tl.reduce("sum", hits, tl.COLUMNS)
+        earlier = tl.where(expert < own, counts, 0)
+        start, first_tile = (
+            tl.reduce("sum", each, tl.ROWS) for each in (earlier, ceil_div(earlier, row_tile))
+        )
+
+        stop, step = tl.Variable(start), 2 * SWEEP
+        for first in tl.loop(0, pairs, step, carrying=[stop]):
+            chosen, pair = local_experts(self.op, ids, first, step).T, tl.iota(step, tl.ROWS) + first
+            is_own = chosen == own
+            row = tl.where(is_own, tl.scan(is_own.to(i32), tl.ROWS) + stop - 1, -1)
+            pair_of_row[row].store(pair)
+            row_of_pair[tl.where(tl.maximum(chosen, 0) == own, pair, -1)].store(row)
+            stop.set(stop + tl.reduce("sum", is_own.to(i32), tl.ROWS))
+        list_tiles(tiles, live, first_tile, start, stop, ceil_div(pairs, row_tile), row_tile)
 
 
 class Combine(Schedule[kernels.Combine]):
@@ -158,12 +176,24 @@ class Combine(Schedule[kernels.Combine]):
     def blocks(self) -> Size:
         return self.types["y"].shape[0] * self.pieces
 
-    def program(self, rows: tl.Buffer, row_of_pair: tl.Buffer, weights: tl.Buffer, y: tl.Buffer) -> None:
-        token, top_k = tl.block_id() // self.pieces, weights.extent(1)
+    def program(
+        self,
+        rows: tl.Buffer,
+        row_of_pair: tl.Buffer,
+        y: tl.Buffer,
+        weights: tl.Buffer | None = None,
+        shared: tl.Buffer | None = None,
+        shared_weights: tl.Buffer | None = None,
+    ) -> None:
+        token = tl.block_id() // self.pieces
         columns = tl.Span(tl.block_id() % self.pieces * self.columns, self.columns)
-        chosen = [row_of_pair.read(token * top_k + choice) for choice in range(top_k)]
+        chosen = [row_of_pair.read(token, choice) for choice in range(row_of_pair.extent(1))]
         terms = [rows[row, columns].load() for row in chosen]
         total = tl.zeros((1, self.columns))
         for choice, (row, term) in enumerate(zip(chosen, terms, strict=True)):
-            total = total + term.to(f32) * tl.where(row >= 0, weights.read(token, choice).to(f32), 0.0)
+            weight = tl.where(row >= 0, weights.read(token, choice).to(f32), 0.0) if weights else 1
+            total = total + term.to(f32) * weight
+        if shared:
+            weight = shared_weights.read(token).to(f32) if shared_weights else 1
+            total = total + shared[token, columns].load().to(f32) * weight
         y[token, columns].store(total)

@@ -1,0 +1,77 @@
+"""Quantised matrices as arguments of operators, and the operators that make and undo them."""
+
+from tilegate.dialect.arguments import FLOATS, Axes, Inputs, Options, Results, choice, flag
+from tilegate.dialect.core import ArrayOp, require
+from tilegate.dialect.dtypes import BY_NAME, DType, f32, i8
+from tilegate.dialect.formats import (
+    BLOCK_ROWS,
+    FP8_ELEMENTS,
+    Format,
+    check_depth,
+    format_named,
+    logical_shape,
+)
+from tilegate.dialect.sizes import Size, ceil_div
+from tilegate.dialect.types import ArrayType
+
+
+def as_decoded(inputs: Inputs, options: Options, dtype: DType) -> dict[str, ArrayType]:
+    """The inputs, with each quantised one as the matrices of `dtype` that it stands for."""
+    formats = {name: f"{name}_format" for name in inputs if f"{name}_format" in options}
+    return dict(inputs) | {
+        name: ArrayType(logical_shape(name, format_named(key, options[key]), inputs), dtype)
+        for name, key in formats.items()
+    }
+
+
+def encoded(
+    name: str, shape: tuple[Size, ...], format: Format, element: str = "e4m3", is_sparse: bool = False
+) -> Results:
+    """The arrays that hold matrices of `shape`, with block scales for each row."""
+    *rows, depth = shape
+    stored = depth // (format.per_byte * (2 if is_sparse else 1))
+    arrays = {
+        name: ArrayType((*rows, stored), BY_NAME[FP8_ELEMENTS[element]] if format.per_byte == 1 else i8)
+    }
+    if format.block:
+        blocks = ceil_div(depth, format.block_size(is_sparse))
+        arrays[f"{name}_scales"] = ArrayType((*rows, blocks), BY_NAME[format.scale])
+    if is_sparse:
+        arrays[f"{name}_metadata"] = ArrayType((*rows, stored // 4), i8)
+    return arrays
+
+
+class Quantize(ArrayOp, name="tg.quantize"):
+    """w -> q, q_scales, [q_tensor_scale], [q_metadata]. Options: format, element, sparse."""
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        format = format_named("format", options.get("format"))
+        element = choice(options, "element", list(FP8_ELEMENTS) if format.scale == "f32" else ["e4m3"])
+        flag(options, "sparse")
+        is_sparse = options["sparse"]
+        require(format.sparsity or not is_sparse, f"sparse: got True; expected False for {format.name!r}")
+        axes = Axes(inputs, dynamic=[])
+        axes.match("w", "W K" if len(inputs["w"].shape) == 2 else "E W K", FLOATS)
+        check_depth("w", format, axes["K"], is_sparse)
+
+        stack = inputs["w"].shape[:-2]
+        arrays = encoded("q", inputs["w"].shape, format, element, is_sparse)
+        squares = (ceil_div(axes["W"], BLOCK_ROWS), ceil_div(axes["K"], format.block or 1))
+        if format.scale == "f32":
+            grid = {"fp8": (), "fp8_row": (axes["W"],), "fp8_block": squares}[format.name]
+            arrays["q_scales"] = ArrayType((*stack, *grid) or (1,), f32)
+        elif format.name == "nvfp4":
+            arrays["q_tensor_scale"] = ArrayType(stack or (1,), f32)
+        return {
+            key: arrays[key] for key in ("q", "q_scales", "q_tensor_scale", "q_metadata") if key in arrays
+        }
+
+
+class Dequantize(ArrayOp, name="tg.dequantize"):
+    """A quantised w -> y, in f32."""
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        format_named("w_format", options.get("w_format"))
+        return {"y": as_decoded(inputs, options, f32)["w"]}

@@ -1,0 +1,53 @@
+"""The launches that quantise matrices [E, W, K], and that decode them again.
+
+In every kernel op a quantised input `w` has the option `w_format` and these companions, each of
+w's rank: `w_scales` for blocks within rows, `w_row_scales` for whole rows, and `w_metadata`.
+"""
+
+from tilegate.dialect.arguments import Inputs, Options, Results
+from tilegate.dialect.core import Attribute
+from tilegate.dialect.dtypes import f32
+from tilegate.dialect.formats import FORMATS
+from tilegate.dialect.graph.quantization import encoded
+from tilegate.dialect.kernels.kernel import KernelOp
+from tilegate.dialect.sizes import ceil_div
+from tilegate.dialect.types import ArrayType
+
+
+class FindScales(KernelOp, name="kernel.find_scales"):
+    """For each region of x, the divisor that brings its largest magnitude to `largest`."""
+
+    region = Attribute[list[int]]()
+    largest = Attribute[float]()
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        stack, *shape = inputs["x"].shape
+        return {"divisors": ArrayType((stack, *map(ceil_div, shape, options["region"])), f32)}
+
+
+class Encode(KernelOp, name="kernel.encode"):
+    """x, [divisors] -> y, [y_scales], [y_metadata]. Each divisor covers a `region` of x."""
+
+    format = Attribute[str]()
+    element = Attribute[str]("e4m3")
+    sparse = Attribute[bool](False)
+    region = Attribute[list[int]]([])
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        element, is_sparse = options.get("element", "e4m3"), options.get("sparse", False)
+        return encoded("y", inputs["x"].shape, FORMATS[options["format"]], element, is_sparse)
+
+
+class Decode(KernelOp, name="kernel.decode"):
+    """A quantised w -> y, in f32."""
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        return {"y": ArrayType((*inputs["w"].shape[:-1], decoded_depth("w", inputs, options)), f32)}
+
+
+def decoded_depth(name: str, inputs: Inputs, options: Options) -> int:
+    format = FORMATS.get(options.get(f"{name}_format", ""))
+    return inputs[name].extent(-1) * (format.per_byte if format else 1) * (1 + (f"{name}_metadata" in inputs))
