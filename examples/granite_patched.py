@@ -1,0 +1,70 @@
+"""Generates text with a real mixture-of-experts model, before and after `tilegate.pytorch.patch`.
+
+    python examples/granite_patched.py                   # in f32 the greedy text must be the same
+    python examples/granite_patched.py --dtype bfloat16  # the times; rounding may change the text
+
+It needs torch, Transformers and a download of 2.7 GB.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import tilegate.pytorch
+
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+QUESTION = "Explain in two sentences how a lighthouse's lens works."
+PREFILL_TOKENS = 512
+
+
+def best_seconds(call: Callable[[], Any], rounds: int) -> float:
+    """The first call compiles, and does not count."""
+    times = []
+    for _ in range(1 + rounds):
+        start = time.perf_counter()
+        call().cpu()
+        times.append(time.perf_counter() - start)
+    return min(times[1:])
+
+
+@torch.no_grad()
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--tokens", type=int, default=40, help="how many to generate")
+    parser.add_argument("--rounds", type=int, default=3, help="timed calls; 0 only compares the text")
+    args = parser.parse_args()
+
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=args.dtype).to(args.device)
+    chat = [{"role": "user", "content": QUESTION}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    prompt = prompt.to(args.device)
+    passage = tokenizer(__doc__ * 10, return_tensors="pt").input_ids[:, :PREFILL_TOKENS].to(args.device)
+
+    def generate() -> torch.Tensor:
+        count = {"min_new_tokens": args.tokens, "max_new_tokens": args.tokens}
+        return model.generate(**prompt, **count, do_sample=False)[0, -args.tokens :]
+
+    def run(label: str) -> str:
+        print(f"{label}: {(text := tokenizer.decode(generate()))!r}")
+        if args.rounds:
+            prefill = best_seconds(lambda: model(passage, logits_to_keep=1).logits, args.rounds)
+            print(f"  prefill of {passage.shape[1]} tokens: {prefill:.2f} s")
+            print(f"  prompt and {args.tokens} new tokens: {best_seconds(generate, args.rounds):.2f} s")
+        return text
+
+    before = run("Transformers")
+    print(f"patched {len(tilegate.pytorch.patch(model))} modules")
+    after = run("tilegate")
+    print("the texts are the same" if before == after else "the texts differ")
+    return 0 if before == after or args.dtype != "float32" else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

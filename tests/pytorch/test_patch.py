@@ -1,0 +1,184 @@
+import copy
+import gc
+import io
+import weakref
+
+import pytest
+import torch
+import transformers
+
+import tilegate as tg
+from tilegate import eager
+from tilegate.pytorch import patch
+
+from .models import FAMILIES, build, padded_batch
+
+pytestmark = pytest.mark.filterwarnings("error:.*stays as it is")
+OPERATORS = {
+    "experts": {"Moe"},
+    "linear_attn": {"LinearAttention", "LinearAttentionStep"},
+    "self_attn": {"SparseMla"},
+    "indexer": {"LightningIndexer"},
+}
+HAS_OUR_INDEXER = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
+
+
+@pytest.fixture
+def operators_run(monkeypatch):
+    seen, run = set(), eager.run
+    monkeypatch.setattr(eager, "run", lambda name, *rest: seen.add(name) or run(name, *rest))
+    return seen
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=2e-4)
+
+
+@torch.no_grad()
+def logits(model, device="cpu"):
+    batch = padded_batch(device)
+    return model(**batch, use_cache=False).logits[batch["attention_mask"].bool()]
+
+
+def generated(model, device="cpu", **options):
+    options = {"max_new_tokens": 5, "do_sample": False, "output_logits": True} | options
+    output = model.generate(**padded_batch(device), return_dict_in_generate=True, **options)
+    return output.sequences, torch.stack(output.logits)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_patched_model_matches_itself(family, device, operators_run):
+    model = build(family)
+    expected = logits(model), *generated(model)  # on the CPU, where nothing rounds to tf32
+
+    changed = {name.rpartition(".")[2] for name in patch(model.to(device))}
+    with torch.backends.cudnn.flags(enabled=False):
+        actual = logits(model, device), *generated(model, device)
+
+    assert changed == FAMILIES[family][1] - (set() if HAS_OUR_INDEXER else {"indexer"})
+    assert operators_run == set().union(*(OPERATORS[name] for name in changed))
+    assert_close([tensor.cpu() for tensor in actual], expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3_next", "gpt_oss", "deepseek_v32"])
+def test_in_bf16_patching_costs_no_accuracy(family):
+    """All experts and all rows are chosen, since rounding would otherwise change the choices."""
+    model = build(family, num_experts_per_tok=4, index_topk=32).bfloat16()
+    exact = logits(copy.deepcopy(model).float())
+    before = logits(model).float()
+    patch(model.cuda())
+    after = logits(model, "cuda").float().cpu()
+    assert (after - exact).norm() <= 1.5 * (before - exact).norm()
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "deepseek_v32"])
+@pytest.mark.parametrize("options", [{"cache_implementation": "static"}, {"num_beams": 2}], ids=str)
+def test_other_ways_to_generate(family, options):
+    model = build(family)
+    expected = generated(model, **options)
+    patch(model)
+    assert_close(generated(model, **options), expected)
+
+
+def test_a_cache_can_roll_back_a_step():
+    model, ids = build("qwen3_next"), padded_batch()["input_ids"][:1]
+    patch(model)
+    with torch.no_grad():
+        cache = transformers.DynamicCache(config=model.config)
+        cache.activate_past_recording()
+        model(ids, cache=cache)
+        first = model(ids[:, :1], cache=cache).logits
+        cache.crop(-1)
+        assert_close(model(ids[:, :1], cache=cache).logits, first)
+
+
+@torch.no_grad()
+def test_packed_sequences_stay_apart():
+    model = build("deepseek_v32")
+    ids = padded_batch()["input_ids"][:1]
+    expected = torch.cat([model(part).logits for part in ids.split([15, 6], dim=1)], dim=1)
+    patch(model)
+    positions = torch.cat([torch.arange(15), torch.arange(6)])[None]
+    packed = model(ids, position_ids=positions, cu_seq_lens_q=torch.tensor([0, 15, 21]), use_cache=False)
+    assert_close(packed.logits, expected)
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "deepseek_v32"])
+def test_weights_stay_where_they_are_and_other_models_as_they_were(family, operators_run):
+    model = build(family)
+    other = type(model)(model.config).eval()  # shares the very configuration object
+    expected = logits(other)
+    addresses = {name: tensor.data_ptr() for name, tensor in model.state_dict().items()}
+    patch(model)
+    assert {name: tensor.data_ptr() for name, tensor in model.state_dict().items()} == addresses
+    assert torch.equal(logits(other), expected)
+    assert not operators_run
+
+
+def test_transposed_weights_are_replaced_and_still_save_and_load(tmp_path):
+    model = build("gpt_oss")
+    experts = model.model.layers[0].mlp.experts
+    expected, original = logits(model), weakref.ref(experts.gate_up_proj.untyped_storage())
+    patch(model)
+    gc.collect()
+    assert original() is None
+
+    model.save_pretrained(tmp_path)
+    reloaded = type(model).from_pretrained(tmp_path)
+    assert_close(logits(reloaded), expected)
+    model.load_state_dict(reloaded.state_dict())
+    assert_close(logits(model), expected)
+    for weight in (experts.gate_up_proj, experts.half().down_proj):
+        assert weight.mT.is_contiguous(), "every call would copy it"
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "deepseek_v32"])
+def test_copies_are_patched_and_have_their_own_weights(family, operators_run):
+    model = build(family)
+    expected = logits(model)
+    patch(model)
+    torch.save(model, file := io.BytesIO())
+    twins = copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    for parameter in model.parameters():
+        parameter.detach().zero_()
+    for twin in twins:
+        assert patch(twin) == []
+        assert_close(logits(twin), expected)
+    assert len(operators_run) > 1
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "deepseek_v32"])
+def test_a_patched_model_compiles_as_one_graph(family):
+    model = build(family)
+    expected, graphs = logits(model), []
+    patch(model)
+    compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert_close(logits(compiled), expected)
+    called = {node.args[0] for node in graphs[0].graph.nodes if node.target is tg.pytorch.library.call}
+    assert called == set().union(*(OPERATORS[name] for name in FAMILIES[family][1])) - {"LinearAttentionStep"}
+
+
+def test_training_a_patched_model_fails_at_backward():
+    model, ids = build("qwen3_next"), padded_batch()["input_ids"][:1]
+    patch(model)
+    cache = model(ids).cache
+    loss = model(ids[:, :1], cache=cache).logits.sum()
+    with pytest.raises(NotImplementedError, match=r"tg\.moe has no gradient"):
+        loss.backward()
+
+
+def test_nothing_to_replace():
+    with pytest.raises(
+        tg.InputError, match="got a LlamaForCausalLM with nothing to replace; expected one with"
+    ):
+        patch(build("llama"))
+    with pytest.raises(tg.InputError, match=r"got a str; expected a torch\.nn\.Module"):
+        patch("Qwen/Qwen3-30B-A3B")
+
+
+def test_a_module_that_cannot_be_replaced_says_why():
+    with pytest.raises(tg.InputError, match="MixtralExperts stays as it is: its activation is Tanh"):
+        patch(build("mixtral", hidden_act="tanh"))
+    with pytest.warns(UserWarning, match="Qwen3NextExperts stays as it is: its activation is Tanh"):
+        assert patch(build("qwen3_next", hidden_act="tanh")) == ["model.layers.0.linear_attn"]

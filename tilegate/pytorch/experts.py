@@ -1,0 +1,90 @@
+"""The experts of any model that follows Transformers' experts interface."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+
+from tilegate.operators.moe import moe
+from tilegate.pytorch import forwards
+from tilegate.pytorch.forwards import Unsupported
+from tilegate.pytorch.parallel import expert_parallel_moe, local_experts
+
+_GATED = {"SiLU": "swiglu", "SiLUActivation": "swiglu", "GELUTanh": "geglu", "NewGELUActivation": "geglu"}
+_PLAIN = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu", "ReLUSquaredActivation": "relu2"}
+
+
+def prepare(module: nn.Module, group: distributed.ProcessGroup | None) -> Callable[[], None] | None:
+    if not all(hasattr(module, flag) for flag in ("has_gate", "has_bias", "is_transposed", "_apply_gate")):
+        return None
+    activation = _activation(module)
+    activation["interleaved"] = module.has_gate and not module.is_concatenated
+    for name, weight in module.named_parameters(recurse=False):
+        if type(weight.data) is not Tensor or weight.dtype not in (torch.float32, torch.bfloat16, torch.half):
+            raise Unsupported(f"{name} is a {type(weight.data).__name__} of {weight.dtype}")
+        if weight.is_meta and (module.is_transposed or group is not None):
+            raise Unsupported(f"{name} has to be rearranged, but is not loaded")
+    operator: Callable[..., Tensor] = partial(moe, **activation)
+    kept = None
+    if group is not None:
+        kept = local_experts(count := len(module.down_proj), group)
+        operator = partial(expert_parallel_moe, num_experts=count, group=group, **activation)
+
+    def change() -> None:
+        _rearrange(module, kept)
+        forwards.install(module, partial(_forward, module, operator))
+
+    return change
+
+
+def _forward(
+    module: nn.Module,
+    operator: Callable[..., Tensor],
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+) -> Tensor:
+    first = "gate_up_proj" if module.has_gate else "up_proj"
+    w_gate_up, w_down = _as_rows(module, getattr(module, first)), _as_rows(module, module.down_proj)
+    biases = {}
+    if module.has_bias:
+        biases = {"gate_up_bias": getattr(module, f"{first}_bias"), "down_bias": module.down_proj_bias}
+    y = operator(hidden_states.to(w_down.dtype), w_gate_up, w_down, top_k_index, top_k_weights, **biases)
+    return y.to(hidden_states.dtype)
+
+
+def _activation(module: nn.Module) -> dict[str, Any]:
+    """The arguments of `tg.moe` that describe it."""
+    if getattr(module, "has_post_expert_norm", False):
+        raise Unsupported("it normalises each expert's output")
+    if module._apply_gate.__qualname__ == "GptOssExperts._apply_gate":
+        return {"activation": "swiglu", "alpha": module.alpha, "beta": 1.0, "limit": module.limit}
+    if module.has_gate and module._apply_gate.__name__ != "_default_apply_gate":
+        raise Unsupported("it has a gate of its own")
+    known, name = _GATED if module.has_gate else _PLAIN, type(getattr(module, "act_fn", None)).__name__
+    if name not in known:
+        raise Unsupported(f"its activation is {name}")
+    return {"activation": known[name]}
+
+
+def _rearrange(module: nn.Module, kept: slice | None) -> None:
+    """Replaces the parameters, one at a time, by the experts that are `kept`, laid out for `tg.moe`.
+
+    A transposed one becomes a transposed view of memory in our order. It so keeps its shape and
+    its values, and checkpoints load and save as before.
+    """
+    for name in [name for name, _ in module.named_parameters(recurse=False)]:
+        old = getattr(module, name)
+        rows = _as_rows(module, old.data[kept or slice(None)])
+        if kept or not rows.is_contiguous():
+            rows = rows.clone(memory_format=torch.contiguous_format)
+            setattr(module, name, nn.Parameter(_as_rows(module, rows), old.requires_grad))
+
+
+def _as_rows(module: nn.Module, tensor: Tensor) -> Tensor:
+    """A view with a row for each output of an expert; or, of such a view, the module's own shape."""
+    return tensor.mT if module.is_transposed and tensor.ndim == 3 else tensor
