@@ -1,25 +1,103 @@
-"""The launches of linear attention."""
+"""The launches of linear attention. All take their tokens packed along one axis.
 
-from tilegate.dialect import graph
+A *segment* is a run of one sequence's tokens, and most sequences are a single one. Any segment maps
+the state S on entry to M S + N. Where a sequence is cut into several, M and N are found for all of
+them at once and then chained, which gives each segment its entry state.
+"""
+
+from tilegate.dialect import graph, sizes
 from tilegate.dialect.arguments import Inputs, Options, Results
 from tilegate.dialect.core import Attribute
+from tilegate.dialect.dtypes import BY_NAME, f32, i32
 from tilegate.dialect.kernels.kernel import KernelOp
+from tilegate.dialect.types import ArrayType
+
+SEGMENT_FIELDS = ("sequence", "start", "stop", "sequence_start", "sequence_stop")
+PLANNED_TOGETHER = 64
+"""Sequences are ordered in groups of this many, and cut only if they are all in one."""
+SHORTEST_CUT_SEQUENCE = 2048
+"""Below this, the two further launches take longer than they save."""
 
 
-class Normalize(KernelOp, name="kernel.normalize"):
-    """Scales each row of a matrix to length 1."""
+class PlanSegments(KernelOp, name="kernel.plan_segments"):
+    """q, [cu_seqlens] -> a table of segments, the longest first, and how many of its rows are used.
+
+    `cuts` has each sequence's first row and number of rows. Without cu_seqlens, the `sequences` are
+    equally long. `spare_rows` is the number of segments that would fill the device, or 0 to cut nothing.
+    """
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
-        return {"y": inputs["x"]}
+        sequences, spare = (sizes.parse(options[name]) for name in ("sequences", "spare_rows"))
+        return {
+            "segments": ArrayType((sequences + spare, len(SEGMENT_FIELDS)), i32),
+            "segment_count": ArrayType((1,), i32),
+            "cuts": ArrayType((sequences, 2), i32),
+        }
 
 
-class LinearAttention(KernelOp, name="kernel.linear_attention"):
+class Recurrence(KernelOp):
+    """A launch that runs over tokens."""
+
     delta = Attribute[bool]()
     scale = Attribute[float]()
-    l2norm = Attribute[bool](False)
+    l2norm = Attribute[bool]()
+    gate = Attribute[str]()
+    gate_bound = Attribute[float](0.0)
+    beta_activation = Attribute[str]("")
+    state_layout = Attribute[str]()
+    checkpoint_every = Attribute[int](0)
+
+
+class SummarizeSegments(Recurrence, name="kernel.summarize_segments"):
+    """N and M side by side, for each segment that has a successor: the final state from [0, I]."""
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
-        results = graph.LinearAttention.infer(inputs, options).values()
-        return dict(zip(("o", "final_state"), results, strict=True))
+        keys, values = inputs["k"].extent(2), inputs["v"].extent(2)
+        shape = (sizes.parse(options["rows"]), options["heads"], keys, values + keys)
+        return {"summaries": ArrayType(shape, f32)}
+
+
+class ChainSegments(KernelOp, name="kernel.chain_segments"):
+    """summaries, cuts, [initial_state, pool, slots] -> the entry state of each segment of a cut sequence."""
+
+    state_layout = Attribute[str]()
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        summaries = inputs["summaries"]
+        return {
+            "entry_states": ArrayType((*summaries.shape[:3], summaries.extent(3) - summaries.extent(2)), f32)
+        }
+
+
+class LinearAttention(Recurrence, name="kernel.linear_attention"):
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        results = {"o": _output(inputs)}
+        if "pool" not in inputs:
+            extents = {"H": results["o"].extent(1), "dk": inputs["k"].extent(2), "dv": inputs["v"].extent(2)}
+            state = map(extents.__getitem__, graph.STATE_AXES[options["state_layout"]].split())
+            results["state"] = ArrayType(
+                (sizes.parse(options["sequences"]), *state), BY_NAME[options["state_dtype"]]
+            )
+        return results | _updated(inputs)
+
+
+class LinearAttentionStep(Recurrence, name="kernel.linear_attention_step"):
+    drafts = Attribute[int]()
+    """Tokens of each sequence."""
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        return {"o": _output(inputs)} | _updated(inputs)
+
+
+def _output(inputs: Inputs) -> ArrayType:
+    q, v = inputs["q"], inputs["v"]
+    return ArrayType((q.shape[0], max(q.extent(1), v.extent(1)), v.extent(2)), q.dtype)
+
+
+def _updated(inputs: Inputs) -> Results:
+    return {name: inputs[name] for name in ("pool", "checkpoints") if name in inputs}

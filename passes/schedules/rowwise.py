@@ -9,7 +9,6 @@ from tilegate.dialect.sizes import Size, ceil_div
 from tilegate.passes.schedules.schedule import OpT, Schedule, power_of_two_above
 
 TILE_ELEMENTS = 4096
-NORM_EPSILON = 1e-6
 
 
 class Rowwise(Schedule[OpT]):
@@ -32,13 +31,3 @@ class Elementwise(Rowwise[kernels.Elementwise]):
         operation = {"add": operator.add, "multiply": operator.mul}[self.op.kind]
         for column in tl.loop(0, y.extent(1), self.columns):
             self.part(y, column).store(operation(*(self.part(x, column).load().to(f32) for x in (a, b))))
-
-
-class Normalize(Rowwise[kernels.Normalize]):
-    def program(self, x: tl.Buffer, y: tl.Buffer) -> None:
-        squares = tl.Variable(tl.full((self.rows, 1), NORM_EPSILON))
-        for column in tl.loop(0, y.extent(1), self.columns, carrying=[squares]):
-            some = self.part(x, column).load().to(f32)
-            squares.set(squares + tl.reduce("sum", some * some, tl.COLUMNS))
-        for column in tl.loop(0, y.extent(1), self.columns):
-            self.part(y, column).store(self.part(x, column).load().to(f32) * tl.rsqrt(squares))

@@ -17,21 +17,27 @@ from tilegate.bench.cases import Arguments, Call, Case, Expected, Peers
 @dataclass(frozen=True)
 class GatedDeltaRule(Case):
     operator = "linear_attention"
-    narrow_limit = 1e-2
+    narrow_limit = 5e-3
     lengths: tuple[int, ...]
     key_heads: int
     value_heads: int
     width: int = 128
+    has_channel_gates: bool = False
+    """This makes it KDA."""
 
     def _draw(self) -> Arguments:
         tokens, heads = sum(self.lengths), self.value_heads
         # Gates as Qwen3-Next's initialisation makes them: some heads forget at once and some hardly at all.
         rate, step = torch.empty(heads).uniform_(0, 16), 10 ** torch.empty(heads).uniform_(-3, -1)
+        noise = torch.randn(tokens, heads)
+        if self.has_channel_gates:
+            rate, step = rate[:, None], 10 ** torch.empty(heads, self.width).uniform_(-3, -1)
+            noise = torch.randn(tokens, heads, self.width)
         return {
             "q": functional.normalize(self._normal(tokens, self.key_heads, self.width), dim=-1),
             "k": functional.normalize(self._normal(tokens, self.key_heads, self.width), dim=-1),
             "v": self._normal(tokens, heads, self.width),
-            "log_gate": -rate * functional.softplus(torch.randn(tokens, heads) + step.expm1().log()),
+            "log_gate": -rate * functional.softplus(noise + step.expm1().log()),
             "beta": torch.randn(tokens, heads).sigmoid(),
             "delta": True,
             "cu_seqlens": torch.tensor([0, *self.lengths]).cumsum(0).int(),
@@ -39,7 +45,8 @@ class GatedDeltaRule(Case):
 
     def expected(self, arguments: Arguments) -> list[Expected]:
         """The last two sequences, in the last head and in the one that remembers longest."""
-        heads = [int(arguments["log_gate"].sum(0).argmax()), self.value_heads - 1]
+        decay = arguments["log_gate"].sum(0).reshape(self.value_heads, -1).sum(1)
+        heads = [int(decay.argmax()), self.value_heads - 1]
         key_heads = [head * self.key_heads // self.value_heads for head in heads]
         bounds = arguments["cu_seqlens"][-3:]
         start = int(bounds[0])
@@ -55,18 +62,69 @@ class GatedDeltaRule(Case):
         return 1e-9 * (read + written), "GB/s"
 
 
+@dataclass(frozen=True)
+class GatedDeltaStep(Case):
+    operator = "linear_attention_step"
+    narrow_limit = 5e-3
+    batch: int
+    key_heads: int
+    value_heads: int
+    width: int = 128
+
+    def _draw(self) -> Arguments:
+        tokens = GatedDeltaRule((self.batch,), self.key_heads, self.value_heads, self.width, dtype=self.dtype)
+        arguments = {name: value for name, value in tokens._draw().items() if name != "cu_seqlens"}
+        pool = torch.randn(self.batch, self.value_heads, self.width, self.width)
+        return arguments | {"pool": pool, "slots": torch.randperm(self.batch).int()}
+
+    def expected(self, arguments: Arguments) -> list[Expected]:
+        """The last two sequences, after the first call."""
+        slots = arguments["slots"][-2:].tolist()
+        sliced = {name: arguments[name][-2:] for name in ("q", "k", "v", "log_gate", "beta")}
+        o, pool = reference.linear_attention_step(**sliced, pool=arguments["pool"][slots], delta=True)
+        return [Expected(np.s_[-2:], o), Expected(slots, pool)]
+
+    def work(self, arguments: Arguments) -> tuple[float, str]:
+        moved = sum(arguments[name].nbytes for name in ("q", "k", "v", "v", "pool", "pool"))
+        return 1e-9 * moved, "GB/s"
+
+
 def fla(
     q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, beta: Tensor, cu_seqlens: Tensor, **_: Any
 ) -> Call:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+    from fla.ops.kda import chunk_kda
 
+    chunked = chunk_kda if log_gate.ndim == 3 else chunk_gated_delta_rule
     lengths = cu_seqlens.diff().tolist()
     batch, bounds = (len(lengths), None) if len(set(lengths)) == 1 else (1, cu_seqlens.long())
     batched = [tensor.unflatten(0, (batch, -1)) for tensor in (q, k, v, log_gate, beta)]
 
     def call() -> tuple[Tensor, Tensor]:
-        o, state = chunk_gated_delta_rule(*batched, output_final_state=True, cu_seqlens=bounds)
+        o, state = chunked(*batched, output_final_state=True, cu_seqlens=bounds)
         return o.flatten(0, 1), state
+
+    return call
+
+
+def fla_step(
+    q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, beta: Tensor, pool: Tensor, slots: Tensor, **_: Any
+) -> Call:
+    """It has no pool, so it gets its states in order, and in the layout that it is fastest with."""
+    from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule
+
+    q, k, v, log_gate, beta = (tensor[:, None] for tensor in (q, k, v, log_gate, beta))
+    options = {
+        "initial_state": pool[slots].mT.contiguous(),
+        "output_final_state": True,
+        "state_v_first": True,
+    }
+    order, is_first = slots.argsort(), iter([True])
+
+    def call() -> tuple[Tensor, Tensor]:
+        o, state = fused_recurrent_gated_delta_rule(q, k, v, g=log_gate, beta=beta, **options)
+        # Only the first call is checked, and the others must not be timed with this copy.
+        return o[:, 0], state.mT[order] if next(is_first, False) else state
 
     return call
 
@@ -107,9 +165,12 @@ GPU_CASES: dict[str, Case] = {
     "L2": GatedDeltaRule(lengths=(2048,) * 8, key_heads=16, value_heads=32),
     "L3": GatedDeltaRule(lengths=(32768,), key_heads=4, value_heads=8),
     "L4": GatedDeltaRule(lengths=_RAGGED, key_heads=16, value_heads=32),
+    "L5": GatedDeltaStep(batch=128, key_heads=16, value_heads=32),
+    "L6": GatedDeltaRule(lengths=(2048,) * 8, key_heads=16, value_heads=32, has_channel_gates=True),
 }
 GPU_PEERS: Peers = {
     "linear_attention": {"FlashInfer": flashinfer, "flash-linear-attention": fla},
+    "linear_attention_step": {"flash-linear-attention": fla_step},
 }
 CPU_SHAPES: dict[str, Case] = {
     "L1": GatedDeltaRule(lengths=(2048,), key_heads=16, value_heads=32),

@@ -1,91 +1,105 @@
-"""What the linear attention schedules share: one block's sequence, heads and state."""
-
-from dataclasses import dataclass
+"""What the chunked schedules share: a block's work, and the states at its ends."""
 
 from tilegate.dialect import language as tl
-from tilegate.dialect import sizes
-from tilegate.dialect.dtypes import f32
-from tilegate.dialect.kernels import LinearAttention
+from tilegate.dialect.kernels import SEGMENT_FIELDS, Recurrence
 from tilegate.dialect.sizes import Size, ceil_div
-from tilegate.passes.schedules.linear_attention.chunk import Gates
+from tilegate.passes.schedules.linear_attention.inputs import Head, State, state_of
 from tilegate.passes.schedules.schedule import Schedule
 
-
-@dataclass(frozen=True)
-class AttentionBuffers:
-    q: tl.Buffer
-    k: tl.Buffer
-    v: tl.Buffer
-    o: tl.Buffer
-    final_state: tl.Buffer
-    log_gate: tl.Buffer | None = None
-    beta: tl.Buffer | None = None
-    cu_seqlens: tl.Buffer | None = None
-    initial_state: tl.Buffer | None = None
+Buffers = dict[str, tl.Buffer]
 
 
 class Strand:
-    """One head of one sequence. Its bounds are clamped, so wild ones stay inside the arrays."""
+    """One head of one segment. A kernel with no queries summarises it; see `kernels.SummarizeSegments`."""
 
-    def __init__(self, buffers: AttentionBuffers, number: tl.Value, chunk_size: int) -> None:
-        self.buffers, self.chunk_size = buffers, chunk_size
-        self.heads, tokens = buffers.o.extent(1), buffers.o.size(0)
-        self.sequence, self.head = number // self.heads, number % self.heads
-        self.start, self.stop = tl.as_value(0), tokens
-        if bounds := buffers.cu_seqlens:
-            self.start = tl.clamp(tl.as_index(bounds.read(self.sequence)), 0, tokens)
-            self.stop = tl.clamp(tl.as_index(bounds.read(self.sequence + 1)), self.start, tokens)
-        self.chunks = ceil_div(self.stop - self.start, chunk_size)
+    def __init__(self, schedule: "AttentionSchedule", buffers: Buffers, number: tl.Value) -> None:
+        self.op, self.buffers, self.chunk_size = schedule.op, buffers, schedule.chunk
+        self.row, self.keys = number // schedule.heads, tl.Span(0, schedule.key_width)
+        self.head = Head(self.op, buffers, number % schedule.heads, schedule.heads)
+        self.sequence, self.start, self.stop, self.sequence_start, sequence_stop = (
+            buffers["segments"].read(self.row, field) for field in range(len(SEGMENT_FIELDS))
+        )
+        self.is_last = self.stop == sequence_stop
+        self.is_whole = self.is_last & (self.start == self.sequence_start)
+        self.chunks = ceil_div(self.stop - self.start, self.chunk_size)
+        if "summaries" in buffers:
+            self.chunks = tl.where(self.is_last, 0, self.chunks)
 
     def tokens(self, chunk: tl.Value) -> tl.Span:
         return tl.Span(self.start + chunk * self.chunk_size, self.chunk_size, self.stop)
 
-    def rows(self, buffer: tl.Buffer, chunk: tl.Value, channels: tl.Span) -> tl.Matrix:
-        """A chunk of q, k, v or o. An array with fewer heads shares each among neighbours."""
-        return buffer[self.tokens(chunk), self.head // (self.heads // buffer.extent(1)), channels]
+    def load_state(self, values: tl.Span) -> tl.Variable:
+        buffers, keys = self.buffers, self.keys
+        if "summaries" in buffers:
+            key_of_row = tl.iota(values.size, tl.ROWS) + (values.start - buffers["v"].extent(2))
+            return tl.Variable(tl.where(key_of_row == tl.iota(keys.size, tl.COLUMNS), 1.0, 0.0))
+        sources = [(self._own("initial_state"), self.is_whole)]
+        if entries := buffers.get("entry_states"):
+            sources.append((State(entries, self.row, self.head.number), ~self.is_whole))
+        state = tl.Variable(tl.zeros((values.size, keys.size)))
+        for source, applies in sources:
+            if source:
+                for _ in tl.loop(0, tl.where(applies, 1, 0), carrying=[state]):
+                    state.set(source.load(keys, values))
+        return state
 
-    def fill_gates(self, gates: Gates, chunk: tl.Value) -> None:
-        def per_token(buffer: tl.Buffer | None, default: float) -> tl.Value:
-            if buffer is None:
-                return tl.full((1, self.chunk_size), default)
-            return buffer[self.tokens(chunk), self.head].load().T.to(f32)
+    def store_state(self, state: tl.Value, values: tl.Span) -> None:
+        summaries = self.buffers.get("summaries")
+        with tl.when(~self.is_last if summaries else self.is_last):
+            place = State(summaries, self.row, self.head.number) if summaries else self._own("state")
+            assert place
+            place.store(state, self.keys, values)
 
-        gates.fill(per_token(self.buffers.log_gate, 0.0), per_token(self.buffers.beta, 1.0))
+    def store_checkpoint(self, state: tl.Value, chunk: tl.Value, values: tl.Span) -> None:
+        """Keeps the state after `chunk`, if one is due there."""
+        if checkpoints := self.buffers.get("checkpoints"):
+            end, every = self.start + (chunk + 1) * self.chunk_size, self.op.checkpoint_every
+            seen = end - self.sequence_start
+            with tl.when((end <= self.stop) & (seen % every == 0)):
+                first = tl.as_index(self.buffers["checkpoint_starts"].read(self.sequence))
+                row = tl.where(first < 0, -1, first + (seen // every - 1))
+                State(checkpoints, row, self.head.number, self.op.state_layout).store(
+                    state, self.keys, values
+                )
 
-    def load_state(self, keys: tl.Span, values: tl.Span) -> tl.Variable:
-        if initial := self.buffers.initial_state:
-            return tl.Variable(initial[self.sequence, self.head, keys, values].load().T.to(f32))
-        return tl.Variable(tl.zeros((values.size, keys.size)))
-
-    def store_state(self, state: tl.Value, keys: tl.Span, values: tl.Span) -> None:
-        self.buffers.final_state[self.sequence, self.head, keys, values].store(state.T)
-
-    def zero_unowned_output(self, values: tl.Span) -> None:
-        """Tokens before the first sequence and after the last belong to none, and give zeros."""
-        if self.buffers.cu_seqlens is None:
-            return
-        o, step = self.buffers.o, 16
-        is_last = self.sequence + 1 >= self.buffers.final_state.size(0)
-        before = (tl.as_value(0), tl.where(self.sequence == 0, self.start, 0))
-        for start, stop in (before, (self.stop, tl.where(is_last, o.size(0), 0))):
-            for token in tl.loop(start, stop, step):
-                o[tl.Span(token, step, stop), self.head, values].store(tl.as_value(0.0))
+    def _own(self, name: str) -> State | None:
+        return state_of(self.buffers, name, self.sequence, self.head.number, self.op.state_layout)
 
 
-class AttentionSchedule(Schedule[LinearAttention]):
+class AttentionSchedule(Schedule[Recurrence]):
+    """A *task* is some value channels of a strand: the columns of a state do not depend on each other."""
+
     chunk: int
     columns: int
-    """Value channels of one block. The columns of a state do not depend on each other."""
+    key_width: int
+
+    @property
+    def heads(self) -> int:
+        return self.types["o" if "o" in self.types else "summaries"].extent(1)
+
+    @property
+    def state_columns(self) -> int:
+        return self.types["o" if "o" in self.types else "summaries"].extent(-1)
 
     @property
     def pieces(self) -> int:
-        return ceil_div(self.types["v"].extent(2), self.columns)
+        return ceil_div(self.state_columns, self.columns)
 
-    def blocks(self) -> Size:
-        state = self.types["final_state"]
-        return sizes.maximum(state.shape[0], 1) * (state.extent(1) * self.pieces)
+    @property
+    def most_tasks(self) -> Size:
+        return self.types["segments"].shape[0] * (self.heads * self.pieces)
 
-    def own_work(self, buffers: AttentionBuffers) -> tuple[Strand, tl.Span]:
-        """This block's strand and value channels."""
-        strand = Strand(buffers, tl.block_id() // self.pieces, self.chunk)
-        return strand, tl.Span(tl.block_id() % self.pieces * self.columns, self.columns)
+    def strand_count(self, buffers: Buffers) -> tl.Value:
+        return tl.minimum(buffers["segment_count"].read(0), buffers["segments"].size(0)) * self.heads
+
+    def zero_unowned_output(self, buffers: Buffers) -> None:
+        """Tokens before the first sequence and after the last belong to none, and give zeros."""
+        if (bounds := buffers.get("cu_seqlens")) is None:
+            return
+        o, step = buffers["o"], 16
+        first, last = (tl.clamp(tl.as_index(bounds.read(i)), 0, o.size(0)) for i in (0, bounds.size(0) - 1))
+        for start, stop in ((tl.as_value(0), first), (last, o.size(0))):
+            for token in tl.loop(tl.block_id() * step, stop - start, tl.block_count() * step):
+                for part in tl.loop(0, self.heads * self.pieces):
+                    values = tl.Span(part % self.pieces * self.columns, self.columns)
+                    o[tl.Span(start + token, step, stop), part // self.pieces, values].store(tl.as_value(0.0))

@@ -1,49 +1,59 @@
 """The inverse of a unit lower triangular matrix, from matrix products."""
 
-from collections.abc import Iterable
-
 from tilegate.dialect import language as tl
 from tilegate.dialect.dtypes import DType
 from tilegate.passes.schedules.schedule import MMA_STEP
 
+PAIR_WIDTHS = (2, 4, 8)
+
 
 def invert_identity_minus(lower: tl.Value, dtype: DType) -> tl.Value:
-    """(I - lower)^-1 for a strictly lower triangle whose size is a power of two, at least 16.
+    """(I - L)^-1, where L is what lies below the diagonal of `lower`; above it must be zeros.
 
-    Given the inverses P and Q of two neighbouring diagonal blocks, the inverse of the pair has
-    Q X P in its corner, where X is that corner of `lower`. Doubling the blocks this way is as
-    stable as substitution, whereas a power series is not. Products round to `dtype`.
+    The blocks on the diagonal are inverted first. With X for the inverse, block column j is then
+    (I[:, j] + sum of X[:, i] L[i, j] over i > j) X[j, j]. Like substitution, and unlike a power
+    series, this is stable. Products round to `dtype`.
     """
     size = lower.shape[tl.ROWS]
-    row, blocks = tl.iota(size, tl.ROWS), size // MMA_STEP
+    blocks = [slice(first, first + MMA_STEP) for first in range(0, size, MMA_STEP)]
+    row = tl.iota(size, tl.ROWS)
 
-    # Blocks of up to 16 are worked on as a stack, which spares the zeros between them.
-    stack = lower[:, :MMA_STEP]
-    for block in range(1, blocks):
-        stack = tl.where(row // MMA_STEP == block, lower[:, block * MMA_STEP : (block + 1) * MMA_STEP], stack)
-    apart = row % MMA_STEP ^ tl.iota(MMA_STEP, tl.COLUMNS)
-    pairs = tl.where(apart == 0, 1.0, tl.where(apart == 1, stack, 0.0))
-    if blocks == 1:
-        return _double(pairs, _share("diagonal", stack, dtype), apart, (2, 4, 8))
+    stack = lower[:, blocks[0]]
+    for number, block in enumerate(blocks[1:], 1):
+        stack = tl.where(row // MMA_STEP == number, lower[:, block], stack)
+    # Each step has memory of its own, so that none has to wait until the last one's is free.
+    steps = len(PAIR_WIDTHS) + 2
+    memory = tl.shared("inverses", (steps * size, MMA_STEP), dtype)
+    diagonal, *scratch = (memory[step * size : (step + 1) * size, :] for step in range(steps))
+    if len(blocks) == 1:
+        return _invert_stack(stack, *scratch)
+    triangle = tl.shared("triangle", (size, size - MMA_STEP), dtype)
+    triangle.store(lower[:, : size - MMA_STEP])
+    inverses = _invert_stack(stack, *scratch)
+    diagonal.store(inverses)
 
-    triangle = _share("triangle", lower, dtype)
-    stacked = _double(pairs, _share("diagonal", stack, dtype), apart, (2, 4, 8))
-    spread = [tl.where(row // MMA_STEP == block, stacked, 0.0) for block in range(blocks)]
-    widths = [MMA_STEP << level for level in range(blocks.bit_length() - 1)]
-    return _double(tl.concatenate(spread, tl.COLUMNS), triangle, row ^ tl.iota(size, tl.COLUMNS), widths)
+    columns = [tl.where(row // MMA_STEP == len(blocks) - 1, inverses, 0.0)]
+    for number in reversed(range(len(blocks) - 1)):
+        total = tl.where(row == tl.iota(MMA_STEP, tl.COLUMNS) + number * MMA_STEP, 1.0, 0.0)
+        # Factors in registers take the warps' own products, which are the quicker at this size.
+        for column, block in zip(columns, reversed(blocks), strict=False):
+            total = tl.mma(column, triangle[block, blocks[number]].load(), total)
+        columns.append(tl.mma(total, diagonal[blocks[number], :].load()))
+    return tl.concatenate(columns[::-1], tl.COLUMNS)
 
 
-def _double(inverse: tl.Value, lower: tl.Matrix, apart: tl.Value, widths: Iterable[int]) -> tl.Value:
-    """Merges blocks of each width in turn. `apart` is row XOR column, which tells a pair's corner."""
-    blocks = lower.shape[tl.ROWS] // lower.shape[tl.COLUMNS]
-    for width in widths:
-        shared_inverse = _share("inverse", inverse, lower.dtype)
-        corner = tl.where(apart // width == 1, tl.mma(shared_inverse, lower, blocks=blocks), 0.0)
+def _invert_stack(stack: tl.Value, lower: tl.Matrix, *scratch: tl.Matrix) -> tl.Value:
+    """The same for square blocks that stand one above another.
+
+    Given the inverses P and Q of two neighbours on the diagonal, the inverse of the pair has Q C P
+    in its corner, where C is that corner of L. Row XOR column tells which pair's corner an element is in.
+    """
+    size = stack.shape[tl.ROWS]
+    apart, blocks = tl.iota(size, tl.ROWS) % MMA_STEP ^ tl.iota(MMA_STEP, tl.COLUMNS), size // MMA_STEP
+    lower.store(stack)
+    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, stack, 0.0))
+    for width, shared_inverse in zip(PAIR_WIDTHS, scratch, strict=True):
+        shared_inverse.store(inverse)
+        corner = tl.where(apart // width == 1, tl.mma(inverse, lower, blocks=blocks), 0.0)
         inverse = tl.mma(corner, shared_inverse, inverse, blocks=blocks)
     return inverse
-
-
-def _share(label: str, value: tl.Value, dtype: DType) -> tl.Matrix:
-    matrix = tl.shared(label, value.shape, dtype)
-    matrix.store(value)
-    return matrix

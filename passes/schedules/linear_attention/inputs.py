@@ -1,0 +1,127 @@
+"""How the kernels read their arguments: shared heads, the gates' activations, and states."""
+
+from dataclasses import dataclass
+
+from tilegate.dialect import language as tl
+from tilegate.dialect.dtypes import f32
+from tilegate.dialect.kernels import Recurrence
+from tilegate.passes.schedules.schedule import LOG2_E
+
+LEAST_LOG_GATE = -30.0
+"""A full reset, -inf, would make differences of summed gates NaN; a lower floor would cost them digits."""
+NORM_EPSILON = 1e-6
+
+
+@dataclass(frozen=True)
+class Head:
+    """What one head takes from the tokens. Each result has a row for each token."""
+
+    op: Recurrence
+    buffers: dict[str, tl.Buffer]
+    number: tl.Value
+    heads: int
+
+    def rows(self, name: str, tokens: tl.Span, channels: tl.Span) -> tl.Matrix:
+        """Part of q, k, v or o. An array with fewer heads shares each among neighbours."""
+        buffer = self.buffers[name]
+        return buffer[tokens, self.number // (self.heads // buffer.extent(1)), channels]
+
+    def raw_gate(self, tokens: tl.Span, keys: tl.Span) -> tl.Value:
+        if (gate := self.buffers.get("log_gate")) is None:
+            return tl.zeros((tokens.size, 1))
+        match len(self.op.input_types["log_gate"].shape):
+            case 1:
+                return tl.full((tokens.size, 1), gate.read(self.number))
+            case 2:
+                return gate[tokens, self.number].load()
+        return gate[tokens, self.number, keys].load()
+
+    def raw_beta(self, tokens: tl.Span) -> tl.Value:
+        beta = self.buffers.get("beta")
+        return beta[tokens, self.number].load() if beta else tl.full((tokens.size, 1), 1.0)
+
+    def log_decay(self, raw: tl.Value, tokens: tl.Span, keys: tl.Span) -> tl.Value:
+        """In base 2. Tokens past the end leave the state alone."""
+        if "log_gate" not in self.buffers:
+            return raw
+        gate = raw.to(f32)
+        if bias := self.buffers.get("dt_bias"):
+            own = bias[self.number, keys].load() if has_channel_gates(self.op) else bias.read(self.number)
+            gate = gate + own.to(f32)
+        log_rate = self.buffers.get("A_log")
+        rate = _exp(log_rate.read(self.number).to(f32)) if log_rate else 1.0
+        match self.op.gate:
+            case "linear":
+                gate = tl.log2(gate) * (1 / LOG2_E)
+            case "softplus":
+                gate = -_softplus(gate) * rate
+            case "sigmoid":
+                gate = _sigmoid(gate * rate) * self.op.gate_bound
+        return _until_stop(tl.maximum(gate, LEAST_LOG_GATE) * LOG2_E, tokens)
+
+    def strength(self, raw: tl.Value, tokens: tl.Span) -> tl.Value:
+        beta = raw.to(f32)
+        if activation := self.op.beta_activation:
+            beta = _sigmoid(beta) * (2.0 if activation == "double_sigmoid" else 1.0)
+        return _until_stop(beta, tokens)
+
+
+@dataclass(frozen=True)
+class State:
+    """Where one head's state lies. Its tiles have a row for each value channel, whatever the layout."""
+
+    buffer: tl.Buffer
+    row: tl.Value
+    head: tl.Value
+    layout: str = "kv"
+
+    def load(self, keys: tl.Span, values: tl.Span) -> tl.Value:
+        stored = self._window(keys, values).load().to(f32)
+        return stored.T if self.layout == "kv" else stored
+
+    def store(self, state: tl.Value, keys: tl.Span, values: tl.Span) -> None:
+        self._window(keys, values).store(state.T if self.layout == "kv" else state)
+
+    def _window(self, keys: tl.Span, values: tl.Span) -> tl.Matrix:
+        rows, columns = (keys, values) if self.layout == "kv" else (values, keys)
+        return self.buffer[self.row, self.head, rows, columns]
+
+
+def state_of(
+    buffers: dict[str, tl.Buffer], name: str, sequence: tl.Value, head: tl.Value, layout: str
+) -> State | None:
+    """A sequence's slot of the pool if there is one, and else its row of the buffer `name`."""
+    if "pool" in buffers:
+        return State(buffers["pool"], tl.as_index(buffers["slots"].read(sequence)), head, layout)
+    return State(buffers[name], sequence, head, layout) if name in buffers else None
+
+
+def has_channel_gates(op: Recurrence) -> bool:
+    gate = op.input_types.get("log_gate")
+    return gate is not None and len(gate.shape) == 3
+
+
+def inverse_length(squares: tl.Value) -> tl.Value:
+    """What the L2 norm multiplies each row by."""
+    return tl.rsqrt(tl.reduce("sum", squares, tl.COLUMNS) + NORM_EPSILON)
+
+
+def _until_stop(value: tl.Value, tokens: tl.Span) -> tl.Value:
+    if tokens.stop is None:
+        return value
+    return tl.where(tl.iota(tokens.size, tl.ROWS) + tokens.start < tokens.stop, value, 0.0)
+
+
+def _exp(x: tl.Value) -> tl.Value:
+    return tl.exp2(x * LOG2_E)
+
+
+def _sigmoid(x: tl.Value) -> tl.Value:
+    return 1.0 / (1.0 + _exp(-x))
+
+
+def _softplus(x: tl.Value) -> tl.Value:
+    """Slow gates are small results, whose digits 1 + e would lose; a series keeps them."""
+    e = _exp(-abs(x))
+    series = e * (1.0 - e * (0.5 - e * (1 / 3 - e * 0.25)))
+    return tl.maximum(x, 0.0) + tl.where(e < 0.03, series, tl.log2(1.0 + e) * (1 / LOG2_E))

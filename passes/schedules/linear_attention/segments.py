@@ -1,0 +1,127 @@
+"""Cuts sequences into segments and orders them, and later finds the state on entry to each."""
+
+from tilegate.dialect import kernels, sizes
+from tilegate.dialect import language as tl
+from tilegate.dialect.dtypes import f32, i32
+from tilegate.dialect.graph import CHECKPOINT_UNIT
+from tilegate.dialect.kernels import PLANNED_TOGETHER, SHORTEST_CUT_SEQUENCE
+from tilegate.dialect.sizes import Size, ceil_div, round_up
+from tilegate.passes.schedules.linear_attention.inputs import State, state_of
+from tilegate.passes.schedules.schedule import MMA_STEP, Schedule, power_of_two_above
+
+SHORTEST_SEGMENT = 512
+CHAINING_BLOCKS = 128
+"""About as many as a device runs at once. The narrower each is, the sooner its chain ends."""
+FEWEST_PARTS = 3
+"""Summarising costs more than the tokens themselves, so halves gain nothing."""
+
+
+class PlanSegments(Schedule[kernels.PlanSegments]):
+    def blocks(self) -> Size:
+        return sizes.maximum(ceil_div(self.types["cuts"].shape[0], PLANNED_TOGETHER), 1)
+
+    def program(
+        self,
+        q: tl.Buffer,
+        segments: tl.Buffer,
+        segment_count: tl.Buffer,
+        cuts: tl.Buffer,
+        cu_seqlens: tl.Buffer | None = None,
+    ) -> None:
+        first, sequences, tokens = tl.block_id() * PLANNED_TOGETHER, cuts.size(0), q.size(0)
+        own, spare_rows = tl.Span(first, PLANNED_TOGETHER), segments.size(0) - sequences
+        sequence = tl.iota(PLANNED_TOGETHER, tl.ROWS) + first
+        if cu_seqlens:  # clamped, so that wild bounds stay inside the arrays
+            start, stop = (tl.as_index(cu_seqlens[sequence + shift].load()) for shift in (0, 1))
+            start = tl.clamp(start, 0, tokens)
+            stop = tl.clamp(stop, start, tokens)
+        else:
+            each = tokens // tl.maximum(sequences, 1)
+            start, stop = sequence * each, (sequence + 1) * each
+
+        length = stop - start
+        parts = _parts(length, tokens, spare_rows)
+        step = ceil_div(ceil_div(length, parts), CHECKPOINT_UNIT) * CHECKPOINT_UNIT
+        parts = tl.where(sequence < sequences, tl.maximum(ceil_div(length, tl.maximum(step, 1)), 1), 0)
+
+        # Through shared memory, each thread gets every sequence's figures without working them out.
+        figures = tl.shared("figures", (2, PLANNED_TOGETHER), i32)
+        steps, counts = figures[:1, :], figures[1:, :]
+        steps.T.store(step)
+        counts.T.store(parts)
+        is_earlier = tl.iota(PLANNED_TOGETHER, tl.COLUMNS) < tl.iota(PLANNED_TOGETHER, tl.ROWS)
+        goes_first = steps.load() + is_earlier.to(i32) > steps.T.load()
+        cuts_of = tl.shared("first rows", (PLANNED_TOGETHER, 1), i32)
+        cuts_of.store(first + tl.reduce("sum", tl.where(goes_first, counts.load(), 0), tl.COLUMNS))
+        row = cuts_of.load()
+
+        cuts[own, 0].store(row)
+        cuts[own, 1].store(parts)
+        for part in tl.loop(0, tl.maximum(spare_rows, 1)):
+            begin, place = start + part * step, tl.where(part < parts, row + part, -1)
+            for column, field in enumerate(
+                (sequence, begin, begin + tl.minimum(step, stop - begin), start, stop)
+            ):
+                segments[place, column].store(field)
+        with tl.when(tl.block_id() == tl.block_count() - 1):
+            segment_count[0].store(first + tl.reduce("sum", counts.load(), tl.COLUMNS))
+
+
+def _parts(length: tl.Value, tokens: tl.Value, spare_rows: tl.Value) -> tl.Value:
+    """A sequence gets as much of the device as it has of the tokens."""
+    share = length // tl.maximum(tokens // tl.maximum(spare_rows, 1), 1)
+    # Each summary takes two blocks. Fewer parts then need one wave of them, not two, which can be quicker.
+    fewer = share // 2 + 1
+    parts = tl.minimum(
+        tl.where(7 * share < 10 * fewer, fewer, share), tl.minimum(length // SHORTEST_SEGMENT, spare_rows)
+    )
+    return tl.where((parts >= FEWEST_PARTS) & (length >= SHORTEST_CUT_SEQUENCE), parts, 1)
+
+
+class ChainSegments(Schedule[kernels.ChainSegments]):
+    columns: int
+
+    @property
+    def key_width(self) -> int:
+        return power_of_two_above(round_up(self.types["entry_states"].extent(2), MMA_STEP))
+
+    @property
+    def warps(self) -> int:  # type: ignore[override]
+        return self.key_width // MMA_STEP
+
+    @property
+    def pieces(self) -> int:
+        return ceil_div(self.types["entry_states"].extent(3), self.columns)
+
+    def tiling(self) -> dict[str, int]:
+        states, narrowest = self.types["entry_states"], self.target.matrix_instruction(f32).n
+        columns = power_of_two_above(states.extent(1) * states.extent(3) // CHAINING_BLOCKS)
+        return {"columns": min(max(columns, narrowest), 2 * MMA_STEP)}
+
+    def blocks(self) -> Size:
+        return self.types["cuts"].shape[0] * (self.types["entry_states"].extent(1) * self.pieces)
+
+    def program(
+        self, summaries: tl.Buffer, cuts: tl.Buffer, entry_states: tl.Buffer, **states: tl.Buffer
+    ) -> None:
+        heads, strand = summaries.extent(1), tl.block_id() // self.pieces
+        sequence, head = strand // heads, strand % heads
+        keys, values = (
+            tl.Span(0, self.key_width),
+            tl.Span(tl.block_id() % self.pieces * self.columns, self.columns),
+        )
+        first, parts = cuts.read(sequence, 0), cuts.read(sequence, 1)
+
+        with tl.when(parts > 1):
+            entry = tl.shared("state", (keys.size, values.size), f32)
+            initial = state_of(states, "initial_state", sequence, head, self.op.state_layout)
+            entry.store(initial.load(keys, values).T if initial else tl.as_value(0.0))
+            State(entry_states, first, head).store(entry.load().T, keys, values)
+            for row in tl.loop(first, first + parts - 1):
+                transition = summaries[row, head, keys, tl.Span(entry_states.extent(3), keys.size)]
+                fits = keys.size * (keys.size + 2 * values.size) * f32.bytes <= self.target.shared_bytes
+                left = tl.staged("transition", transition, f32) if fits else transition.load()
+                offset = tl.staged("offset", summaries[row, head, keys, values], f32)
+                state = tl.mma(left, entry, offset.load())
+                entry.store(state)
+                State(entry_states, row + 1, head).store(state.T, keys, values)

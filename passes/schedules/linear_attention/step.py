@@ -1,0 +1,74 @@
+"""Decoding: the recurrence itself, for a token or a few. Its time is that of moving the states."""
+
+from tilegate.dialect import language as tl
+from tilegate.dialect.dtypes import f32
+from tilegate.dialect.kernels import LinearAttentionStep
+from tilegate.dialect.sizes import Size, ceil_div
+from tilegate.passes.schedules.linear_attention.inputs import Head, State, inverse_length
+from tilegate.passes.schedules.schedule import Schedule, power_of_two_above
+
+ELEMENTS_PER_LANE = 128
+CPU_COLUMNS = 128
+
+
+class Step(Schedule[LinearAttentionStep]):
+    """A block is one warp with some value channels of one state, so no sum leaves a warp."""
+
+    warps = 1
+    columns: int
+
+    @property
+    def key_width(self) -> int:
+        return power_of_two_above(self.types["k"].extent(2))
+
+    @property
+    def pieces(self) -> int:
+        return ceil_div(self.types["o"].extent(2), self.columns)
+
+    def tiling(self) -> dict[str, int]:
+        most = ELEMENTS_PER_LANE * self.target.lanes // self.key_width if self.target.is_gpu else CPU_COLUMNS
+        return {"columns": max(1, min(most, power_of_two_above(self.types["o"].extent(2))))}
+
+    def blocks(self) -> Size:
+        o = self.types["o"]
+        return o.shape[0] // self.op.drafts * (o.extent(1) * self.pieces)
+
+    def program(self, **buffers: tl.Buffer) -> None:
+        op, pool, heads = self.op, buffers["pool"], buffers["o"].extent(1)
+        strand, piece = tl.block_id() // self.pieces, tl.block_id() % self.pieces
+        sequence, head = strand // heads, Head(op, buffers, strand % heads, heads)
+        keys, values = tl.Span(0, self.key_width), tl.Span(piece * self.columns, self.columns)
+        slot = tl.as_index(buffers["slots"].read(sequence)) if "slots" in buffers else sequence
+        is_live = (slot >= 0) & (slot < pool.size(0))
+
+        # The loop carries the state as it is stored, so that its layout is the one that loads fastest.
+        def as_stored(tile: tl.Value) -> tl.Value:
+            return tile.T if op.state_layout == "kv" else tile
+
+        def vector(name: str, token: tl.Span) -> tl.Value:
+            given = head.rows(name, token, keys).load().to(f32)
+            return given * inverse_length(given * given) if op.l2norm else given
+
+        stored = tl.Variable(as_stored(State(pool, slot, head.number, op.state_layout).load(keys, values)))
+        for draft in tl.loop(0, op.drafts, carrying=[stored]):
+            number = sequence * op.drafts + draft
+            token = tl.Span(number, 1)
+            q, k, surprise = (
+                vector("q", token),
+                vector("k", token),
+                head.rows("v", token, values).load().T.to(f32),
+            )
+            state = as_stored(stored) * tl.exp2(head.log_decay(head.raw_gate(token, keys), token, keys))
+            if op.delta:
+                surprise = surprise - tl.reduce("sum", state * k, tl.COLUMNS)
+            state = state + surprise * head.strength(head.raw_beta(token), token) * k
+            output = tl.reduce("sum", state * q, tl.COLUMNS) * op.scale
+            head.rows("o", token, values).store(tl.where(is_live, output, 0.0).T)
+            if checkpoints := buffers.get("checkpoints"):
+                State(checkpoints, tl.where(is_live, number, -1), head.number, op.state_layout).store(
+                    state, keys, values
+                )
+            stored.set(as_stored(state))
+        if write_slots := buffers.get("write_slots"):
+            slot = tl.where(is_live, tl.as_index(write_slots.read(sequence)), -1)
+        State(pool, slot, head.number, op.state_layout).store(as_stored(stored), keys, values)

@@ -1,0 +1,1 @@
+"""Other libraries' entry points, with their signatures and conventions. Forward only."""
