@@ -5,6 +5,7 @@ the workspace, and calls the first entry.
 """
 
 from functools import partial, reduce
+from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import hal
@@ -89,5 +90,5 @@ def _format(array: Array) -> list[ir.Value]:
     return [_apply("hal.element_type", [], "i32", type=element), _apply("hal.encoding_type", [], "i32")]
 
 
-def _apply(name: str, operands: list[ir.Value], kind: str, **attributes: object) -> ir.Value:
+def _apply(name: str, operands: list[ir.Value], kind: str, **attributes: Any) -> ir.Value:
     return create(name, operands, [ir.Type.parse(kind)], **attributes).result

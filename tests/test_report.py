@@ -9,7 +9,10 @@ import pytest
 
 import tilegate as tg
 from tilegate import report
+from tilegate.dialect.core import ArrayOp, find
 from tilegate.dialect.layout import Layout
+from tilegate.driver import lower
+from tilegate.report import roofline
 from tilegate.report.launches import owners
 from tilegate.report.text import difference
 
@@ -68,6 +71,17 @@ def test_the_ptx_and_the_figures_are_those_of_the_module(module):
     assert max(part["offset"] + part["bytes"] for part in launch["memory"]) == launch["sharedBytes"]
     (point,) = facts["roofline"]["operators"][0]["points"]
     assert (point["flops"], point["bytes"]) == (2 * 256 * 128 * 128, 2 * (256 + 128 + 256) * 128)
+
+
+@pytest.mark.parametrize("leading", [("T",), ("B", "T")])
+def test_the_roofline_counts_the_work_of_one_sequence(leading):
+    q = tg.Spec((*leading, 2, 16), "f32")
+    graph = lower(lambda q: tg.linear_attention(q, q, q), q, target="sm_80", stage="graph")
+    with graph.context:
+        (op,) = find(graph, ArrayOp)
+        point = list(roofline._points(op))[2]
+    state = 2 * 16 * 16
+    assert point == {"tokens": 16, "flops": 4 * 16 * state, "bytes": 4 * (4 * 16 * 2 * 16 + state)}
 
 
 @pytest.mark.parametrize("name", ["infer-layouts", "build-host-program"])

@@ -64,7 +64,9 @@ class Module:
 
     def _repr_html_(self) -> str | None:
         """A notebook shows the report, or else the plain text of a loaded module."""
-        return self._pipeline and import_compiler("report").frame(self._pipeline, self._program.plan)
+        if self._pipeline is None:
+            return None
+        return import_compiler("report").frame(self._pipeline, self._program.plan)
 
     def __repr__(self) -> str:
         return f"<tilegate.Module ({', '.join(self._program.signature.names)}) for {self.target}>"

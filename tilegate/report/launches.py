@@ -23,6 +23,8 @@ MOST_LAYOUTS = 6
 PICTURE_SHAPE = (32, 64)
 """The corner of a tile that a layout's picture shows."""
 
+_PLAIN_STEPS = (tile.Await, tile.Barrier, tile.Reduce, tile.Scan, tile.Accumulate, tile.LoadSums)
+
 
 def describe_launches(plan: Plan, history: History, target: Target) -> list[Facts]:
     stage = next(name for name in history.modules if _kernels(history.modules[name]) or name == "hal")
@@ -80,6 +82,8 @@ def _memory(kernel: ir.OpView) -> Iterator[Facts]:
             label, slots, holds = op.label, 1, f"{2 * op.slots} barriers"
         elif isinstance(op, tile.DescribeTensor):
             label, slots, holds = f"tensor map {op.index}", 1, f"boxes of {op.box}"
+        elif isinstance(op, tile.ReserveTensorMemory):
+            label, slots, holds = "tensor memory", 1, "its address"
         else:
             continue
         place = {"offset": op.offset, "bytes": op.bytes, "line": line_of(op)}
@@ -144,7 +148,7 @@ def _step(op: ir.OpView) -> tuple[str, str] | None:
         return kind, _label(op.source if isinstance(op, tile.Load) else op.destination)
     if isinstance(op, tile.Mma):
         return kind, "×".join(map(str, (*shape_of(op.result), shape_of(op.lhs)[COLUMNS])))  # noqa: RUF001
-    return (kind, "") if isinstance(op, tile.Await | tile.Barrier | tile.Reduce | tile.Scan) else None
+    return (kind, "") if isinstance(op, _PLAIN_STEPS) else None
 
 
 def _label(memory: ir.Value) -> str:

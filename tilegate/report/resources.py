@@ -15,9 +15,14 @@ from tilegate.dialect.targets import Target
 
 def resources_of(listings: Mapping[str, str], target: Target) -> dict[str, dict[str, Any]]:
     """`registers` and `spills` where they are known, and a `note` on where they come from."""
-    count = {"nvvm": partial(_from_ptxas, target), "rocdl": _from_metadata, "vector": _on_a_cpu}
+    if not target.is_gpu:
+        return {
+            kernel: {"note": "A CPU kernel keeps its tiles in a worker's scratch."} for kernel in listings
+        }
+    if target.backend == "rocdl":
+        return {kernel: _from_metadata(isa) for kernel, isa in listings.items()}
     with ThreadPoolExecutor() as pool:
-        return dict(zip(listings, pool.map(count[target.backend], listings.values()), strict=True))
+        return dict(zip(listings, pool.map(partial(_from_ptxas, target), listings.values()), strict=True))
 
 
 def _from_ptxas(target: Target, ptx: str) -> dict[str, Any]:
@@ -38,7 +43,3 @@ def _from_metadata(isa: str) -> dict[str, Any]:
     counts = dict(re.findall(r"\.(vgpr_count|vgpr_spill_count): +(\d+)", isa))
     registers, spills = int(counts["vgpr_count"]), 4 * int(counts["vgpr_spill_count"])
     return {"registers": registers, "spills": spills, "note": "From the code object's metadata."}
-
-
-def _on_a_cpu(assembly: str) -> dict[str, Any]:
-    return {"note": "A CPU kernel keeps its tiles in a worker's scratch memory."}

@@ -52,8 +52,8 @@ def _moe(shapes: Shapes) -> Work:
 
 def _linear_attention(shapes: Shapes) -> Work:
     """One product to update the state and one to read it; the delta rule's third is left out."""
-    (tokens, query_heads, dk), (_, value_heads, dv) = shapes["q"], shapes["v"]
-    return 4 * tokens * max(query_heads, value_heads) * dk * dv, {}
+    (*tokens, query_heads, dk), (*_, value_heads, dv) = shapes["q"], shapes["v"]
+    return 4 * prod(tokens) * max(query_heads, value_heads) * dk * dv, {}
 
 
 def _sparse_mla(shapes: Shapes) -> Work:
@@ -87,7 +87,9 @@ def _points(op: ArrayOp) -> Iterator[dict[str, Any]]:
     arrays = op.input_types | op.output_types
     symbols = {symbol for array in arrays.values() for size in array.formulas for symbol in symbols_in(size)}
     states = [arrays[name] for name in ("cu_seqlens", "initial_state") if name in arrays]
-    single = {symbol: 1 for array in states for size in array.formulas for symbol in symbols_in(size)}
+    counts = [size for array in states for size in array.formulas]
+    counts += [array.formulas[0] for array in arrays.values() if len(array.formulas) > 1]  # of a batch
+    single = {symbol: 1 for size in counts for symbol in symbols_in(size)}
     for tokens in TOKEN_COUNTS if symbols else (None,):
         values = dict.fromkeys(symbols, tokens) | single
         shapes = {n: tuple(max(1, sizes.evaluate(s, values)) for s in a.shape) for n, a in arrays.items()}

@@ -1,7 +1,7 @@
 // The stages side by side. A click lights up what a line came from and what it became.
 
 const ROW_HEIGHT = 18;
-const PRODUCT = /mma[._]|mfma|fma/;
+const PRODUCT = /\bmma[._]|mfma|fma/;
 
 /** Shows only the rows in view, since a lowered stage can have tens of thousands. */
 class CodePane {
