@@ -1,10 +1,9 @@
 """What the vendors' assemblers make of the kernels, at model sizes."""
 
 import re
-import shutil
-import subprocess
 
 import pytest
+from assemblers import HAS_PTXAS, check_amd_code, check_ptx
 
 import tilegate as tg
 
@@ -38,29 +37,15 @@ LAYERS = {
 }
 
 
-@pytest.mark.skipif(not shutil.which("ptxas"), reason="ptxas is not installed")
+@pytest.mark.skipif(not HAS_PTXAS, reason="ptxas is not installed")
 @pytest.mark.parametrize("layer", LAYERS)
-def test_hopper_kernels_neither_spill_nor_serialise_their_products(layer, tmp_path):
+def test_hopper_kernels_neither_spill_nor_serialise_their_products(layer):
     ptx = tg.compile(*LAYERS[layer], target="sm_90a").asm()
     assert all(word in ptx for word in ("wgmma.mma_async", "cp.async.bulk.tensor", "mbarrier", "setmaxnreg"))
-    for kernel in re.split(r"(?m)^(?=\.version)", ptx)[1:]:
-        (source := tmp_path / "kernel.ptx").write_text(kernel)
-        command = ["ptxas", "-v", "-arch=sm_90a", source, "-o", tmp_path / "kernel.cubin"]
-        report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-        assert " 0 bytes stack frame, 0 bytes spill stores" in report, report
-        assert not re.search("serialized|ignored|warning", report), report
+    check_ptx(ptx, "sm_90a")
 
 
-@pytest.mark.parametrize(("layer", "target"), [*zip(LAYERS, ["gfx942", "gfx90a", "gfx950"], strict=True)])
-def test_amd_kernels_use_mfma_in_whole_blocks_without_scratch(layer, target):
-    module = tg.compile(*LAYERS[layer], target=target)
-    isa = module.asm()
-
-    def values(field):
-        return [int(value) for value in re.findall(rf"\.{field}: +(\d+)", isa)]
-
-    assert "v_mfma_f32_16x16x16" in isa
-    assert set(values("private_segment_fixed_size")) == set(values("vgpr_spill_count")) == {0}
-    assert set(values("wavefront_size")) == {64}
-    threads = [int(count) for count in re.findall(r"threads: (\d+)", module.explain())]
-    assert sorted(values("max_flat_workgroup_size")) == sorted(threads)
+def test_the_portable_gemm_compiles_to_mfma():
+    module = tg.compile(*LAYERS["moe"], target="gfx942")
+    assert "v_mfma_f32_16x16x16_bf16" in module.asm()
+    check_amd_code(module.asm(), "gfx942", map(int, re.findall(r"threads: (\d+)", module.explain())))

@@ -1,20 +1,23 @@
 """Every operator's lowered kernels, on every GPU target, against the float64 reference."""
 
 from collections import Counter
+from copy import deepcopy
 
 import numpy as np
 import pytest
 import torch
-from ml_dtypes import bfloat16
+from assemblers import HAS_PTXAS, check_amd_code, check_ptx
+from ml_dtypes import bfloat16, float8_e4m3fn
 
 import tilegate as tg
 from tilegate import reference
 from tilegate.bench.calls import split_call
+from tilegate.dialect import tile
 from tilegate.dialect.targets import TARGETS
-from tilegate.driver import lower
+from tilegate.driver import open_pipeline
 from tilegate.simulator import SimulationError, simulate_ir
 
-RMS_LIMIT = {"bfloat16": 6e-3, "float16": 1e-3, "float32": 1e-5}
+RMS_LIMIT = {"bfloat16": 6e-3, "float16": 1e-3, "float32": 1e-5, "float8_e4m3fn": 1e-3}
 GPU_TARGETS = [name for name, target in TARGETS.items() if target.is_gpu]
 
 
@@ -73,32 +76,63 @@ def sparse_mla(heads, d_qk, d_v, dtype):
     }
 
 
+def linear_attention_step():
+    q, k, v = normal((3, 3, 1, 128), bfloat16)
+    gates = {"log_gate": -np.abs(normal((3, 1), np.float32)), "beta": np.full((3, 1), 0.5, np.float32)}
+    pool = {"pool": normal((4, 1, 128, 128), np.float32), "slots": np.int32([2, -1, 0])}
+    return {"q": q, "k": k, "v": v, **pool, **gates, "delta": True, "l2norm": True}
+
+
+def fp8_cache():
+    cache = np.zeros((3, 53, 1, 656), np.uint8)
+    return reference.write_mla_cache(cache, normal((159, 576), bfloat16), np.arange(159))
+
+
+def sparse_mla_decode():
+    lists = {"indices": indices((2, 1, 130), 165), "topk_length": np.int32([130, 9])}
+    return {"q": normal((2, 1, 64, 576), bfloat16), "cache": fp8_cache(), "sm_scale": 0.04, **lists}
+
+
+def lightning_scores():
+    factors = {"q": normal((3, 32, 128), float8_e4m3fn), "keys": normal((150, 128), float8_e4m3fn)}
+    return factors | {"weights": normal((3, 32), np.float32), "lengths": np.int32([150, 0, 70])}
+
+
 # Sizes that the Hopper schedules take, and odd ones that only the portable schedules do.
 CALLS = {
     "route": ("route", {"logits": normal((37, 20), np.float32), "top_k": 3}),
-    "gated_gemm-bf16": ("gated_gemm", gemm(320, 256, bfloat16)),
     "gated_gemm-odd-f32": ("gated_gemm", gemm(45, 38, np.float32)),
-    "moe-f16": ("moe", moe(128, 128, np.float16)),
+    "moe-f16": ("moe", moe(320, 128, np.float16)),
     "linear_attention-bf16": ("linear_attention", linear_attention(128, 128, bfloat16)),
+    "linear_attention_step": ("linear_attention_step", linear_attention_step()),
     "sparse_mla-bf16": ("sparse_mla", sparse_mla(64, 576, 512, bfloat16)),
     "sparse_mla-odd-f16": ("sparse_mla", sparse_mla(5, 37, 21, np.float16)),
+    "sparse_mla_decode": ("sparse_mla_decode", sparse_mla_decode()),
+    "lightning_scores": ("lightning_scores", lightning_scores()),
+    "top_k_indices": ("top_k_indices", {"scores": normal((2, 700), np.float32), "k": 50}),
 }
-# gfx90a differs from gfx942 only past this stage, and gfx950 only in how much fits into shared memory.
-_ONLY = {"sm_90a": [c for c in CALLS if "odd" not in c], "gfx90a": ["moe-f16"], "gfx950": ["sparse_mla-bf16"]}
-CASES = [(target, call) for target in GPU_TARGETS for call in _ONLY.get(target, CALLS)]
+CASES = [(t, call) for t in GPU_TARGETS for call in CALLS if "odd" not in call or t in ("sm_80", "gfx942")]
 
 
 @pytest.mark.parametrize(("target", "call"), CASES)
 def test_kernels_match_the_reference_without_a_fault(target, call):
-    operator, arguments = CALLS[call]
+    """Where no card runs them, it is also checked here that they assemble well."""
+    operator, arguments = deepcopy(CALLS[call])
+    expected = getattr(reference, operator)(**deepcopy(arguments))
     program, arrays = split_call(operator, arguments)
-    module = lower(program, *program.specs, target=target, stage=TARGETS[target].backend)
-    results, expected = simulate_ir(module, *arrays), getattr(reference, operator)(**arguments)
+    pipeline = open_pipeline(program, program.specs, target)
+    module = pipeline.module_at(TARGETS[target].backend)
+    results = simulate_ir(module, *arrays)
     for actual, wanted in zip(results, expected if isinstance(expected, tuple) else [expected], strict=True):
         is_finite = np.isfinite(wanted)
         assert np.array_equal(actual[~is_finite], wanted[~is_finite])
         error = np.linalg.norm(actual[is_finite].astype(np.float64) - wanted[is_finite])
         assert error <= RMS_LIMIT[arrays[0].dtype.name] * np.linalg.norm(wanted[is_finite])
+    if target.startswith("gfx"):
+        threads = [tile.kernel_facts(kernel)["threads"] for kernel in tile.kernels(module)]
+        check_amd_code(pipeline.assembly(), target, threads)
+    elif target == "sm_100a" and HAS_PTXAS:
+        check_ptx("".join(pipeline.build().ptx.values()), target)
 
 
 @pytest.mark.parametrize("call", CALLS)
@@ -110,7 +144,7 @@ def test_the_simulator_agrees_with_the_gpu(target, call):
     program, arrays = split_call(*CALLS[call])
     module = tg.compile(program, *program.specs, target=target)
     cores = torch.cuda.get_device_properties().multi_processor_count
-    runs = [tg.simulate(module, *arrays, cores=cores), module(*arrays)]
+    runs = [tg.simulate(module, *deepcopy(arrays), cores=cores), module(*deepcopy(arrays))]
     for simulated, real in zip(*(run if isinstance(run, tuple) else [run] for run in runs), strict=True):
         simulated, real = (
             np.nan_to_num(x.astype(np.float64), posinf=1, neginf=-1) for x in (simulated, real)
