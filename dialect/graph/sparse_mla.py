@@ -1,8 +1,12 @@
-"""Sparse multi-head latent attention."""
+"""Sparse multi-head latent attention, its paged caches, and the indexer that chooses its rows."""
 
 from tilegate.dialect.arguments import FLOATS, INDICES, Axes, Inputs, Options, Results, integer, number
-from tilegate.dialect.core import ArrayOp
-from tilegate.dialect.dtypes import f32
+from tilegate.dialect.core import ArrayOp, require
+from tilegate.dialect.dtypes import DType, bf16, e4m3, f32, i8, i32
+
+FP8_ROW_BYTES = {576: 656, 512: 584}
+"""What a row of each width takes in an FP8 cache."""
+MOST_SELECTED = 2**24
 
 
 class SparseMla(ArrayOp, name="tg.sparse_mla"):
@@ -14,9 +18,100 @@ class SparseMla(ArrayOp, name="tg.sparse_mla"):
         dtype = axes.match("q", "s_q h_q d_qk", FLOATS)
         axes.match("kv", "s_kv 1 d_qk", "q")
         axes.match("indices", "s_q 1 topk", INDICES)
-        axes.optional("attn_sink", "h_q", FLOATS)
         axes.optional("topk_length", "s_q", INDICES)
-        number(options, "sm_scale")
-        axes.define("d_v", integer(options, "d_v", 1, axes["d_qk"], ", the width of kv"), "d_v")
+        _match_softmax(axes, options)
         statistic = axes.array("s_q h_q", f32)
         return {"out": axes.array("s_q h_q d_v", dtype), "max_logits": statistic, "lse": statistic}
+
+
+class SparseMlaDecode(ArrayOp, name="tg.sparse_mla_decode"):
+    """q, cache, indices, [attn_sink, topk_length] -> out, lse. Options: sm_scale, d_v.
+
+    extra_cache, extra_indices and [extra_topk_length] add a second list to the same softmax.
+    """
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        axes = Axes(inputs, dynamic=["b", "pages", "extra_pages"])
+        dtype = axes.match("q", "b s_q h_q d_qk", FLOATS)
+        for prefix in ("", "extra_") if any(name.startswith("extra_") for name in inputs) else ("",):
+            if _match_cache(axes, prefix, "q").bits == 8:
+                require(dtype == bf16, f"q: got {inputs['q']}; expected bf16, as {prefix}cache is FP8")
+            axes.match(f"{prefix}indices", f"b s_q {prefix}topk", INDICES)
+            axes.optional(f"{prefix}topk_length", "b", INDICES)
+        _match_softmax(axes, options)
+        return {"out": axes.array("b s_q h_q d_v", dtype), "lse": axes.array("b h_q s_q", f32)}
+
+
+class WriteMlaCache(ArrayOp, name="tg.write_mla_cache"):
+    """cache, rows, slots -> cache, updated in place."""
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        axes = Axes(inputs, dynamic=["T", "pages"])
+        axes.match("rows", "T d_qk", FLOATS)
+        axes.match("slots", "T", INDICES)
+        _match_cache(axes, "", "rows")
+        return {"cache": inputs["cache"]}
+
+
+class TopKIndices(ArrayOp, name="tg.top_k_indices"):
+    """scores, [lengths, starts] -> positions. Options: k."""
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        axes = Axes(inputs, dynamic=["T", "S"])
+        axes.match("scores", "T S", FLOATS)
+        _match_ranges(axes)
+        axes.define("k", integer(options, "k", 1, MOST_SELECTED), "k")
+        return {"positions": axes.array("T k", i32)}
+
+
+class LightningScores(ArrayOp, name="tg.lightning_scores"):
+    """q, keys, weights, [key_scales, lengths, starts] -> scores."""
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        return {"scores": _match_indexer(inputs).array("T S", f32)}
+
+
+class LightningIndexer(ArrayOp, name="tg.lightning_indexer"):
+    """q, keys, weights, [key_scales, lengths, starts] -> indices. Options: k."""
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        axes = _match_indexer(inputs)
+        axes.define("k", integer(options, "k", 1, MOST_SELECTED), "k")
+        return {"indices": axes.array("T 1 k", i32)}
+
+
+def _match_softmax(axes: Axes, options: Options) -> None:
+    axes.optional("attn_sink", "h_q", FLOATS)
+    number(options, "sm_scale")
+    axes.define("d_v", integer(options, "d_v", 1, axes["d_qk"], ", the width of a row"), "d_v")
+
+
+def _match_cache(axes: Axes, prefix: str, partner: str) -> DType:
+    """A cache holds rows in the type of `partner`, or as bytes."""
+    name, pages = f"{prefix}cache", f"{prefix}pages {prefix}page_size 1"
+    if name not in axes.inputs or axes.inputs[name].dtype.bits != 8:
+        return axes.match(name, f"{pages} d_qk", partner)
+    problem = f"{partner}: got {axes.inputs[partner]}; expected rows of 576 or 512, as {name} is FP8"
+    require(axes["d_qk"] in FP8_ROW_BYTES, problem)
+    axes.define("row_bytes", FP8_ROW_BYTES[axes["d_qk"]], f"the width of {partner}")
+    return axes.match(name, f"{pages} row_bytes", (i8, e4m3))
+
+
+def _match_ranges(axes: Axes) -> None:
+    axes.optional("lengths", "T", INDICES)
+    axes.optional("starts", "T", INDICES)
+
+
+def _match_indexer(inputs: Inputs) -> Axes:
+    axes = Axes(inputs, dynamic=["T", "S"])
+    axes.match("q", "T heads d", (*FLOATS, e4m3))
+    axes.match("keys", "S d", "q")
+    axes.match("weights", "T heads", FLOATS)
+    axes.optional("key_scales", "S", FLOATS)
+    _match_ranges(axes)
+    return axes

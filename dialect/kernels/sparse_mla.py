@@ -1,9 +1,11 @@
-"""The launches of sparse attention."""
+"""The launches of sparse attention and of its indexer."""
 
-from tilegate.dialect import graph
+from tilegate.dialect import graph, sizes
 from tilegate.dialect.arguments import Inputs, Options, Results
 from tilegate.dialect.core import Attribute
+from tilegate.dialect.dtypes import f32, i32
 from tilegate.dialect.kernels.kernel import KernelOp
+from tilegate.dialect.types import ArrayType
 
 
 class SparseMla(KernelOp, name="kernel.sparse_mla"):
@@ -12,5 +14,108 @@ class SparseMla(KernelOp, name="kernel.sparse_mla"):
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
-        results = graph.SparseMla.infer(inputs, options).values()
-        return dict(zip(("out", "max_logits", "lse"), results, strict=True))
+        return graph.SparseMla.infer(inputs, options)
+
+
+class PlanPieces(KernelOp, name="kernel.plan_pieces"):
+    """Cuts the tokens' lists into pieces, so that `shares` blocks have like amounts to do.
+
+    A row of `pieces` is a token, its first slot, its stop, and a row of the partial results, or
+    -1 for a whole list. `live` counts those rows. `cuts` has each token's first partial result
+    and how many it has.
+    """
+
+    shares = Attribute[str]()
+    drafts = Attribute[int]()
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        tokens = inputs["indices"].shape[0]
+        return {
+            "pieces": ArrayType((tokens + sizes.parse(options["shares"]), 4), i32),
+            "live": ArrayType((1,), i32),
+            "cuts": ArrayType((tokens, 2), i32),
+        }
+
+
+class SparseMlaPieces(SparseMla, name="kernel.sparse_mla_pieces"):
+    """Attention over planned pieces. A whole list gives `out` and `lse`, and a part of one a partial result.
+
+    An FP8 cache comes as three views of its bytes: `kv`, `kv_scales` and `kv_rotary`.
+    """
+
+    shares = Attribute[str]()
+    drafts = Attribute[int]()
+    page_sizes = Attribute[list[int]]()
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        q, shares, d_v = inputs["q"], sizes.parse(options["shares"]), options["d_v"]
+        tokens, heads, _ = q.shape
+        return {
+            "out": ArrayType((tokens, heads, d_v), q.dtype),
+            "lse": ArrayType((sizes.parse(options["requests"]), heads, options["drafts"]), f32),
+            "partial_out": ArrayType((shares, heads, d_v), f32),
+            "partial_lse": ArrayType((shares, heads), f32),
+        }
+
+
+class MergePieces(KernelOp, name="kernel.merge_pieces"):
+    """Fills in `out` and `lse` for the tokens whose lists were cut."""
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        return {"out": inputs["out"], "lse": inputs["lse"]}
+
+
+class WriteCache(KernelOp, name="kernel.write_cache"):
+    """`cache` has a row for each page."""
+
+    page_size = Attribute[int]()
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        return {"cache": inputs["cache"]}
+
+
+class FindThresholds(KernelOp, name="kernel.find_thresholds"):
+    """For each `SEGMENT` of a row of scores, what it takes to collect its positions on its own.
+
+    That is the key of the k-th largest score, how many of its ties are taken, and how many larger
+    and equal scores come before the segment. Scores are [T, S, 1] here and below, since
+    only a window's rows can stop early.
+    """
+
+    SEGMENT = 4096
+    k = Attribute[int]()
+    longest = Attribute[int | None](None)
+    """A bound on the rows' length."""
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        rows, columns, _ = inputs["scores"].shape
+        return {"marks": ArrayType((rows, columns // cls.SEGMENT + 1, 4), i32)}
+
+
+class CollectPositions(KernelOp, name="kernel.collect_positions"):
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        return {"positions": ArrayType((sizes.parse(options["rows"]), options["k"]), i32)}
+
+
+class LightningScores(KernelOp, name="kernel.lightning_scores"):
+    """Scores for the first `rows` tokens. Unless it `masks`, those outside the ranges are left undefined."""
+
+    masks = Attribute[bool]()
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        return {"scores": ArrayType((sizes.parse(options["rows"]), inputs["keys"].shape[0], 1), f32)}
+
+
+class ScoreAndSelect(KernelOp, name="kernel.score_and_select"):
+    """The whole indexer. `scores` is scratch, of which each block has a few rows to itself."""
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        return {"scores": inputs["scores"], "positions": inputs["positions"]}

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from tilegate import reference
 from tilegate.bench.cases import Arguments, Call, Case, Expected, Peers, spread
+
+PEER_HEADS = 64
+"""What servers pad fewer heads to."""
+PAGE_SIZE = 64
 
 
 @dataclass(frozen=True)
@@ -22,9 +28,16 @@ class SparseMla(Case):
     heads: int
     d_qk: int
     topk: int
+    length: int | None = None
+    """Every token's topk_length, if one is given."""
+
+    @property
+    def rivals(self) -> str:
+        return "few heads" if self.heads < PEER_HEADS else self.operator
 
     def _draw(self) -> Arguments:
-        return {
+        lengths = {"topk_length": torch.full((self.tokens,), self.length).int()} if self.length else {}
+        return lengths | {
             "q": self._normal(self.tokens, self.heads, self.d_qk),
             "kv": self._normal(self.rows, 1, self.d_qk),
             "indices": torch.rand(self.tokens, 1, self.rows).topk(self.topk).indices.int(),
@@ -33,20 +46,109 @@ class SparseMla(Case):
 
     def expected(self, arguments: Arguments) -> list[Expected]:
         tokens = spread(self.tokens)
-        sliced = arguments | {name: arguments[name][tokens] for name in ("q", "indices")}
+        per_token = arguments.keys() & {"q", "indices", "topk_length"}
+        sliced = arguments | {name: arguments[name][tokens] for name in per_token}
         return [Expected(tokens, values) for values in reference.sparse_mla(**sliced)]
 
     def work(self, arguments: Arguments) -> tuple[float, str]:
-        return 2e-12 * self.tokens * self.heads * self.topk * (self.d_qk + 512), "TFLOP/s"
+        return 2e-12 * self.tokens * self.heads * (self.length or self.topk) * (self.d_qk + 512), "TFLOP/s"
 
 
-def flash_mla(q: Tensor, kv: Tensor, indices: Tensor, sm_scale: float) -> Call:
-    if find_spec("flash_mla"):
-        from flash_mla import flash_mla_sparse_fwd
-    else:
-        from vllm.third_party.flashmla.flash_mla_interface import flash_mla_sparse_fwd
+@dataclass(frozen=True)
+class Decode(Case):
+    """One token of each request, over its own rows of a cache of 656 bytes a token."""
 
-    return lambda: flash_mla_sparse_fwd(q, kv, indices, sm_scale)
+    operator = "sparse_mla_decode"
+    narrow_limit = 3.7e-3
+    requests: int
+    rows: int
+    heads: int
+    topk: int
+
+    def _draw(self) -> Arguments:
+        rows = self.requests * self.rows
+        parts = (
+            self._normal(rows, 512).to(torch.float8_e4m3fn),
+            torch.rand(rows, 4) + 0.5,
+            self._normal(rows, 64),
+        )
+        own_rows = torch.rand(self.requests, 1, self.rows).topk(self.topk).indices
+        return {
+            "q": self._normal(self.requests, 1, self.heads, 576),
+            "cache": torch.cat([part.view(torch.uint8) for part in parts], 1).view(-1, PAGE_SIZE, 1, 656),
+            "indices": (own_rows + self.rows * torch.arange(self.requests)[:, None, None]).int(),
+            "sm_scale": 576**-0.5,
+        }
+
+    def expected(self, arguments: Arguments) -> list[Expected]:
+        requests = spread(self.requests)
+        sliced = {name: arguments[name][requests] for name in ("q", "indices")} | {
+            "cache": arguments["cache"].cpu()
+        }
+        return [Expected(requests, values) for values in reference.sparse_mla_decode(**arguments | sliced)]
+
+    def work(self, arguments: Arguments) -> tuple[float, str]:
+        return 2e-12 * self.requests * self.heads * self.topk * (576 + 512), "TFLOP/s"
+
+
+@dataclass(frozen=True)
+class TopK(Case):
+    operator = "top_k_indices"
+    narrow_limit = 0.0
+    rows: int
+    columns: int
+    k: int
+
+    def _draw(self) -> Arguments:
+        return {"scores": torch.randn(self.rows, self.columns), "k": self.k}
+
+    def expected(self, arguments: Arguments) -> list[Expected]:
+        rows = spread(self.rows)
+        return [Expected(rows, reference.top_k_indices(arguments["scores"][rows], self.k))]
+
+    def work(self, arguments: Arguments) -> tuple[float, str]:
+        return 4e-9 * self.rows * (self.columns + self.k), "GB/s"
+
+
+def _flash_mla() -> ModuleType:
+    return import_module(
+        "flash_mla" if find_spec("flash_mla") else "vllm.third_party.flashmla.flash_mla_interface"
+    )
+
+
+def flash_mla(
+    q: Tensor, kv: Tensor, indices: Tensor, sm_scale: float, topk_length: Tensor | None = None
+) -> Call:
+    return partial(_flash_mla().flash_mla_sparse_fwd, q, kv, indices, sm_scale, topk_length=topk_length)
+
+
+def padded_flash_mla(q: Tensor, kv: Tensor, indices: Tensor, sm_scale: float) -> Call:
+    """The padding itself is not timed."""
+    heads = q.shape[1]
+    attend = flash_mla(torch.cat([q] * (PEER_HEADS // heads), 1), kv, indices, sm_scale)
+    return lambda: [result[:, :heads] for result in attend()]
+
+
+def gather_only(q: Tensor, kv: Tensor, indices: Tensor, sm_scale: float) -> Call:
+    from tilegate.bench.gather import gather
+
+    return partial(gather, kv, indices)
+
+
+def flash_mla_decode(q: Tensor, cache: Tensor, indices: Tensor, sm_scale: float) -> Call:
+    library = _flash_mla()
+    plan, _ = library.get_mla_metadata()
+    sparse = {"softmax_scale": sm_scale, "is_fp8_kvcache": True, "indices": indices}
+    return partial(library.flash_mla_with_kvcache, q, cache, None, None, 512, plan, **sparse)
+
+
+def torch_top_k(scores: Tensor, k: int) -> Call:
+    """Its order is arbitrary, so there are no results to compare."""
+
+    def call() -> None:
+        scores.topk(k, sorted=False)
+
+    return call
 
 
 def sparse_attention(implementation: str, q: Tensor, kv: Tensor, indices: Tensor, sm_scale: float) -> Call:
@@ -77,9 +179,16 @@ GPU_CASES: dict[str, Case] = {
     "M2": SparseMla(tokens=4096, rows=32768, heads=64, d_qk=576, topk=2048),
     "M3": SparseMla(tokens=4096, rows=8192, heads=64, d_qk=512, topk=512),
     "M4": SparseMla(tokens=4096, rows=8192, heads=128, d_qk=512, topk=1024),
+    "M5": Decode(requests=64, rows=8192, heads=128, topk=2048),
+    "M6": SparseMla(tokens=4096, rows=32768, heads=16, d_qk=576, topk=2048),
+    "M7": SparseMla(tokens=4096, rows=8192, heads=128, d_qk=576, topk=2048, length=1024),
+    "M8": TopK(rows=4096, columns=32768, k=2048),
 }
 GPU_PEERS: Peers = {
     "sparse_mla": {"FlashMLA": flash_mla},
+    "few heads": {"FlashMLA, padded": padded_flash_mla, "FlashMLA": flash_mla, "gather only": gather_only},
+    "sparse_mla_decode": {"FlashMLA": flash_mla_decode},
+    "top_k_indices": {"torch.topk": torch_top_k},
 }
 CPU_SHAPES: dict[str, Case] = {
     "M2": SparseMla(tokens=128, rows=4096, heads=64, d_qk=576, topk=2048),

@@ -2,9 +2,22 @@
 
 from tilegate.dialect import kernels
 from tilegate.passes.schedules.schedule import Table
+from tilegate.passes.schedules.sparse_mla.caches import WriteCache
+from tilegate.passes.schedules.sparse_mla.few_heads import FewHeadsMla
 from tilegate.passes.schedules.sparse_mla.hopper import HopperMla
+from tilegate.passes.schedules.sparse_mla.indexer import LightningScores, ScoreAndSelect
+from tilegate.passes.schedules.sparse_mla.pieces import MergePieces, PlanPieces
 from tilegate.passes.schedules.sparse_mla.portable import PortableMla
+from tilegate.passes.schedules.sparse_mla.top_k import CollectPositions, FindThresholds
 
 SCHEDULES: Table = {
-    kernels.SparseMla: (HopperMla, PortableMla),
+    kernels.SparseMla: (HopperMla, FewHeadsMla, PortableMla),
+    kernels.SparseMlaPieces: (HopperMla, FewHeadsMla, PortableMla),
+    kernels.PlanPieces: (PlanPieces,),
+    kernels.MergePieces: (MergePieces,),
+    kernels.WriteCache: (WriteCache,),
+    kernels.FindThresholds: (FindThresholds,),
+    kernels.CollectPositions: (CollectPositions,),
+    kernels.LightningScores: (LightningScores,),
+    kernels.ScoreAndSelect: (ScoreAndSelect,),
 }

@@ -1,56 +1,146 @@
-"""What the sparse attention schedules share: which rows a query sees, and its statistics."""
+"""What the sparse attention schedules share: which rows a query sees, and where its results go."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from math import inf
+from typing import TypeAlias
 
 from tilegate.dialect import language as tl
-from tilegate.dialect.dtypes import f32
-from tilegate.dialect.kernels import SparseMla
-from tilegate.dialect.sizes import ceil_div
+from tilegate.dialect import sizes
+from tilegate.dialect.dtypes import f32, i32
+from tilegate.dialect.kernels import SparseMla, SparseMlaPieces
+from tilegate.dialect.sizes import Size, ceil_div
 from tilegate.passes.schedules import softmax
-from tilegate.passes.schedules.schedule import LOG2_E, Schedule
+from tilegate.passes.schedules.schedule import LOG2_E, Schedule, why_not_hopper
+from tilegate.passes.schedules.sparse_mla.caches import FORMATS, Cache, Fp8Cache, PlainCache
+
+Buffers: TypeAlias = Mapping[str, tl.Buffer]
+
+STRETCH = 128
+"""Lists are cut only at multiples of this many slots, and the extra list starts at one."""
+VALUE_WIDTH = 512
+KEY_WIDTHS = (512, 576)
 
 
-@dataclass(frozen=True)
-class MlaBuffers:
-    q: tl.Buffer
-    kv: tl.Buffer
+def list_prefixes(buffers: Buffers) -> list[str]:
+    return [prefix for prefix in ("", "extra_") if f"{prefix}indices" in buffers]
+
+
+def sinks(buffers: Buffers, heads: tl.Span) -> tl.Value | None:
+    return buffers["attn_sink"][heads].load().T.to(f32) if "attn_sink" in buffers else None
+
+
+@dataclass(frozen=True, eq=False)
+class Listing:
+    """The slots from `start` to `stop` of a token's list. Those from `length` on are invalid."""
+
+    cache: Cache
     indices: tl.Buffer
-    out: tl.Buffer
-    max_logits: tl.Buffer
-    lse: tl.Buffer
-    attn_sink: tl.Buffer | None = None
-    topk_length: tl.Buffer | None = None
+    token: tl.Value
+    length: tl.Value
+    start: tl.Value
+    stop: tl.Value
+
+    def rows(self, first_slot: tl.Value, slots: int) -> tl.Value:
+        """A column with the cache row of each slot, which is negative for an invalid one."""
+        rows = tl.as_index(self.indices[self.token, 0, tl.Span(first_slot, slots)].load().T)
+        is_listed = tl.iota(slots, tl.ROWS) + first_slot < self.length
+        return tl.where(is_listed & (rows < self.cache.size), rows, -1)
+
+    def turns(self, slots: int, item: tl.Variable) -> Iterator[tl.Matrix]:
+        """A loop that carries `item`. Each turn's `rows` are read a turn ahead, and wait in shared memory."""
+        rows = tl.shared("listed rows", (slots, 1), i32)
+        self.cache.prefetch(self.rows(self.start, 2 * slots))
+        rows.store(self.rows(self.start, slots))
+        for first in tl.loop(self.start, self.stop, slots, carrying=[item]):
+            following, later = (self.rows(first + turns * slots, slots) for turns in (1, 2))
+            yield rows
+            rows.store(following)
+            self.cache.prefetch(later)
 
 
 class Query:
-    """One token with some of its heads, which all attend to the same rows of kv."""
+    """One token with some of its heads, which all attend to the same rows."""
 
-    def __init__(self, buffers: MlaBuffers, token: tl.Value, heads: tl.Span) -> None:
-        self.buffers, self.token, self.heads = buffers, token, heads
-        self.length = tl.as_value(buffers.indices.extent(2))
-        if buffers.topk_length:
-            self.length = tl.clamp(tl.as_index(buffers.topk_length.read(token)), 0, self.length)
+    def __init__(self, op: SparseMla, buffers: Buffers, token: tl.Value, heads: tl.Span) -> None:
+        self.op, self.buffers, self.token, self.heads = op, buffers, token, heads
 
-    def kv_rows(self, first_slot: tl.Value, slots: int) -> tl.Value:
-        """A column with the kv row of each slot, or -1, which gathers zeros, for an invalid one."""
-        rows = tl.as_index(self.buffers.indices[self.token, 0, tl.Span(first_slot, slots)].load().T)
-        is_listed = tl.iota(slots, tl.ROWS) + first_slot < self.length
-        return tl.where(is_listed & (rows < self.buffers.kv.size(0)), rows, -1)
+    def listings(self) -> list[Listing]:
+        """Even an empty list has one slot, so that no schedule needs a path without any."""
+        length, indices = self._length("", self.token), self.buffers["indices"]
+        start, stop = tl.as_value(0), tl.maximum(length, 1)
+        return [Listing(PlainCache(self.buffers["kv"]), indices, self.token, length, start, stop)]
+
+    def turns(self, slots: int) -> tl.Value:
+        """How often all the listings' loops turn, at `slots` a time."""
+        first, *others = (ceil_div(tl.maximum(each.stop - each.start, 0), slots) for each in self.listings())
+        return tl.as_value(sum(others, first))
+
+    def queries(self, columns: tl.Span) -> tl.Matrix:
+        return self.buffers["q"][self.token, self.heads, columns]
 
     def normalizer(self, peak: tl.Value, mass: tl.Value) -> tl.Value:
-        sinks = self.buffers.attn_sink
-        return softmax.normalizer(peak, mass, sinks[self.heads].load().T.to(f32) if sinks else None)
+        return softmax.normalizer(peak, mass, sinks(self.buffers, self.heads))
+
+    def store(self, out: tl.Value, first: tl.Operand, staging: tl.Matrix | None = None) -> None:
+        """Writes the output's columns from `first` on."""
+        window = self.buffers["out"][self.token, self.heads, tl.Span(first, out.shape[tl.COLUMNS])]
+        (staging or window).store(out)
+        if staging:
+            tl.copy(staging, window)
 
     def store_statistics(self, peak: tl.Value, mass: tl.Value) -> None:
         largest, log_sum = softmax.statistics(peak, mass)
-        self.buffers.max_logits[self.token, self.heads].store(largest.T)
-        self.buffers.lse[self.token, self.heads].store(log_sum.T)
+        self.buffers["max_logits"][self.token, self.heads].store(largest.T)
+        self.buffers["lse"][self.token, self.heads].store(log_sum.T)
+
+    def _length(self, prefix: str, request: tl.Value) -> tl.Value:
+        topk, lengths = self.buffers[f"{prefix}indices"].extent(2), self.buffers.get(f"{prefix}topk_length")
+        return tl.clamp(tl.as_index(lengths.read(request)), 0, topk) if lengths else tl.as_value(topk)
 
 
-def score_mask(kv_rows: tl.Value) -> tl.Value:
-    """A row to add to the scores. Invalid slots gathered zeros, so it cannot meet a NaN."""
-    return tl.where(kv_rows.T >= 0, 0.0, -inf)
+class Piece(Query):
+    """A query over a part of its lists. Unless that is all of them, its results are partial."""
+
+    op: SparseMlaPieces
+
+    def __init__(self, op: SparseMlaPieces, buffers: Buffers, number: tl.Value, heads: tl.Span) -> None:
+        token, self.start, self.stop, self.partial = (buffers["pieces"].read(number, i) for i in range(4))
+        super().__init__(op, buffers, token, heads)
+
+    def listings(self) -> list[Listing]:
+        listings, before = [], tl.as_value(0)
+        for prefix, page_size in zip(list_prefixes(self.buffers), self.op.page_sizes, strict=True):
+            length = self._length(prefix, self.token // self.op.drafts)
+            end = length if prefix else tl.maximum(length, 1)
+            start = tl.maximum(self.start - before, 0) // STRETCH * STRETCH
+            stop, indices = tl.minimum(self.stop - before, end), self.buffers[f"{prefix}indices"]
+            listings.append(Listing(self._cache(prefix, page_size), indices, self.token, length, start, stop))
+            before = before + ceil_div(end, STRETCH) * STRETCH
+        return listings
+
+    def normalizer(self, peak: tl.Value, mass: tl.Value) -> tl.Value:
+        """The sink must count once, so that of a cut list waits for the merge."""
+        return tl.where(self.partial < 0, super().normalizer(peak, mass), softmax.normalizer(peak, mass))
+
+    def store(self, out: tl.Value, first: tl.Operand, staging: tl.Matrix | None = None) -> None:
+        with tl.when(self.partial < 0):
+            super().store(out, first, staging)
+        with tl.when(self.partial >= 0):
+            columns = tl.Span(first, out.shape[tl.COLUMNS])
+            self.buffers["partial_out"][self.partial, self.heads, columns].store(out)
+
+    def store_statistics(self, peak: tl.Value, mass: tl.Value) -> None:
+        request, draft = self.token // self.op.drafts, self.token % self.op.drafts
+        with tl.when(self.partial < 0):
+            self.buffers["lse"][request, self.heads, draft].store(softmax.statistics(peak, mass)[1])
+        self.buffers["partial_lse"][self.partial, self.heads].store((peak + tl.log2(mass)).T)
+
+    def _cache(self, prefix: str, page_size: int) -> Cache:
+        kv = self.buffers[f"{prefix}kv"]
+        if kv.dtype.bits != 8:
+            return PlainCache(kv)
+        scales, rotary = self.buffers[f"{prefix}kv_scales"], self.buffers[f"{prefix}kv_rotary"]
+        return Fp8Cache(kv, scales, rotary, FORMATS[self.buffers["q"].extent(2)](page_size))
 
 
 class MlaSchedule(Schedule[SparseMla]):
@@ -61,10 +151,47 @@ class MlaSchedule(Schedule[SparseMla]):
     def head_groups(self) -> int:
         return ceil_div(self.types["q"].extent(1), self.heads)
 
-    def query(self, buffers: MlaBuffers, number: tl.Value) -> Query:
+    @property
+    def dequantizes(self) -> bool:
+        return any(array.dtype.bits == 8 for array in self.types.values())
+
+    @property
+    def most_queries(self) -> Size:
+        return self.types.get("pieces", self.types["q"]).shape[0] * self.head_groups
+
+    def query_count(self, buffers: Buffers) -> tl.Value:
+        return (buffers["live"].read(0) if "live" in buffers else buffers["q"].size(0)) * self.head_groups
+
+    def query(self, buffers: Buffers, number: tl.Value) -> Query:
         """A token's groups of heads are neighbours, so that they share its rows in the cache."""
-        first_head = number % self.head_groups * self.heads
-        return Query(buffers, number // self.head_groups, tl.Span(first_head, self.heads))
+        heads = tl.Span(number % self.head_groups * self.heads, self.heads)
+        if isinstance(self.op, SparseMlaPieces):
+            return Piece(self.op, buffers, number // self.head_groups, heads)
+        return Query(self.op, buffers, number // self.head_groups, heads)
 
     def scores(self, products: tl.Value, mask: tl.Value) -> tl.Value:
         return products * (self.op.sm_scale * LOG2_E) + mask
+
+
+class PersistentMla(MlaSchedule):
+    """Hopper's blocks each take many queries, and gather for the next while they finish one."""
+
+    def why_it_cannot_run(self) -> str | None:
+        q = self.types["q"]
+        if reason := why_not_hopper(self.target, q.dtype.bits):
+            return reason
+        if q.extent(2) not in KEY_WIDTHS or self.op.d_v != VALUE_WIDTH:
+            return f"it needs d_qk 512 or 576 and d_v 512, not {q.extent(2)} and {self.op.d_v}"
+        return None
+
+    def blocks(self) -> Size:
+        return sizes.minimum(self.most_queries, sizes.CORES)
+
+    def own_queries(self, buffers: Buffers, item: tl.Variable) -> Iterator[tuple[tl.Value, Query]]:
+        """The block's queries, each with its count of earlier ones. The loop carries `item`."""
+        turn = tl.Variable(0)
+        for number in tl.loop(
+            tl.block_id(), self.query_count(buffers), tl.block_count(), carrying=[turn, item]
+        ):
+            yield turn.get(), self.query(buffers, number)
+            turn.set(turn + 1)

@@ -10,24 +10,23 @@ from dataclasses import dataclass
 
 from tilegate.dialect import language as tl
 from tilegate.dialect.dtypes import DType, f32
-from tilegate.dialect.sizes import Size, ceil_div
 from tilegate.passes.schedules import softmax
-from tilegate.passes.schedules.schedule import why_not_hopper
-from tilegate.passes.schedules.sparse_mla.common import MlaBuffers, MlaSchedule, Query, score_mask
+from tilegate.passes.schedules.sparse_mla.caches import Delivery
+from tilegate.passes.schedules.sparse_mla.common import VALUE_WIDTH, Buffers, PersistentMla, Query
 
 HEADS = SLOTS = 64
-VALUE_WIDTH = 512
 HALF = VALUE_WIDTH // 2
-KEY_WIDTHS = (512, 576)
+DEQUANTIZING_REGISTERS = 88
+"""All that the other two roles can spare."""
+ORDER = 1
 
 
 class Half:
     """The left or right columns of a block's rows. Each is refilled as soon as it is used up."""
 
     def __init__(self, label: str, rows: tl.Matrix, first: int, width: int) -> None:
-        self.channel, self.columns = tl.Channel(label), tl.Span(first, width)
-        self.keys, self.values = rows[:, first : first + width], rows[:, first : first + HALF]
-        self.part = slice(first, first + width)
+        self.channel, self.part = tl.Channel(label), slice(first, first + width)
+        self.keys, self.values = rows[:, self.part], rows[:, first : first + HALF]
 
 
 class Block:
@@ -45,82 +44,85 @@ class Block:
         )
         self.has_peak, self.has_odds = tl.Channel(f"{label} peak"), tl.Channel(f"{label} odds")
 
+    def delivery(self, half: Half, round: tl.Value, rows: tl.Matrix) -> Delivery:
+        mask = self.mask if half is self.right else None
+        return Delivery(half.channel, round, rows, half.part.start, half.keys, mask)
+
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """What the three roles share."""
+    """What the three roles share. Rounds are counted on from one query to the next."""
 
-    query: Query
-    rounds: tl.Value
+    buffers: Buffers
     queries: tl.Matrix
     has_queries: tl.Channel
     even: Block
     odd: Block
     has_masses: tl.Channel
 
-    def score(self, half: Half, round: tl.Operand, products: tl.Value | None = None) -> tl.Value:
+    def score(self, half: Half, round: tl.Value, products: tl.Value | None = None) -> tl.Value:
         half.channel.wait(round)
         return tl.mma(self.queries[:, half.part], half.keys.T, products, is_async=True)
 
+    def whole_mass(self, turn: tl.Value, own: Block, other: Block, mass: tl.Value) -> tl.Value:
+        own.mass.store(mass)
+        self.has_masses.commit(turn)
+        self.has_masses.wait(turn)
+        return mass + other.mass.load()
 
-class HopperMla(MlaSchedule):
+
+class HopperMla(PersistentMla):
     name = "hopper"
 
-    def why_it_cannot_run(self) -> str | None:
-        q = self.types["q"]
-        if reason := why_not_hopper(self.target, q.dtype.bits):
-            return reason
-        if q.extent(2) not in KEY_WIDTHS or self.op.d_v != VALUE_WIDTH:
-            return f"it needs d_qk 512 or 576 and d_v 512, not {q.extent(2)} and {self.op.d_v}"
-        return None
+    def why_it_should_not_run(self) -> str | None:
+        heads = self.types["q"].extent(1)
+        return f"it would pad {heads} heads to {HEADS}" if heads <= HEADS // 2 else None
 
     def tiling(self) -> dict[str, int]:
         return {"heads": HEADS, "slots": SLOTS}
 
-    def blocks(self) -> Size:
-        return self.types["q"].shape[0] * self.head_groups
-
-    def program(self, **arguments: tl.Buffer) -> None:
-        buffers = MlaBuffers(**arguments)
-        dtype, key_width = buffers.q.dtype, buffers.q.extent(2)
-        query = self.query(buffers, tl.block_id())
+    def program(self, **buffers: tl.Buffer) -> None:
+        dtype, key_width = buffers["q"].dtype, buffers["q"].extent(2)
         stage = Stage(
-            query,
-            rounds=tl.maximum(ceil_div(query.length, 2 * SLOTS), 1),
+            buffers,
             queries=tl.shared("queries", (HEADS, key_width), dtype),
             has_queries=tl.Channel("queries"),
             even=Block("even", key_width, dtype, spare_columns=key_width > VALUE_WIDTH),
             odd=Block("odd", key_width, dtype, spare_columns=False),
             has_masses=tl.Channel("masses"),
         )
-        with tl.role("even", warps=4):
-            self.attend_even(stage)
-        with tl.role("odd", warps=4):
-            self.attend_odd(stage)
-        with tl.role("gather", warps=4):
+        for label, attend in (("even", self.attend_even), ("odd", self.attend_odd)):
+            with tl.role(label, warps=4):
+                first = tl.Variable(0)
+                for turn, query in self.own_queries(buffers, first):
+                    rounds = query.turns(2 * SLOTS)
+                    stage.has_queries.wait(turn)
+                    attend(stage, query, turn, first.get(), first + rounds - 1)
+                    first.set(first + rounds)
+        with tl.role("gather", warps=4, registers=DEQUANTIZING_REGISTERS if self.dequantizes else None):
             self.gather(stage)
 
     def gather(self, stage: Stage) -> None:
-        query, even, odd = stage.query, stage.even, stage.odd
-        whole_row = tl.Span(0, stage.queries.shape[tl.COLUMNS])
-        stage.has_queries.copy(0, query.buffers.q[query.token, query.heads, whole_row], stage.queries)
-        stage.has_queries.commit(0)
-        for round in tl.loop(0, stage.rounds):
-            rows = {
-                block: query.kv_rows((2 * round + i) * SLOTS, SLOTS) for i, block in enumerate((even, odd))
-            }
-            # The halves are refilled in the order in which they come free.
-            for block, half in ((even, even.left), (odd, odd.right), (even, even.right), (odd, odd.left)):
-                with half.channel.filling(round):
-                    half.channel.copy(round, query.buffers.kv[rows[block], 0, half.columns], half.keys)
-                    if half is block.right:
-                        block.mask.store(score_mask(rows[block]))
+        even, odd, round = stage.even, stage.odd, tl.Variable(0)
+        for turn, query in self.own_queries(stage.buffers, round):
+            whole_row = tl.Span(0, stage.queries.shape[tl.COLUMNS])
+            with stage.has_queries.filling(turn):
+                stage.has_queries.copy(turn, query.queries(whole_row), stage.queries)
+            for listing in query.listings():
+                for rows in listing.turns(2 * SLOTS, round):
+                    even_rows, odd_rows = rows[:SLOTS, :], rows[SLOTS:, :]
+                    now = round.get()
+                    a, d = even.delivery(even.left, now, even_rows), odd.delivery(odd.left, now, odd_rows)
+                    b, c = even.delivery(even.right, now, even_rows), odd.delivery(odd.right, now, odd_rows)
+                    listing.cache.deliver([a, c, b, d] if ORDER else [a, b, c, d])
+                    round.set(round + 1)
 
-    def attend_even(self, stage: Stage) -> None:
+    def attend_even(
+        self, stage: Stage, query: Query, turn: tl.Value, first: tl.Value, last: tl.Value
+    ) -> None:
         even, odd = stage.even, stage.odd
         peak, mass, total = softmax.start(HEADS, HALF)
-        stage.has_queries.wait(0)
-        products = tl.Variable(*tl.finish(stage.score(even.right, 0, stage.score(even.left, 0))))
+        products = tl.Variable(*tl.finish(stage.score(even.right, first, stage.score(even.left, first))))
 
         def attend(round: tl.Value) -> tl.Value:
             scores = self.scores(products, even.mask.load())
@@ -142,22 +144,35 @@ class HopperMla(MlaSchedule):
             odd.has_odds.wait(round)
             return tl.mma(odd.odds, odd.left.values, faded, is_async=True)
 
-        last = stage.rounds - 1
-        for round in tl.loop(0, last, carrying=[peak, mass, total, products]):
+        for round in tl.loop(first, last, carrying=[peak, mass, total, products]):
             attended = attend(round)
             left_products = stage.score(even.left, round + 1)
             total.set(*tl.finish(attended, pending=1))
             odd.left.channel.release(round)
             products.set(*tl.finish(stage.score(even.right, round + 1, left_products)))
-        total.set(*tl.finish(attend(last)))
-        self.write_output(stage, even, odd, even.left, peak, mass, total)
+        stage.has_queries.release(turn)
+        attended = attend(last)
+        normalizer = query.normalizer(peak, stage.whole_mass(turn, even, odd, mass))
+        # The output leaves through the odd block, which the next query needs last.
+        query.store(tl.finish(attended)[0] * normalizer, 0, staging=odd.left.values)
+        odd.left.channel.release(last)
 
-    def attend_odd(self, stage: Stage) -> None:
+    def attend_odd(self, stage: Stage, query: Query, turn: tl.Value, first: tl.Value, last: tl.Value) -> None:
         even, odd = stage.even, stage.odd
         peak, mass, total = softmax.start(HEADS, HALF)
-        stage.has_queries.wait(0)
-        for round in tl.loop(0, stage.rounds, carrying=[peak, mass, total]):
+        kept = even.right if ORDER else odd.right
+
+        def release(half, round):
+            if half is kept:
+                with tl.when(round != last):
+                    half.channel.release(round)
+            else:
+                half.channel.release(round)
+
+        for round in tl.loop(first, last + 1, carrying=[peak, mass, total]):
             (products,) = tl.finish(stage.score(odd.left, round, stage.score(odd.right, round)))
+            with tl.when(round == last):
+                stage.has_queries.release(turn)
             scores = self.scores(products, odd.mask.load())
             even.has_peak.wait(round)
             new_peak = softmax.raise_peak(even.peak.load(), scores)
@@ -174,29 +189,10 @@ class HopperMla(MlaSchedule):
             even.has_odds.wait(round)
             attended = tl.mma(even.odds, even.right.values, partial, is_async=True)
             tl.finish(pending=1)
-            odd.right.channel.release(round)
+            release(odd.right, round)
             total.set(*tl.finish(attended))
-            even.right.channel.release(round)
-        self.write_output(stage, odd, even, odd.right, peak, mass, total)
-
-    def write_output(
-        self,
-        stage: Stage,
-        own: Block,
-        other: Block,
-        half: Half,
-        peak: tl.Value,
-        mass: tl.Value,
-        total: tl.Value,
-    ) -> None:
-        query = stage.query
-        own.mass.store(mass)
-        stage.has_masses.commit(0)
-        stage.has_masses.wait(0)
-        mass = mass + other.mass.load()
-        # Both roles are past their last scores, so the queries' memory is free.
-        staging = stage.queries[:, half.part][:, :HALF]
-        staging.store(total * query.normalizer(peak, mass))
-        tl.copy(staging, query.buffers.out[query.token, query.heads, tl.Span(half.columns.start, HALF)])
-        if own is stage.odd:
-            query.store_statistics(peak, mass)
+            release(even.right, round)
+        whole_mass = stage.whole_mass(turn, odd, even, mass)
+        query.store(total * query.normalizer(peak, whole_mass), HALF, staging=kept.values)
+        query.store_statistics(peak, whole_mass)
+        kept.channel.release(last)
