@@ -69,6 +69,7 @@ MISTAKES = [
     (tg.moe, {"activation": lambda g, u: np.sin(g)}, "activation: cannot trace this call of sin"),
     (tg.moe, {"activation": lambda g, u: g * u, "limit": 7}, "limit: .* since a function has its own"),
     (tg.moe, {"activation": "swi glu"}, "activation: cannot read the step 'swi glu'"),
+    (tg.moe, {"limit": np.array(-1.0)}, "limit: got -1.0"),
     (tg.moe, {"shared_gate_up": floats(4, 8)}, "shared_down: got nothing"),
     (tg.moe, {"tiling": {"width": 64}}, "tiling.width: no such option; expected rows, columns"),
     (tg.gated_gemm, {"group_sizes": integers(3)}, "group_sizes: .* with E = 2, from w"),

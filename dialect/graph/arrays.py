@@ -14,7 +14,7 @@ class Linear(ArrayOp, name="tg.linear"):
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
-        axes = Axes(as_decoded(inputs, options, inputs["x"].dtype), dynamic=["T"])
+        axes = Axes(as_decoded(inputs, options, inputs["x"].dtype, "w"), dynamic=["T"])
         dtype = axes.match("x", "T K", FLOATS)
         axes.match("w", "N K", "x")
         return {"y": axes.array("T N", dtype)}

@@ -24,7 +24,8 @@ GATED_ACTIVATIONS = ("swiglu", "geglu")
 ACTIVATIONS = (*GATED_ACTIVATIONS, "gelu", "relu2", "silu")
 GATE_CONSTANTS = ("alpha", "beta", "limit")
 """Each is an option, or an input with one number for each expert."""
-TILING_OPTIONS = ("rows", "columns", "depth", "staged", "stages", "cluster", "band", "warps")
+TILING_OPTIONS = ("rows", "columns", "depth", "staged", "stages", "cluster", "band", "splits", "warps")
+_LAYER_WEIGHTS = ("w_gate_up", "w_down", "shared_gate_up", "shared_down")
 _MAX_EXPERT_OFFSET = 2**30
 
 
@@ -60,7 +61,7 @@ class Moe(ArrayOp, name="tg.moe"):
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
-        axes = Axes(as_decoded(inputs, options, inputs["x"].dtype), dynamic=["T"])
+        axes = Axes(as_decoded(inputs, options, inputs["x"].dtype, *_LAYER_WEIGHTS), dynamic=["T"])
         dtype = axes.match("x", "T H", FLOATS)
         axes.match("w_gate_up", "E W H", "x")
         _check_gemm_options(axes, options, ACTIVATIONS)
@@ -84,7 +85,7 @@ class GatedGemm(ArrayOp, name="tg.gated_gemm"):
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
-        axes = Axes(as_decoded(inputs, options, product_dtype(inputs, options)), dynamic=["T", "P"])
+        axes = Axes(as_decoded(inputs, options, product_dtype(inputs, options), "x", "w"), dynamic=["T", "P"])
         dtype = axes.match("x", "T K", FLOATS)
         axes.match("w", "E W K", "x")
         _check_gemm_options(axes, options, (*ACTIVATIONS, None))

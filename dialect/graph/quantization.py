@@ -15,9 +15,9 @@ from tilegate.dialect.sizes import Size, ceil_div
 from tilegate.dialect.types import ArrayType
 
 
-def as_decoded(inputs: Inputs, options: Options, dtype: DType) -> dict[str, ArrayType]:
-    """The inputs, with each quantised one as the matrices of `dtype` that it stands for."""
-    formats = {name: f"{name}_format" for name in inputs if f"{name}_format" in options}
+def as_decoded(inputs: Inputs, options: Options, dtype: DType, *names: str) -> dict[str, ArrayType]:
+    """The inputs, with those of `names` that are quantised as the matrices of `dtype` that they stand for."""
+    formats = {name: f"{name}_format" for name in names if f"{name}_format" in options}
     return dict(inputs) | {
         name: ArrayType(logical_shape(name, format_named(key, options[key]), inputs), dtype)
         for name, key in formats.items()
@@ -74,4 +74,4 @@ class Dequantize(ArrayOp, name="tg.dequantize"):
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
         format_named("w_format", options.get("w_format"))
-        return {"y": as_decoded(inputs, options, f32)["w"]}
+        return {"y": as_decoded(inputs, options, f32, "w")["w"]}

@@ -3,7 +3,7 @@
 from tilegate.dialect import graph, sizes
 from tilegate.dialect.arguments import Inputs, Options, Results
 from tilegate.dialect.core import Attribute
-from tilegate.dialect.dtypes import BY_NAME, i32
+from tilegate.dialect.dtypes import BY_NAME, f32, i32
 from tilegate.dialect.formats import FORMATS
 from tilegate.dialect.graph.moe import has_gate
 from tilegate.dialect.graph.quantization import encoded
@@ -115,6 +115,19 @@ class GroupedGemm(KernelOp, name="kernel.grouped_gemm"):
         if "y_format" in options:
             return encoded("y", shape, FORMATS[options["y_format"]])
         return {"y": ArrayType(shape, BY_NAME[options["dtype"]])}
+
+
+class PartialSums(GroupedGemm, name="kernel.partial_sums"):
+    """A GEMM's sums over each of `splits` parts of K, with no epilogue."""
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        rows = inputs.get("route_map", inputs["x"]).shape[0]
+        return {"y": ArrayType((rows, options["splits"], inputs["w"].extent(1)), f32)}
+
+
+class FinishSums(GroupedGemm, name="kernel.finish_sums"):
+    """A GEMM that takes its sums from the input `partials`."""
 
 
 class Combine(KernelOp, name="kernel.combine"):

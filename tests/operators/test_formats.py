@@ -68,7 +68,6 @@ def test_quantising_loses_only_what_the_format_must(run, format):
         assert_close(decoded, matrix, ROUNDING[format])
 
 
-@without_cpu
 def test_worked_examples_of_rounding_and_block_scales(run):
     def stored(w, format):
         q = quantize(w, format, run)
@@ -159,7 +158,6 @@ def test_a_quantised_result_has_its_scales_and_feeds_the_next_gemm(run, format):
         assert_close(*run("gated_gemm", **second), reference.gated_gemm(**second), RMS_LIMIT[bf16])
 
 
-@without_cpu
 def test_each_half_has_its_own_tensor_scale_and_the_limit_is_in_model_units(run):
     fours, ones = np.tile(block(6, size=8).astype(np.int8), (1, 2, 1)), np.ones((1, 2, 1), e4m3)
     given = {"x": block(1, size=16), "group_sizes": np.ones(1, np.int32)}

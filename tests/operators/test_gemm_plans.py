@@ -87,9 +87,11 @@ def test_worked_bounds_on_the_number_of_tiles(pairs, experts, row_tile, most):
 
 
 @pytest.mark.parametrize("run", PLACES[1:])
-@pytest.mark.parametrize("pins", [Pins(rows=32, columns=64), Pins(rows=64)], ids=str)
+@pytest.mark.parametrize(
+    "pins", [Pins(rows=32, columns=64), Pins(rows=64), Pins(rows=16, depth=64, splits=3)], ids=str
+)
 def test_a_pinned_tiling_gives_the_same_result(run, pins):
-    inputs = batches(HOPPER, bf16, 520, [390, 0, 100, 9])
+    inputs = batches((144, 328), bf16, 170, [90, 0, 65, 9]) | {"bias": np.ones((4, 144), bf16)}
     assert_close(*run("gated_gemm", **inputs, tiling=pins), reference.gated_gemm(**inputs), RMS_LIMIT[bf16])
 
 

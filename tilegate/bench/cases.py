@@ -20,7 +20,7 @@ Peer = Callable[..., Call]
 That call's results are laid out as tilegate's. A peer that is not installed raises ImportError.
 """
 Peers = dict[str, dict[str, Peer]]
-"""By operator, then by name."""
+"""By a case's `rivals`, then by name."""
 
 
 @dataclass(frozen=True)

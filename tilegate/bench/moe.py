@@ -213,8 +213,8 @@ GPU_CASES |= {
 }
 GPU_PEERS: Peers = {
     "moe": {"vLLM Triton": vllm_triton, "DeepGEMM": deep_gemm, "torch._grouped_mm": grouped_mm},
-    "moe fp8_block": {"DeepGEMM": deep_gemm_fp8},
 }
+GPU_PEERS["moe fp8_block"] = {"DeepGEMM": deep_gemm_fp8}
 CPU_SHAPES: dict[str, Case] = {
     "G1": Moe(tokens=512, experts=128, top_k=8, hidden=2048, intermediate=768),
     "G5": Moe(tokens=1024, experts=32, top_k=8, hidden=1024, intermediate=512),

@@ -6,6 +6,7 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partialmethod, reduce
 from typing import Any
 
@@ -90,8 +91,9 @@ def as_activation(activation: Any) -> Any:
     steps: list[str] = []
     gate, linear = Term("gate", steps), Term("linear", steps)
     try:
-        inspect.signature(activation).bind(gate, linear)
-    except (TypeError, ValueError):
+        with suppress(ValueError):  # a built-in function has no signature
+            inspect.signature(activation).bind(gate, linear)
+    except TypeError:
         raise InputError(f"activation: got {activation!r}; expected a function of (gate, linear)") from None
     result = activation(gate, linear)
     if not isinstance(result, Term):

@@ -143,6 +143,8 @@ def _gemm_options(
     for name, value in {"alpha": alpha, "beta": beta, "limit": limit}.items():
         if getattr(value, "shape", ()):
             arrays[name] = value
-        elif (name, number := as_real(value)) != ("limit", inf):
+            continue
+        number = as_real(value.item() if hasattr(value, "item") else value)
+        if (name, number) != ("limit", inf):
             options[name] = number
     return arrays, options | {f"tiling.{key}": as_integer(value) for key, value in (tiling or {}).items()}

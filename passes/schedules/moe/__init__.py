@@ -1,7 +1,7 @@
 """The router, the sort by expert, quantising, and the grouped GEMM with its fused gather and activation."""
 
 from tilegate.dialect import kernels
-from tilegate.passes.schedules.moe import quantize, router, sorting
+from tilegate.passes.schedules.moe import quantize, router, sorting, split
 from tilegate.passes.schedules.moe.blackwell import BlackwellGemm
 from tilegate.passes.schedules.moe.hopper import HopperGemm
 from tilegate.passes.schedules.moe.hopper_fp8 import HopperFp8Gemm
@@ -19,6 +19,8 @@ SCHEDULES: Table = {
         SwappedGemm,
         PortableGemm,
     ),
+    kernels.PartialSums: (split.PartialSums,),
+    kernels.FinishSums: (split.FinishSums,),
     kernels.Route: (router.Route,),
     kernels.CountPairs: (sorting.CountPairs,),
     kernels.SumCounts: (sorting.SumCounts,),

@@ -101,8 +101,7 @@ class GemmSchedule(Schedule[GroupedGemm]):
 
     def work(self, buffers: Buffers) -> Iterator[Work]:
         """Loops over this block's tiles. The blocks of a cluster get equally many, the last perhaps empty."""
-        count, turn = self._live_row_tiles(buffers) * self.column_tiles, tl.Variable(0)
-        stop = ceil_div(count, self.cluster) * self.cluster
+        stop, turn = ceil_div(self.live_tiles(buffers), self.cluster) * self.cluster, tl.Variable(0)
         for number in tl.loop(tl.block_id(), stop, tl.block_count(), carrying=[turn]):
             yield self.tile(buffers, number, turn.get())
             turn.set(turn + 1)
@@ -119,6 +118,9 @@ class GemmSchedule(Schedule[GroupedGemm]):
             group, start, stop = tl.as_value(0), entry * row_tile, buffers["y"].size(0)
         stop = tl.where(number < live * self.column_tiles, stop, 0) if self.cluster > 1 else stop
         return Work(number, turn, group, start, stop, row_tile, column)
+
+    def live_tiles(self, buffers: Buffers) -> tl.Value:
+        return self._live_row_tiles(buffers) * self.column_tiles
 
     def _live_row_tiles(self, buffers: Buffers) -> tl.Value:
         if "tiles" in buffers:

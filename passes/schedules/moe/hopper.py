@@ -33,6 +33,7 @@ class HopperGemm(GemmSchedule):
     name = "hopper"
     stages: int
     staged: int
+    CLUSTERS = (2, 1)
     SCALE_BYTES = 0
     """Of a stage, beside its factors."""
 
@@ -50,27 +51,24 @@ class HopperGemm(GemmSchedule):
         return f"it does not decode {' and '.join(self.quantised)}" if self.quantised else None
 
     def rules(self) -> Rules:
-        depth = Rule(
-            [PANEL_BYTES // self.types["x"].dtype.bytes], f"a step is one swizzled row of {PANEL_BYTES} B"
-        )
+        depth = PANEL_BYTES // self.types["x"].dtype.bytes
         return {
             "columns": self.column_rule,
-            "depth": lambda **_: depth,
+            "depth": lambda **_: Rule([depth], f"a step is one swizzled row of {PANEL_BYTES} B"),
             "staged": self._staged,
             "stages": self._stages,
-            "cluster": self._cluster,
+            "cluster": lambda **_: Rule(
+                self.CLUSTERS, "a block works alone, or shares weights with one other"
+            ),
             "band": lambda **_: Rule([16, 8], "the factors of a band must stay in the cache"),
         }
 
     def column_rule(self, choices: tuple[int, ...] = (256, 192, 128, 64)) -> Rule:
         legal = [c for c in choices if c * self.parts <= MOST_SUMMED_COLUMNS and c % self.output_block == 0]
         # Wide tiles load less per product, unless they would mostly multiply padding.
-        legal.sort(
-            key=lambda columns: ceil_div(self.width, columns) * (columns * self.parts + WARPGROUP_ROWS)
-        )
-        return Rule(
-            legal, f"a role sums whole panels and blocks, of at most {MOST_SUMMED_COLUMNS} rows of weights"
-        )
+        legal.sort(key=lambda c: ceil_div(self.width, c) * (c * self.parts + WARPGROUP_ROWS))
+        most = f"at most {MOST_SUMMED_COLUMNS} rows of weights"
+        return Rule(legal, f"a role sums whole panels and blocks, of {most}")
 
     def _staged(self, columns: int, **_: int) -> Rule:
         """Stored columns that leave at a time. Staging a whole wide tile costs a stage of loads."""
@@ -84,15 +82,9 @@ class HopperGemm(GemmSchedule):
         stage = (self.op.row_tile + columns * self.parts) * PANEL_BYTES + self.SCALE_BYTES
         return Rule(range(room // stage, 1, -1), f"loads need two stages of {stage} B, and {room} B are free")
 
-    def _cluster(self, **_: int) -> Rule:
-        return Rule(
-            [2, 1], "a block works alone, or shares its weights with the block that has the next rows"
-        )
-
     def blocks(self) -> Size:
-        return (
-            sizes.minimum(ceil_div(self.most_tiles, self.cluster), sizes.CORES // self.cluster) * self.cluster
-        )
+        clusters = sizes.minimum(ceil_div(self.most_tiles, self.cluster), sizes.CORES // self.cluster)
+        return clusters * self.cluster
 
     def feed(self, buffers: Buffers) -> Feed:
         return Feed(

@@ -17,6 +17,8 @@ from tilegate.passes.schedules.moe.tiling import Rule
 
 class HopperFp8Gemm(HopperGemm):
     name = "hopper_fp8"
+    CLUSTERS = (1, 2)
+    """Keeping two blocks in step costs more here than sharing their loads saves."""
     SCALE_BYTES = 528
 
     def why_not_these_formats(self) -> str | None:

@@ -6,7 +6,7 @@ its left factor may lie in registers, which is where quantised weights are decod
 
 from tilegate.dialect import language as tl
 from tilegate.dialect.sizes import Size, ceil_div
-from tilegate.passes.schedules.moe.common import GemmSchedule
+from tilegate.passes.schedules.moe.common import Buffers, GemmSchedule, Work
 from tilegate.passes.schedules.moe.factors import Factor
 from tilegate.passes.schedules.moe.tiling import FEW_ROWS, Rule, Rules
 from tilegate.passes.schedules.schedule import MMA_STEP
@@ -37,7 +37,7 @@ class SwappedGemm(GemmSchedule):
 
     def _columns(self) -> Rule:
         legal = [size for size in (64, 128) if size >= self.output_block]
-        prefers_wide = self.parts == 1 and self.width > 64
+        prefers_wide = self.parts == 1 and self.width > 64 and self.op.row_tile > FEW_ROWS
         return Rule(
             legal[::-1] if prefers_wide else legal,
             "four or eight warps take 16 weights each, in whole blocks",
@@ -54,11 +54,8 @@ class SwappedGemm(GemmSchedule):
         stored = self.types["w"].extent(2) * self.types["w"].dtype.bytes / self.full_depth
         per_column = self.parts * columns * stored + self.op.row_tile * self.dtype.bytes
         legal = [depth for depth in (512, 256, 128, 64) if depth * per_column <= self.target.shared_bytes]
-
-        def cost(depth: int) -> tuple[bool, int]:
-            return depth * per_column > STEP_BYTES, ceil_div(self.full_depth, depth) * (depth + MMA_STEP)
-
-        best = min(legal, key=lambda depth: cost(depth) if not cost(depth)[0] else (True, depth))
+        light = [depth for depth in legal if depth * per_column <= STEP_BYTES] or legal[-1:]
+        best = min(light, key=lambda depth: ceil_div(self.full_depth, depth) * (depth + MMA_STEP))
         because = f"a step is a power of two from 64, and its factors must fit {self.target.shared_bytes} B"
         return Rule([best, *(depth for depth in legal if depth != best)], because)
 
@@ -67,19 +64,23 @@ class SwappedGemm(GemmSchedule):
 
     def program(self, **buffers: tl.Buffer) -> None:
         for work in self.work(buffers):
-            x, weights = self.tokens(buffers, work), self.weights(buffers, work)
-            sums = [tl.Variable(tl.zeros((self.columns, self.op.row_tile))) for _ in weights]
-            for step in tl.loop(0, self.steps, carrying=sums):
-                tokens = x.staged("tokens", step, self.depth, self.dtype)
-                parts = [tl.staged("weights", w.window(step, self.depth), w.values.dtype) for w in weights]
-                for total, w, stored in zip(sums, weights, parts, strict=True):
-                    total.set(self._multiply(w, stored, tokens, step, total))
-            y = self.epilogue(buffers, work, [total.T for total in sums])
+            y = self.epilogue(buffers, work, self.multiply(buffers, work, 0, self.steps))
             staging = tl.shared("output", y.shape, y.dtype)
             staging.store(y)
             tl.copy(staging, self.output(buffers, work, 0, y.shape[tl.COLUMNS]))
 
-    def _multiply(
+    def multiply(self, buffers: Buffers, work: Work, first: tl.Operand, stop: tl.Operand) -> list[tl.Value]:
+        """The sums over the steps from `first` up to `stop`, with the tokens as rows again."""
+        x, weights = self.tokens(buffers, work), self.weights(buffers, work)
+        sums = [tl.Variable(tl.zeros((self.columns, self.op.row_tile))) for _ in weights]
+        for step in tl.loop(first, stop, carrying=sums):
+            tokens = x.staged("tokens", step, self.depth, self.dtype)
+            parts = [tl.staged("weights", w.window(step, self.depth), w.values.dtype) for w in weights]
+            for total, w, stored in zip(sums, weights, parts, strict=True):
+                total.set(self._add_step(w, stored, tokens, step, total))
+        return [total.T for total in sums]
+
+    def _add_step(
         self, w: Factor, stored: tl.Matrix, tokens: tl.Matrix, step: tl.Value, total: tl.Value
     ) -> tl.Value:
         if w.format is None:

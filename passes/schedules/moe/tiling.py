@@ -9,6 +9,7 @@ from tilegate.dialect.targets import Target
 
 FEW_ROWS = 16
 """The rows of a tile where groups are small."""
+MOST_SPLITS = 8
 
 
 class Rule(NamedTuple):
@@ -66,3 +67,10 @@ def row_rule(dtype: DType, target: Target) -> Rule:
     return Rule(
         legal, f"warps share a tile's rows evenly, and hold its sums in registers beside {dtype} factors"
     )
+
+
+def split_rule(dtype: DType, target: Target) -> Rule:
+    """The parts of K that separate blocks sum."""
+    if target.is_gpu and dtype.bits == 16:
+        return Rule(range(1, MOST_SPLITS + 1), "one thread adds up an element's partial sums")
+    return Rule([1], "only the swapped schedule splits K, and it needs a GPU and 16-bit activations")

@@ -1,0 +1,96 @@
+"""An operator's GEMMs as launches: one for each variant, or two where K is split."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from iree.compiler import ir
+
+from tilegate.dialect import kernels, sizes
+from tilegate.dialect.core import ArrayOp, error_at
+from tilegate.dialect.dtypes import DType
+from tilegate.dialect.formats import FORMATS
+from tilegate.dialect.graph.moe import GATE_CONSTANTS, product_dtype
+from tilegate.dialect.sizes import Size
+from tilegate.dialect.targets import Target
+from tilegate.passes.decompose.quantization import Stored, quantize_rows
+from tilegate.passes.schedules.moe.tiling import FEW_ROWS, row_rule, split_rule
+
+MOST_FEW_ROWS = 2048
+"""Of all groups together. Every block of the one-launch sort reads them all."""
+
+Arrays: TypeAlias = Mapping[str, ir.Value | None]
+
+
+@dataclass
+class Variant:
+    """How rows are cut into tiles whenever `only_if` is 1."""
+
+    row_tile: int
+    only_if: Size = 1
+    is_few: bool = False
+    tables: dict[str, ir.Value] = field(default_factory=dict)
+
+    @property
+    def guard(self) -> dict[str, str]:
+        return {} if self.only_if == 1 else {"only_if": str(self.only_if)}
+
+    def options(self, label: str) -> dict[str, Any]:
+        return {"label": f"{label}_few" if self.is_few else label, "row_tile": self.row_tile, **self.guard}
+
+
+class Gemms:
+    """Multiplies `rows` rows in `groups` groups, with the types and options of `op`."""
+
+    def __init__(self, op: ArrayOp, target: Target, rows: Size, groups: int) -> None:
+        self.op, self.dtype = op, product_dtype(op.input_types, op.options)
+        self.pinned = {
+            key.partition(".")[2]: pin for key, pin in op.options.items() if key.startswith("tiling.")
+        }
+        is_free, chosen = not self.pinned, {}
+        for key, make_rule in {"rows": row_rule, "splits": split_rule}.items():
+            rule = make_rule(self.dtype, target)
+            chosen[key] = self.pinned.pop(key, rule.values[0])
+            if problem := rule.problem(key, chosen[key]):
+                raise error_at(op, problem[0], help=problem[1])
+        self.splits = chosen["splits"]
+        self.variants: Sequence[Variant] = [Variant(chosen["rows"])]
+        if is_free and _has_small_tiles(self.dtype, target):
+            # Where groups average few rows, reading the weights is the work, and small tiles do it best.
+            is_few = sizes.at_most(rows, min(FEW_ROWS * groups, MOST_FEW_ROWS))
+            both = [Variant(chosen["rows"], 1 - is_few), Variant(FEW_ROWS, is_few, is_few=True)]
+            self.variants = [variant for variant in both if variant.only_if != 0]
+
+    def multiply(
+        self, label: str, x: Stored, w: str, arrays: Arrays, y_format: str | None = None, **options: Any
+    ) -> Stored:
+        """x times the op's argument `w`. The epilogue makes `y_format`, unless a scale needs a whole row."""
+        weights, is_fused = Stored.argument(self.op, w).stacked, bool(y_format and FORMATS[y_format].block)
+        options |= {"x_format": x.format, "w_format": weights.format, "dtype": self.dtype.name}
+        options |= {"y_format": y_format if is_fused else None, "pinned": self.pinned or None}
+        results: dict[str, ir.Value] = {}
+        for variant in self.variants:
+            inputs = {**x.inputs("x"), **weights.inputs("w"), **variant.tables, **arrays, **results}
+            gemm = self._launch(inputs, options | variant.options(label))
+            results = dict(zip(gemm.output_types, gemm.results, strict=True))
+        if is_fused:
+            return Stored(results["y"], y_format, {"scales": results["y_scales"]})
+        return quantize_rows(results["y"], y_format)
+
+    def activate(self, label: str, x: Stored, w: str, arrays: Arrays, **options: Any) -> Stored:
+        """`multiply`, with the op's activation."""
+        options |= {key: self.op.options.get(key) for key in ("activation", "interleaved", *GATE_CONSTANTS)}
+        constants = {key: self.op.inputs.get(key) for key in GATE_CONSTANTS}
+        return self.multiply(label, x, w, {**arrays, **constants}, **options)
+
+    def _launch(self, inputs: Arrays, options: dict[str, Any]) -> kernels.GroupedGemm:
+        if self.splits == 1:
+            return kernels.GroupedGemm.apply(inputs, **options)
+        plain = options | dict.fromkeys(("activation", "interleaved", "y_format"))
+        partials = kernels.PartialSums.apply(inputs, splits=self.splits, **plain).result
+        last = options | {"label": f"{options['label']}_finish", "pinned": None}
+        return kernels.FinishSums.apply({**inputs, "partials": partials}, **last)
+
+
+def _has_small_tiles(dtype: DType, target: Target) -> bool:
+    return target.is_gpu and dtype.bits == 16
