@@ -75,13 +75,15 @@ class GatedDeltaStep(Case):
         tokens = GatedDeltaRule((self.batch,), self.key_heads, self.value_heads, self.width, dtype=self.dtype)
         arguments = {name: value for name, value in tokens._draw().items() if name != "cu_seqlens"}
         pool = torch.randn(self.batch, self.value_heads, self.width, self.width)
-        return arguments | {"pool": pool, "slots": torch.randperm(self.batch).int()}
+        return arguments | {"pool": pool, "slots": torch.randperm(self.batch).int(), "state_layout": "vk"}
 
     def expected(self, arguments: Arguments) -> list[Expected]:
         """The last two sequences, after the first call."""
         slots = arguments["slots"][-2:].tolist()
         sliced = {name: arguments[name][-2:] for name in ("q", "k", "v", "log_gate", "beta")}
-        o, pool = reference.linear_attention_step(**sliced, pool=arguments["pool"][slots], delta=True)
+        o, pool = reference.linear_attention_step(
+            **sliced, pool=arguments["pool"][slots], delta=True, state_layout="vk"
+        )
         return [Expected(np.s_[-2:], o), Expected(slots, pool)]
 
     def work(self, arguments: Arguments) -> tuple[float, str]:
@@ -110,12 +112,12 @@ def fla(
 def fla_step(
     q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, beta: Tensor, pool: Tensor, slots: Tensor, **_: Any
 ) -> Call:
-    """It has no pool, so it gets its states in order, and in the layout that it is fastest with."""
+    """It has no pool, so it gets its states in order."""
     from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule
 
     q, k, v, log_gate, beta = (tensor[:, None] for tensor in (q, k, v, log_gate, beta))
     options = {
-        "initial_state": pool[slots].mT.contiguous(),
+        "initial_state": pool[slots],
         "output_final_state": True,
         "state_v_first": True,
     }
@@ -124,7 +126,7 @@ def fla_step(
     def call() -> tuple[Tensor, Tensor]:
         o, state = fused_recurrent_gated_delta_rule(q, k, v, g=log_gate, beta=beta, **options)
         # Only the first call is checked, and the others must not be timed with this copy.
-        return o[:, 0], state.mT[order] if next(is_first, False) else state
+        return o[:, 0], state[order] if next(is_first, False) else state
 
     return call
 

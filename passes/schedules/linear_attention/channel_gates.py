@@ -50,7 +50,7 @@ class ChannelGatedChunk(Chunk):
             for result, value in zip(results, decayed, strict=True):
                 result[panel].store(value)
 
-    def _decayed_products(self, readers: list[tl.Matrix]) -> list[tl.Value]:
+    def _weighted_products(self, readers: list[tl.Matrix]) -> list[tl.Value]:
         self._find_norms()
         if not readers:
             return []
@@ -73,7 +73,8 @@ class ChannelGatedChunk(Chunk):
             straddles = (token < middle) & (token >= middle - half) & (row >= middle)
             for product, found in zip(products, parts, strict=True):
                 product.set(tl.where(straddles, found, product))
-        return [self._by_key_norms(product) for product in products]
+        strength = self._write_strength()
+        return [product * strength for product in products]
 
     def _whole_decay(self) -> tl.Value:
         return self.whole_decay.load()
@@ -81,5 +82,5 @@ class ChannelGatedChunk(Chunk):
     def _written_keys(self) -> tl.Matrix:
         return self.keys_until_end
 
-    def _decay_by(self, factor: tl.Matrix) -> None:
-        """The decay is in q and k already."""
+    def _since_start(self) -> tl.Operand:
+        return 1

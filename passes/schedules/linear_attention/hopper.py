@@ -131,9 +131,9 @@ class _Pipeline:
                 with self.has_keys.filling(item):
                     for name, ring in self.keys.items():
                         self.has_keys.copy(item, head.rows(name, tokens, keys), ring[item])
-                    factors = Factors(self.factors[item])
-                    factors.strength.T.store(head.strength(beta, tokens))
-                    factors.fill_gates(head.log_decay(gate, tokens, keys))
+                    Factors(self.factors[item]).fill(
+                        head.log_decay(gate, tokens, keys), head.strength(beta, tokens)
+                    )
                 with self.has_values.filling(item):
                     self.has_values.copy(item, head.rows("v", tokens, values), self.v[item])
                 item.set(item + 1)

@@ -83,13 +83,15 @@ class PortableLinearAttention(AttentionSchedule):
         parts = (self.op, room.get("q"), room["k"], v, factors, attention, solver)
 
         log_gate = head.log_decay(head.raw_gate(tokens, keys), tokens, keys)
-        factors.strength.T.store(head.strength(head.raw_beta(tokens), tokens))
+        strength = head.strength(head.raw_beta(tokens), tokens)
         if "log_gate" in room:
             room["log_gate"].store(log_gate)
+            factors.strength.T.store(strength)
+            factors.lasting.T.store(strength)
             for name in room:
                 tl.prefetch(
                     head.rows(name, tl.Span(tokens.start + tokens.size, tokens.size, tokens.stop), keys)
                 )
             return ChannelGatedChunk(*parts, room["log_gate"])
-        factors.fill_gates(log_gate)
+        factors.fill(log_gate, strength)
         return Chunk(*parts)

@@ -7,7 +7,8 @@ from tilegate.dialect.sizes import Size, ceil_div
 from tilegate.passes.schedules.linear_attention.inputs import Head, State, inverse_length
 from tilegate.passes.schedules.schedule import Schedule, power_of_two_above
 
-ELEMENTS_PER_LANE = 128
+ELEMENTS_PER_LANE = {"vk": 64, "kv": 128}
+"""With the values last, a block's rows are short runs of memory, so it pays to take more of each."""
 CPU_COLUMNS = 128
 
 
@@ -26,7 +27,8 @@ class Step(Schedule[LinearAttentionStep]):
         return ceil_div(self.types["o"].extent(2), self.columns)
 
     def tiling(self) -> dict[str, int]:
-        most = ELEMENTS_PER_LANE * self.target.lanes // self.key_width if self.target.is_gpu else CPU_COLUMNS
+        elements = ELEMENTS_PER_LANE[self.op.state_layout] * self.target.lanes
+        most = elements // self.key_width if self.target.is_gpu else CPU_COLUMNS
         return {"columns": max(1, min(most, power_of_two_above(self.types["o"].extent(2))))}
 
     def blocks(self) -> Size:
