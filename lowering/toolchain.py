@@ -148,8 +148,10 @@ def _run(module: ir.OpView, tool: str, bytecode: bytes, flags: Sequence[str]) ->
     # LLVM reports some faults, such as too much AMD shared memory, and yet exits with 0.
     if process.returncode or re.search(r"\berror\b", messages):
         outcome = f"crashed ({signal.strsignal(-process.returncode)})" if process.returncode < 0 else "failed"
-        if named := re.search(r"^(\S.*?:[1-9]\d*:\d+): error: (.*)", messages, re.MULTILINE):
-            raise CompileError(f"IREE's compiler {outcome}: {named[2][:300]}", at=named[1])
-        note = "\n    ".join(line[:300] for line in messages.splitlines()[:_NOTE_LINES])
+        if named := re.search(r"^(\S.*?:[1-9]\d*:\d+): error: ", messages, re.MULTILINE):
+            first = messages.partition("error: ")[2].splitlines()[0]  # the cause, which may have no place
+            raise CompileError(f"IREE's compiler {outcome}: {first[:300]}", at=named[1])
+        cause = messages.partition("Please report issues")[0]  # a stack dump follows
+        note = "\n    ".join(line[:300] for line in cause.splitlines()[:_NOTE_LINES])
         raise error_at(module, f"IREE's compiler {outcome}", note=note)
     return process.stdout

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -96,10 +96,10 @@ def first_diagnostic(problem: ir.MLIRError, otherwise: ir.Location) -> tuple[str
 
 def _op_in_hand(module: ir.OpView, problem: Exception) -> ir.OpView:
     """The op that the innermost code was working on. Locals may hold erased ops, which must not be read."""
-    alive = {id(op.operation): op for op in walk(module)}
+    alive = list(walk(module))
     for frame, _ in reversed(list(traceback.walk_tb(problem.__traceback__))):
-        for name in sorted(frame.f_locals, key=lambda name: name != "op"):
-            local = frame.f_locals[name]
-            if isinstance(local, ir.OpView) and id(local.operation) in alive:
-                return local
+        for _, local in sorted(frame.f_locals.items(), key=lambda item: item[0] != "op"):
+            with suppress(ValueError, RuntimeError):  # it is not in the module, or is known to be erased
+                if isinstance(local, ir.OpView):
+                    return alive[alive.index(local)]
     return module

@@ -160,12 +160,29 @@ def test_selection_keeps_what_a_kernel_already_has(dumps, tmp_path):
         ("select-schedules", r"depth = \d+", "depth = 24", "is not legal for the"),
         ("apply-schedules", r"arith.mulf", "arith.muli", "must be signless"),
         ("apply-schedules", r'"tile.block_id"', '"tile.thread_id"', "tile.thread_id is not an op"),
-        ("budget-registers", r"threads = \d+ : i64", "threats = 4", "cannot handle this func.func"),
+        ("budget-registers", r"threads = \d+ : i64", "threats = 4", "lower-to-threads cannot handle this"),
+        ("build-host-program", r"llvm.return", r'"odd.op"() : () -> ()\n\g<0>', "odd.op is not an op"),
     ],
 )
 def test_a_bad_edit_is_reported_at_its_line_and_column(dumps, tmp_path, name, old, new, message):
     file, line = edited(dumps, name, old, new, tmp_path)
     with pytest.raises(tg.CompileError, match=rf"^{re.escape(str(file))}:{line}:\d+\b.*{message}"):
+        tg.compile(file)
+
+
+def test_a_refusal_by_iree_points_into_the_file(dumps, tmp_path):
+    foreign = r'llvm.call_intrinsic "llvm.nothing"() : () -> ()\n\g<0>'
+    file, _ = edited(dumps, "build-host-program", r"llvm.return", foreign, tmp_path)
+    with pytest.raises(
+        tg.CompileError, match=r"edited\.mlir:\d+:\d+: IREE's compiler failed: .*llvm.nothing"
+    ):
+        tg.compile(file)
+
+
+def test_a_crash_inside_llvm_is_a_compile_error(dumps, tmp_path):
+    foreign = r'llvm.call_intrinsic "llvm.x86.sse2.pause"() : () -> ()\n\g<0>'
+    file, _ = edited(dumps, "lower-to-threads", r"llvm.return", foreign, tmp_path)
+    with pytest.raises(tg.CompileError, match=r"(?s)edited\.mlir.* crashed .*Cannot select"):
         tg.compile(file)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from iree.compiler import ir
 
-from tilegate.dialect.core import new_context, walk
+from tilegate.dialect.core import Op, error_at, name_of, new_context, walk
 from tilegate.dialect.errors import CompileError
 from tilegate.dialect.locations import source_line
 from tilegate.passes.manager import check, first_diagnostic
@@ -25,6 +25,9 @@ def parse_file(path: Path) -> ir.OpView:
                 is_given = op.location != twin.location
                 op.location = ir.Location.callsite(place, [op.location]) if is_given else place
     check(module)
+    for op in walk(module):
+        if not isinstance(op, Op) and not module.context.is_registered_operation(name_of(op)):
+            raise error_at(op, f"{name_of(op)} is not an op of MLIR or tilegate")
     return module
 
 
