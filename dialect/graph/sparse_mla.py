@@ -35,7 +35,7 @@ class SparseMlaDecode(ArrayOp, name="tg.sparse_mla_decode"):
         axes = Axes(inputs, dynamic=["b", "pages", "extra_pages"])
         dtype = axes.match("q", "b s_q h_q d_qk", FLOATS)
         for prefix in ("", "extra_") if any(name.startswith("extra_") for name in inputs) else ("",):
-            if _match_cache(axes, prefix, "q").bits == 8:
+            if _match_cache(axes, options, prefix, "q").bits == 8:
                 require(dtype == bf16, f"q: got {inputs['q']}; expected bf16, as {prefix}cache is FP8")
             axes.match(f"{prefix}indices", f"b s_q {prefix}topk", INDICES)
             axes.optional(f"{prefix}topk_length", "b", INDICES)
@@ -51,7 +51,7 @@ class WriteMlaCache(ArrayOp, name="tg.write_mla_cache"):
         axes = Axes(inputs, dynamic=["T", "pages"])
         axes.match("rows", "T d_qk", FLOATS)
         axes.match("slots", "T", INDICES)
-        _match_cache(axes, "", "rows")
+        _match_cache(axes, options, "", "rows")
         return {"cache": inputs["cache"]}
 
 
@@ -91,13 +91,25 @@ def _match_softmax(axes: Axes, options: Options) -> None:
     axes.define("d_v", integer(options, "d_v", 1, axes["d_qk"], ", the width of a row"), "d_v")
 
 
-def _match_cache(axes: Axes, prefix: str, partner: str) -> DType:
-    """A cache holds rows in the type of `partner`, or as bytes."""
+def _match_cache(axes: Axes, options: Options, prefix: str, partner: str) -> DType:
+    """A cache holds rows in the type of `partner`, or as bytes.
+
+    With the option `page_size`, it is a matrix of padded pages of 584-byte rows.
+    """
     name, pages = f"{prefix}cache", f"{prefix}pages {prefix}page_size 1"
     if name not in axes.inputs or axes.inputs[name].dtype.bits != 8:
         return axes.match(name, f"{pages} d_qk", partner)
     problem = f"{partner}: got {axes.inputs[partner]}; expected rows of 576 or 512, as {name} is FP8"
     require(axes["d_qk"] in FP8_ROW_BYTES, problem)
+    if f"{prefix}page_size" in options:
+        dtype = axes.match(name, f"{prefix}pages {prefix}page_bytes", (i8, e4m3))
+        page_bytes = axes[f"{prefix}page_bytes"]
+        integer(options, f"{prefix}page_size", 1, page_bytes // FP8_ROW_BYTES[512])
+        require(page_bytes % 8 == 0, f"{name}: got pages of {page_bytes} bytes; expected a multiple of 8")
+        require(
+            axes["d_qk"] == 512, f"{name}: got rows of 584 bytes; expected 656, from the width of {partner}"
+        )
+        return dtype
     axes.define("row_bytes", FP8_ROW_BYTES[axes["d_qk"]], f"the width of {partner}")
     return axes.match(name, f"{pages} row_bytes", (i8, e4m3))
 

@@ -41,12 +41,12 @@ class PlanPieces(KernelOp, name="kernel.plan_pieces"):
 class SparseMlaPieces(SparseMla, name="kernel.sparse_mla_pieces"):
     """Attention over planned pieces. A whole list gives `out` and `lse`, and a part of one a partial result.
 
-    An FP8 cache comes as three views of its bytes: `kv`, `kv_scales` and `kv_rotary`.
+    An FP8 cache comes as three views of its bytes: `kv`, `kv_scales` and `kv_rotary`. Its
+    options are `page_size` and `page_bytes`. The extra list's names all start with `extra_`.
     """
 
     shares = Attribute[str]()
     drafts = Attribute[int]()
-    page_sizes = Attribute[list[int]]()
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:

@@ -1,16 +1,18 @@
 """Sparse attention and its indexer as launches."""
 
 from collections.abc import Sequence
+from math import prod
 
 from iree.compiler import ir
 
 from tilegate.dialect import graph, kernels, sizes
+from tilegate.dialect.core import ArrayOp
 from tilegate.dialect.dtypes import i8
 from tilegate.dialect.sizes import Size
 from tilegate.dialect.targets import Target
-from tilegate.dialect.types import ArrayType
+from tilegate.dialect.types import ArrayType, dtype_of
 from tilegate.passes.decompose.rules import launches, reshaped
-from tilegate.passes.schedules.sparse_mla.caches import FORMATS
+from tilegate.passes.schedules.sparse_mla.formats import FORMATS
 from tilegate.passes.schedules.sparse_mla.hopper import HEADS
 from tilegate.passes.schedules.sparse_mla.indexer import MOST_TOKENS
 
@@ -33,11 +35,15 @@ def _decode(op: graph.SparseMlaDecode, target: Target) -> Sequence[ir.Value]:
     prefixes = [prefix for prefix in ("", "extra_") if f"{prefix}cache" in given]
     lists: dict[str, ir.Value | None] = {}
     caches: dict[str, ir.Value] = {}
+    options = op.options
     for prefix in prefixes:
         topk = types[f"{prefix}indices"].extent(2)
         lists[f"{prefix}indices"] = reshaped(given[f"{prefix}indices"], (tokens, 1, topk))
         lists[f"{prefix}topk_length"] = given.get(f"{prefix}topk_length")
-        caches |= {prefix + name: view for name, view in _views(given[f"{prefix}cache"], width).items()}
+        page_size, page_bytes = _page(op, prefix)
+        options |= {f"{prefix}page_size": page_size, f"{prefix}page_bytes": page_bytes}
+        views = _views(given[f"{prefix}cache"], width, page_size, page_bytes)
+        caches |= {prefix + name: view for name, view in views.items()}
 
     sharing = {"drafts": drafts, "shares": str(sizes.maximum(sizes.CORES // sizes.ceil_div(heads, HEADS), 1))}
     pieces, live, cuts = kernels.PlanPieces.apply(lists, **sharing).results
@@ -45,34 +51,38 @@ def _decode(op: graph.SparseMlaDecode, target: Target) -> Sequence[ir.Value]:
     attention = kernels.SparseMlaPieces.apply(
         {"q": q, "pieces": pieces, "live": live} | caches | lists | sink,
         requests=str(requests),
-        page_sizes=[types[f"{prefix}cache"].extent(1) for prefix in prefixes],
         **sharing,
-        **op.options,
+        **options,
     )
     attended = dict(zip(attention.output_types, attention.results, strict=True))
     out, lse = kernels.MergePieces.apply({"cuts": cuts} | sink | attended).results
     return [reshaped(out, op.output_types["out"].shape), lse]
 
 
-def _views(cache: ir.Value, width: int) -> dict[str, ir.Value]:
-    array = ArrayType.of(cache)
-    pages, page_size = array.shape[0], array.extent(1)
-    if array.dtype.bits != 8:
+def _page(op: ArrayOp, prefix: str = "") -> tuple[int, int]:
+    """The rows and the bytes of a cache's page."""
+    cache = op.input_types[f"{prefix}cache"]
+    elements = prod(map(cache.extent, range(1, len(cache.shape))))
+    return op.options.get(f"{prefix}page_size", cache.extent(1)), elements * cache.dtype.bytes
+
+
+def _views(cache: ir.Value, width: int, page_size: int, page_bytes: int) -> dict[str, ir.Value]:
+    pages = ArrayType.of(cache).shape[0]
+    if dtype_of(cache).bits != 8:
         return {"kv": reshaped(cache, (pages * page_size, 1, width))}
-    page_bytes = page_size * array.extent(3)
     return {
         name: reshaped(cache, (pages * (page_bytes // row_bytes), row_bytes // dtype.bytes), dtype)
-        for name, (dtype, row_bytes) in FORMATS[width](page_size).views().items()
+        for name, (dtype, row_bytes) in FORMATS[width](page_size, page_bytes).views().items()
     }
 
 
 @launches.register
 def _write_cache(op: graph.WriteMlaCache, target: Target) -> Sequence[ir.Value]:
-    array = op.input_types["cache"]
-    page = array.extent(1) * array.extent(3)
-    pages = reshaped(op.inputs["cache"], (array.shape[0], page), i8 if array.dtype.bits == 8 else None)
-    written = kernels.WriteCache.apply(op.inputs | {"cache": pages}, page_size=array.extent(1))
-    return [reshaped(written.result, array.shape, array.dtype)]
+    cache, (page_size, page_bytes) = op.input_types["cache"], _page(op)
+    dtype = i8 if cache.dtype.bits == 8 else cache.dtype
+    pages = reshaped(op.inputs["cache"], (cache.shape[0], page_bytes // dtype.bytes), dtype)
+    written = kernels.WriteCache.apply(op.inputs | {"cache": pages}, page_size=page_size)
+    return [reshaped(written.result, cache.shape, cache.dtype)]
 
 
 @launches.register

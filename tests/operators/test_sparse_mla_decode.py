@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+import torch
 from ml_dtypes import float8_e4m3fn
 
 import tilegate as tg
@@ -190,10 +191,27 @@ def test_a_row_is_written_in_place_and_read_back_to_within_its_rounding():
     assert_close(reference.read_mla_cache(cache, [100]), row.astype(float), 2**-5)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_padded_pages_are_written_and_read_where_they_lie(device):
+    torch.manual_seed(0)
+    with torch.device(device):
+        memory = torch.full((3, 54 * 576), 255, dtype=torch.uint8)
+        q, rows = (torch.randn(shape, dtype=torch.bfloat16) / 10 for shape in [(1, 1, 8, 512), (3, 512)])
+        slots = torch.tensor([52, 53, 158, 159, -1], dtype=torch.int32)
+    cache = memory[:, : 53 * 584].view(3, 53, 1, 584)
+    expected = reference.write_mla_cache(cache, rows, slots[:3])
+    assert tg.write_mla_cache(cache, rows, slots[:3]) is cache
+    np.testing.assert_array_equal(cache.cpu(), expected)
+    assert (memory[:, 53 * 584 :] == 255).all()
+    out, _ = tg.sparse_mla_decode(q, cache, slots[None, None], 0.5)
+    expected_out, _ = reference.sparse_mla_decode(q, cache, slots[None, None], 0.5)
+    assert_close(out.float().cpu().numpy(), expected_out, RMS_LIMIT)
+
+
 def test_flash_mlas_entry_point_takes_its_arguments_in_its_order():
     inputs = V4.inputs(2)
     metadata, splits = flash_mla.get_mla_metadata()
-    names = "indices attn_sink extra_cache extra_indices topk_length extra_topk_length".split()
+    names = ["indices", "attn_sink", "extra_cache", "extra_indices", "topk_length", "extra_topk_length"]
     start = (inputs["q"], inputs["cache"], None, None, 512, metadata, splits, inputs["sm_scale"])
     results = flash_mla.flash_mla_with_kvcache(*start, False, True, *(inputs[name] for name in names))
     assert_same_bits(results, tg.sparse_mla_decode(**inputs))

@@ -58,6 +58,7 @@ def sparse_mla_decode(
     [pages, page_size, 1, d_qk] in the type of q, or FP8 rows of 656 or 584 bytes. An index is
     `page * page_size + offset`. The extra arguments add a second list to the same softmax.
     """
+    (cache, page_size), (extra_cache, extra_page_size) = map(_with_padding, (cache, extra_cache))
     extra = {
         "extra_cache": extra_cache,
         "extra_indices": extra_indices,
@@ -69,6 +70,8 @@ def sparse_mla_decode(
         {"q": q, "cache": cache, "indices": indices},
         {"attn_sink": attn_sink, "topk_length": topk_length} | extra,
         dict.fromkeys(per_request, "b") | {"cache": "pages", "extra_cache": "extra_pages"},
+        page_size=page_size,
+        extra_page_size=extra_page_size,
         sm_scale=as_real(sm_scale),
         d_v=as_integer(d_v),
     )
@@ -80,8 +83,27 @@ def write_mla_cache(cache: Array, rows: Array, slots: Array) -> Array:
     Rows are quantised if the cache is FP8. slots [T] are distinct indices into it; one that is
     out of range, such as -1, skips its row.
     """
-    inputs = {"cache": cache, "rows": rows, "slots": slots}
-    return call("WriteMlaCache", inputs, {}, {"cache": "pages", "rows": "T", "slots": "T"})
+    pages, page_size = _with_padding(cache)
+    inputs, dynamic = (
+        {"cache": pages, "rows": rows, "slots": slots},
+        {"cache": "pages", "rows": "T", "slots": "T"},
+    )
+    written = call("WriteMlaCache", inputs, {}, dynamic, page_size=page_size)
+    return written if pages is cache else cache
+
+
+def _with_padding(cache: Array) -> tuple[Array, int | None]:
+    """A torch cache of padded pages as a dense matrix, which needs no copy, and its page size.
+
+    FlashMLA demands such padding of its 584-byte caches. Any other cache stays as it is.
+    """
+    if not hasattr(cache, "as_strided") or cache.shape[2:] != (1, 584) or cache.itemsize != 1:
+        return cache, None
+    pages, page_size, stride = len(cache), cache.shape[1], cache.stride(0)
+    is_padded = stride > page_size * 584 and stride % 8 == 0 and cache[:1].is_contiguous()
+    if is_padded and cache.storage_offset() + pages * stride <= cache.untyped_storage().nbytes():
+        return cache.as_strided((pages, stride), (stride, 1)), page_size
+    return cache, None
 
 
 def top_k_indices(

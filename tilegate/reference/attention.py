@@ -1,5 +1,6 @@
 """Sparse multi-head latent attention."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -112,7 +113,7 @@ def write_mla_cache(cache: Any, rows: Any, slots: Any) -> np.ndarray:
 
 def _page_bytes(cache: Any) -> np.ndarray:
     if hasattr(cache, "detach"):
-        cache = cache.view(__import__("torch").uint8).cpu().numpy()
+        cache = cache.view(sys.modules["torch"].uint8).cpu().numpy()
     return cache.view(np.uint8).reshape(len(cache), cache.shape[1] * cache.shape[3])
 
 

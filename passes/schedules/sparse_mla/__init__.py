@@ -2,8 +2,8 @@
 
 from tilegate.dialect import kernels
 from tilegate.passes.schedules.schedule import Table
-from tilegate.passes.schedules.sparse_mla.caches import WriteCache
 from tilegate.passes.schedules.sparse_mla.few_heads import FewHeadsMla
+from tilegate.passes.schedules.sparse_mla.formats import WriteCache
 from tilegate.passes.schedules.sparse_mla.hopper import HopperMla
 from tilegate.passes.schedules.sparse_mla.indexer import LightningScores, ScoreAndSelect
 from tilegate.passes.schedules.sparse_mla.pieces import MergePieces, PlanPieces

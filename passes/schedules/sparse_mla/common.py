@@ -11,7 +11,8 @@ from tilegate.dialect.kernels import SparseMla, SparseMlaPieces
 from tilegate.dialect.sizes import Size, ceil_div
 from tilegate.passes.schedules import softmax
 from tilegate.passes.schedules.schedule import LOG2_E, Schedule, why_not_hopper
-from tilegate.passes.schedules.sparse_mla.caches import FORMATS, Cache, Fp8Cache, PlainCache
+from tilegate.passes.schedules.sparse_mla.caches import Cache, Fp8Cache, PlainCache
+from tilegate.passes.schedules.sparse_mla.formats import FORMATS, Views
 
 Buffers: TypeAlias = Mapping[str, tl.Buffer]
 
@@ -109,12 +110,12 @@ class Piece(Query):
 
     def listings(self) -> list[Listing]:
         listings, before = [], tl.as_value(0)
-        for prefix, page_size in zip(list_prefixes(self.buffers), self.op.page_sizes, strict=True):
+        for prefix in list_prefixes(self.buffers):
             length = self._length(prefix, self.token // self.op.drafts)
             end = length if prefix else tl.maximum(length, 1)
             start = tl.maximum(self.start - before, 0) // STRETCH * STRETCH
             stop, indices = tl.minimum(self.stop - before, end), self.buffers[f"{prefix}indices"]
-            listings.append(Listing(self._cache(prefix, page_size), indices, self.token, length, start, stop))
+            listings.append(Listing(self._cache(prefix), indices, self.token, length, start, stop))
             before = before + ceil_div(end, STRETCH) * STRETCH
         return listings
 
@@ -135,12 +136,13 @@ class Piece(Query):
             self.buffers["lse"][request, self.heads, draft].store(softmax.statistics(peak, mass)[1])
         self.buffers["partial_lse"][self.partial, self.heads].store((peak + tl.log2(mass)).T)
 
-    def _cache(self, prefix: str, page_size: int) -> Cache:
+    def _cache(self, prefix: str) -> Cache:
         kv = self.buffers[f"{prefix}kv"]
         if kv.dtype.bits != 8:
             return PlainCache(kv)
-        scales, rotary = self.buffers[f"{prefix}kv_scales"], self.buffers[f"{prefix}kv_rotary"]
-        return Fp8Cache(kv, scales, rotary, FORMATS[self.buffers["q"].extent(2)](page_size))
+        views = Views(kv, self.buffers[f"{prefix}kv_scales"], self.buffers[f"{prefix}kv_rotary"])
+        pages = (self.op.options[prefix + name] for name in ("page_size", "page_bytes"))
+        return Fp8Cache(views, FORMATS[self.buffers["q"].extent(2)](*pages))
 
 
 class MlaSchedule(Schedule[SparseMla]):

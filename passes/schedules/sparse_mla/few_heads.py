@@ -18,7 +18,6 @@ MOST_HEADS, HEAD_STEP = 32, 8
 SLOTS = 64
 SMALL_BUFFERS = 6 * 1024
 """Shared memory kept for masks, statistics and barriers."""
-GATHER_WARPS = 4
 DEQUANTIZING_REGISTERS = 128
 
 
@@ -77,9 +76,7 @@ class FewHeadsMla(PersistentMla):
             self.score(stage)
         with tl.role("sum", warps=4):
             self.sum_values(stage)
-        with tl.role(
-            "gather", warps=GATHER_WARPS, registers=DEQUANTIZING_REGISTERS if self.dequantizes else None
-        ):
+        with tl.role("gather", warps=4, registers=DEQUANTIZING_REGISTERS if self.dequantizes else None):
             self.gather(stage)
 
     def gather(self, stage: Stage) -> None:
@@ -102,12 +99,12 @@ class FewHeadsMla(PersistentMla):
             peak, mass, _ = softmax.start(self.heads, 1)
             stop = start + query.turns(SLOTS)
             for block in tl.loop(start, stop, carrying=[peak, mass]):
-                products = []
+                products: list[tl.Value] = []
                 for item, first in self.parts_of(block):
                     stage.has_part.wait(item)
                     factor = queries[:, first : first + self.part_width].T
                     products = [tl.mma(stage.parts[item], factor, *products, is_async=True)]
-                exchange.T.store(self.scores(*tl.finish(*products), stage.masks[item].T.load()))
+                exchange.T.store(self.scores(tl.finish(*products)[0], stage.masks[item].T.load()))
                 scores = exchange.load()
                 new_peak = softmax.raise_peak(peak, scores)
                 fade, odds = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak)

@@ -6,6 +6,7 @@ A role scores one of them and hands its peak and its odds to the other, so that 
 overlaps the other's products.
 """
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from tilegate.dialect import language as tl
@@ -18,35 +19,37 @@ HEADS = SLOTS = 64
 HALF = VALUE_WIDTH // 2
 DEQUANTIZING_REGISTERS = 88
 """All that the other two roles can spare."""
-ORDER = 1
 
 
 class Half:
     """The left or right columns of a block's rows. Each is refilled as soon as it is used up."""
 
-    def __init__(self, label: str, rows: tl.Matrix, first: int, width: int) -> None:
-        self.channel, self.part = tl.Channel(label), slice(first, first + width)
-        self.keys, self.values = rows[:, self.part], rows[:, first : first + HALF]
+    def __init__(
+        self, label: str, rows: tl.Matrix, part: slice, slots: slice, mask: tl.Matrix | None
+    ) -> None:
+        self.channel, self.part, self.slots, self.mask = tl.Channel(label), part, slots, mask
+        self.keys, self.values = rows[:, part], rows[:, part.start : part.start + HALF]
+
+    def delivery(self, round: tl.Value, listed: tl.Matrix) -> Delivery:
+        return Delivery(self.channel, round, listed[self.slots, :], self.part.start, self.keys, self.mask)
 
 
 class Block:
     """A block of gathered kv rows, and what the role that scores it tells the other."""
 
-    def __init__(self, label: str, key_width: int, dtype: DType, *, spare_columns: bool) -> None:
+    def __init__(
+        self, label: str, slots: slice, key_width: int, dtype: DType, *, spare_columns: bool
+    ) -> None:
         rows = tl.shared(f"{label} rows", (SLOTS, key_width), dtype)
-        self.left = Half(f"{label} left", rows, 0, HALF)
-        self.right = Half(f"{label} right", rows, HALF, key_width - HALF)
         self.mask = tl.shared(f"{label} mask", (1, SLOTS), f32)
+        self.left = Half(f"{label} left", rows, slice(0, HALF), slots, None)
+        self.right = Half(f"{label} right", rows, slice(HALF, key_width), slots, self.mask)
         self.peak, self.mass = (tl.shared(f"{label} {name}", (1, HEADS), f32).T for name in ("peak", "mass"))
         # Key columns past the values are dead once scored, and shared memory is otherwise full.
         self.odds = (
             rows[:, VALUE_WIDTH:] if spare_columns else tl.shared(f"{label} odds", (HEADS, SLOTS), dtype)
         )
         self.has_peak, self.has_odds = tl.Channel(f"{label} peak"), tl.Channel(f"{label} odds")
-
-    def delivery(self, half: Half, round: tl.Value, rows: tl.Matrix) -> Delivery:
-        mask = self.mask if half is self.right else None
-        return Delivery(half.channel, round, rows, half.part.start, half.keys, mask)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,13 +76,15 @@ class Stage:
 
 class HopperMla(PersistentMla):
     name = "hopper"
+    whole_blocks: int
+    """Whether a block's halves are refilled together, and not in the order in which they come free."""
 
     def why_it_should_not_run(self) -> str | None:
         heads = self.types["q"].extent(1)
         return f"it would pad {heads} heads to {HEADS}" if heads <= HEADS // 2 else None
 
     def tiling(self) -> dict[str, int]:
-        return {"heads": HEADS, "slots": SLOTS}
+        return {"heads": HEADS, "slots": SLOTS, "whole_blocks": int(self.dequantizes)}
 
     def program(self, **buffers: tl.Buffer) -> None:
         dtype, key_width = buffers["q"].dtype, buffers["q"].extent(2)
@@ -87,8 +92,8 @@ class HopperMla(PersistentMla):
             buffers,
             queries=tl.shared("queries", (HEADS, key_width), dtype),
             has_queries=tl.Channel("queries"),
-            even=Block("even", key_width, dtype, spare_columns=key_width > VALUE_WIDTH),
-            odd=Block("odd", key_width, dtype, spare_columns=False),
+            even=Block("even", slice(0, SLOTS), key_width, dtype, spare_columns=key_width > VALUE_WIDTH),
+            odd=Block("odd", slice(SLOTS, 2 * SLOTS), key_width, dtype, spare_columns=False),
             has_masses=tl.Channel("masses"),
         )
         for label, attend in (("even", self.attend_even), ("odd", self.attend_odd)):
@@ -102,19 +107,20 @@ class HopperMla(PersistentMla):
         with tl.role("gather", warps=4, registers=DEQUANTIZING_REGISTERS if self.dequantizes else None):
             self.gather(stage)
 
+    def refills(self, stage: Stage) -> list[Half]:
+        """A query's output leaves through the last two, which the next query needs last."""
+        even, odd = stage.even, stage.odd
+        middle = [even.right, odd.right] if self.whole_blocks else [odd.right, even.right]
+        return [even.left, *middle, odd.left]
+
     def gather(self, stage: Stage) -> None:
-        even, odd, round = stage.even, stage.odd, tl.Variable(0)
+        round, whole_row = tl.Variable(0), tl.Span(0, stage.queries.shape[tl.COLUMNS])
         for turn, query in self.own_queries(stage.buffers, round):
-            whole_row = tl.Span(0, stage.queries.shape[tl.COLUMNS])
             with stage.has_queries.filling(turn):
                 stage.has_queries.copy(turn, query.queries(whole_row), stage.queries)
             for listing in query.listings():
                 for rows in listing.turns(2 * SLOTS, round):
-                    even_rows, odd_rows = rows[:SLOTS, :], rows[SLOTS:, :]
-                    now = round.get()
-                    a, d = even.delivery(even.left, now, even_rows), odd.delivery(odd.left, now, odd_rows)
-                    b, c = even.delivery(even.right, now, even_rows), odd.delivery(odd.right, now, odd_rows)
-                    listing.cache.deliver([a, c, b, d] if ORDER else [a, b, c, d])
+                    listing.cache.deliver([half.delivery(round.get(), rows) for half in self.refills(stage)])
                     round.set(round + 1)
 
     def attend_even(
@@ -153,20 +159,16 @@ class HopperMla(PersistentMla):
         stage.has_queries.release(turn)
         attended = attend(last)
         normalizer = query.normalizer(peak, stage.whole_mass(turn, even, odd, mass))
-        # The output leaves through the odd block, which the next query needs last.
         query.store(tl.finish(attended)[0] * normalizer, 0, staging=odd.left.values)
         odd.left.channel.release(last)
 
     def attend_odd(self, stage: Stage, query: Query, turn: tl.Value, first: tl.Value, last: tl.Value) -> None:
         even, odd = stage.even, stage.odd
         peak, mass, total = softmax.start(HEADS, HALF)
-        kept = even.right if ORDER else odd.right
+        kept = self.refills(stage)[-2]
 
-        def release(half, round):
-            if half is kept:
-                with tl.when(round != last):
-                    half.channel.release(round)
-            else:
+        def release(half: Half, round: tl.Value) -> None:
+            with tl.when(round != last) if half is kept else nullcontext():
                 half.channel.release(round)
 
         for round in tl.loop(first, last + 1, carrying=[peak, mass, total]):

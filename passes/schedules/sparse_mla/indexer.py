@@ -35,7 +35,7 @@ class Scoring(Schedule[OpT]):
     def score(
         self, buffers: Buffers, first_token: tl.Value, first_row: tl.Value, start: tl.Operand, stop: tl.Value
     ) -> tuple[tl.Value, tl.Value]:
-        """Fills rows of `scores` where any token's range meets `start` to `stop`, and returns where that is."""
+        """Scores what the tokens' ranges cover of `start` to `stop`, and returns that part's bounds."""
         q, keys, dtype = buffers["q"], buffers["keys"], self.target.operand_dtype(buffers["q"].dtype)
         tokens = [tl.minimum(first_token + index, q.size(0) - 1) for index in range(self.tokens)]
         ranges = [range_of(buffers, token, keys.size(0)) for token in tokens]
