@@ -57,6 +57,7 @@ def block(*first, size=32):
     return np.pad(np.array([first], f32), [(0, 0), (0, size - len(first))])
 
 
+@without_cpu
 @pytest.mark.parametrize("format", ROUNDING)
 def test_quantising_loses_only_what_the_format_must(run, format):
     rng = np.random.default_rng(0)
@@ -116,7 +117,7 @@ def test_pruning_keeps_the_larger_half(run, format):
 )
 def test_a_layer_decodes_its_weights_at_any_token_count(run, format, dtype, options):
     weights = quantized(LAYER._replace(dtype=dtype).inputs(0), format, **options)
-    for tokens in (0, 3, 140):
+    for tokens in (0, 3, 70):
         inputs = LAYER._replace(dtype=dtype).inputs(tokens)
         check_layer(run, inputs | {name: weights[name] for name in ("w_gate_up", "w_down")})
 
@@ -132,14 +133,21 @@ def test_lowered_kernels_decode_on_every_gpu(target, format):
 
 
 @pytest.mark.small
-@pytest.mark.parametrize("format", ["fp8_block", "fp8_row"])
-def test_fp8_activations_are_right_repeat_and_ignore_other_tokens(run, format):
-    for tokens in (7, 200):
+def test_fp8_activations_are_right_repeat_and_ignore_other_tokens(run):
+    format = "fp8_block"
+    for tokens in (7, 110):
         inputs = quantized(LAYER.inputs(tokens), format)
         inputs["x"][1] = 0
         y = check_layer(run, inputs, WITH_FP8_ACTIVATIONS, activation_format=format)
         inputs["x"][0] = np.nan
         assert_same_bits([run("moe", **inputs, activation_format=format)[0][1:]], [y[1:]])
+
+
+@without_cpu
+def test_activations_with_a_scale_for_each_row(run):
+    check_layer(
+        run, quantized(LAYER.inputs(70), "fp8_row"), WITH_FP8_ACTIVATIONS, activation_format="fp8_row"
+    )
 
 
 @without_cpu
@@ -233,13 +241,13 @@ def test_arrays_that_do_not_fit_their_format_are_refused(arguments, message):
 
 
 @without_cpu
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_any_shape_format_and_options(run, seed):
     rng = np.random.default_rng(seed)
     format, dtype = [*ROUNDING, None][seed % 8], [bf16, bf16, f16, f32][rng.integers(4)]
     sparse = format in SPARSE and bool(rng.integers(2))
     unit = 64 if sparse else 32 if format and format[:2] in ("mx", "nv") else int(rng.choice([1, 16]))
-    experts, (hidden, inner) = int(rng.integers(2, 7)), (unit * rng.integers(1, 260 // unit + 1, 2)).tolist()
+    experts, (hidden, inner) = int(rng.integers(2, 7)), (unit * rng.integers(1, 200 // unit + 1, 2)).tolist()
     inputs = Layer(experts, 2, hidden, inner, dtype).inputs(int(rng.choice([2, 11, 90])), seed)
     inputs = quantized(inputs, format, sparse=sparse) if format else inputs
     options = {

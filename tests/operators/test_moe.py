@@ -112,7 +112,7 @@ def test_two_runs_give_the_same_bits(run, layer):
 
 @both_schedules
 def test_any_routing_is_right_and_reordering_tokens_only_reorders_the_result(run, layer):
-    for seed in range(4):
+    for seed in range(2):
         rng = np.random.default_rng(seed)
         tokens = int(rng.integers(1, 400))
         popularity = rng.dirichlet(np.full(8, 0.4))

@@ -53,10 +53,10 @@ class SwappedGemm(GemmSchedule):
     def _depth(self, columns: int, **_: int) -> Rule:
         stored = self.types["w"].extent(2) * self.types["w"].dtype.bytes / self.full_depth
         per_column = self.parts * columns * stored + self.op.row_tile * self.dtype.bytes
-        legal = [depth for depth in (512, 256, 128, 64) if depth * per_column <= self.target.shared_bytes]
+        legal = [depth for depth in (256, 128, 64) if depth * per_column <= self.target.shared_bytes]
         light = [depth for depth in legal if depth * per_column <= STEP_BYTES] or legal[-1:]
         best = min(light, key=lambda depth: ceil_div(self.full_depth, depth) * (depth + MMA_STEP))
-        because = f"a step is a power of two from 64, and its factors must fit {self.target.shared_bytes} B"
+        because = f"a step is 64, 128 or 256 deep, and its factors must fit {self.target.shared_bytes} B"
         return Rule([best, *(depth for depth in legal if depth != best)], because)
 
     def blocks(self) -> Size:
