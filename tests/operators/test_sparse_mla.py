@@ -6,7 +6,7 @@ import pytest
 from tilegate import reference
 
 from .checks import assert_close, assert_same_bits, bf16, f16, f32, normal
-from .places import Interpreter
+from .places import Cpu, Interpreter
 
 # FlashMLA's limit on the whole bf16 output, 1 - cosine < 7e-6, as a relative RMS error.
 RMS_LIMIT = {bf16: 3.7e-3, f16: 3.7e-3 / 8, f32: 1e-5}
@@ -40,7 +40,8 @@ class Attention(NamedTuple):
 ODD = Attention(5, 37, 21, 150, f32)
 HOPPER = Attention(64, 576, 512, 384, bf16)
 HOPPER_512 = Attention(128, 512, 512, 200, f16)
-both_schedules = pytest.mark.parametrize("attention", [ODD, HOPPER], ids=str)
+FEW_HEADS = Attention(16, 576, 512, 192, bf16)
+every_schedule = pytest.mark.parametrize("attention", [ODD, HOPPER, FEW_HEADS], ids=str)
 
 
 def assert_each_close(actual, expected, absolute, relative):
@@ -64,7 +65,7 @@ def check(run, inputs):
 
 @pytest.mark.small
 @pytest.mark.parametrize(
-    "attention", [ODD, ODD._replace(dtype=f16), HOPPER, Attention(16, 576, 512, 192, bf16)], ids=str
+    "attention", [ODD, ODD._replace(dtype=f16), HOPPER, FEW_HEADS], ids=str
 )
 def test_lengths_are_clamped_and_cut_the_list(run, attention):
     lengths = np.array([attention.topk, 133, 1, 0, 64, 65, -7, 2**31 - 1], np.int32)
@@ -77,13 +78,13 @@ def test_without_sink_or_lengths(run, attention):
     check(run, attention.inputs(3) | {"attn_sink": None, "topk_length": None})
 
 
-@both_schedules
+@every_schedule
 def test_no_tokens_or_no_rows(run, attention):
     check(run, attention.inputs(0))
     check(run, attention.inputs(2, rows=0))
 
 
-@both_schedules
+@every_schedule
 def test_peaked_scores_wherever_the_peak_comes(run, attention):
     inputs = attention.inputs(4)
     inputs["q"] *= attention.dtype.type(512)  # the widest logits pass 89, where exp overflows f32
@@ -93,7 +94,7 @@ def test_peaked_scores_wherever_the_peak_comes(run, attention):
     check(run, inputs)
 
 
-@both_schedules
+@every_schedule
 def test_scores_far_below_zero(run, attention):
     inputs = attention.inputs(2) | {"attn_sink": np.full(attention.heads, -np.inf, f32)}
     inputs["kv"][..., -1], inputs["q"][..., -1] = 8, -25
@@ -102,7 +103,7 @@ def test_scores_far_below_zero(run, attention):
 
 
 @pytest.mark.small
-@both_schedules
+@every_schedule
 def test_invalid_slots_anywhere_and_poison_in_every_unnamed_row(run, attention):
     rng, inputs = np.random.default_rng(1), attention.inputs(5)
     lists = inputs["indices"][:, 0]
@@ -117,7 +118,7 @@ def test_invalid_slots_anywhere_and_poison_in_every_unnamed_row(run, attention):
     assert_same_bits(run("sparse_mla", **inputs), clean)
 
 
-@both_schedules
+@every_schedule
 def test_infinite_sinks_with_and_without_valid_slots(run, attention):
     inputs = attention.inputs(2)
     inputs["attn_sink"][:4] = [-np.inf, np.inf, 0, 50]
@@ -135,7 +136,7 @@ def test_more_tokens_than_a_grid_has_rows(run):
     assert_same_bits(run("sparse_mla", **few | many), [np.concatenate([part] * 8200) for part in results])
 
 
-@both_schedules
+@every_schedule
 def test_any_lists_are_right_and_give_the_same_bits_twice(run, attention):
     for seed in range(3):
         rng = np.random.default_rng(seed)
@@ -144,3 +145,29 @@ def test_any_lists_are_right_and_give_the_same_bits_twice(run, attention):
         inputs["indices"][rng.random(inputs["indices"].shape) < rng.random()] = rng.choice([*INVALID, rows])
         inputs["topk_length"] = rng.integers(0, attention.topk + 1, tokens, np.int32)
         assert_same_bits(check(run, inputs), run("sparse_mla", **inputs))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_shape_is_right(seed):
+    rng = np.random.default_rng(seed)
+    d_qk = int(rng.choice([512, 576, rng.integers(1, 700)]))
+    d_v = 512 if d_qk in (512, 576) else int(rng.integers(1, d_qk + 1))
+    attention = Attention(int(2 ** rng.uniform(0, 7.2)), d_qk, d_v, int(rng.integers(1, 400)), bf16)
+    inputs = attention.inputs(int(rng.integers(1, 8)), seed=seed)
+    inputs["indices"][rng.random(inputs["indices"].shape) < rng.random()] = rng.choice(INVALID)
+    inputs["topk_length"] -= rng.integers(0, attention.topk, len(inputs["q"]), np.int32)
+    check(Interpreter(), inputs)
+
+
+def test_strided_views():
+    inputs = HOPPER.inputs(3)
+    views = {name: np.stack([inputs[name]] * 2, axis=1)[:, 1] for name in ("q", "kv", "indices")}
+    assert_same_bits(Cpu()("sparse_mla", **inputs | views), check(Cpu(), inputs))
+
+
+def test_a_row_past_two_to_the_31_elements_on_the_cpu():
+    inputs = HOPPER.inputs(1, rows=1)
+    kv = np.zeros((4_000_001, 1, 576), np.uint16).view(bf16)  # pages that nobody touches take no memory
+    kv[-1], inputs["indices"][:] = inputs["kv"][0], 4_000_000
+    out, *_ = check(Cpu(), inputs | {"kv": kv})
+    assert out.any()
