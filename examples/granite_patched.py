@@ -18,7 +18,7 @@ import tilegate.pytorch
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 QUESTION = "Explain in two sentences how a lighthouse's lens works."
-PREFILL_TOKENS = 512
+PREFILL_TOKENS = 64
 
 
 def best_seconds(call: Callable[[], Any], rounds: int) -> float:
@@ -45,7 +45,7 @@ def main() -> int:
     chat = [{"role": "user", "content": QUESTION}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     prompt = prompt.to(args.device)
-    passage = tokenizer(__doc__ * 10, return_tensors="pt").input_ids[:, :PREFILL_TOKENS].to(args.device)
+    passage = tokenizer(__doc__, return_tensors="pt").input_ids[:, :PREFILL_TOKENS].to(args.device)
 
     def generate() -> torch.Tensor:
         count = {"min_new_tokens": args.tokens, "max_new_tokens": args.tokens}
