@@ -8,6 +8,7 @@ from tilegate.dialect.symbolic import simplify, symbols_in
 CHECKPOINT_UNIT = 64
 """Checkpoints fall between chunks, and every schedule's chunk divides this."""
 STATE_AXES = {"kv": "H dk dv", "vk": "H dv dk"}
+PER_SEQUENCE = ("initial_state", "slots", "checkpoint_starts")
 RECURRENCE_DEFAULTS = {"gate": "log", "state_layout": "kv", "state_dtype": "f32"}
 
 
@@ -37,7 +38,7 @@ class LinearAttention(ArrayOp, name="tg.linear_attention"):
         sequences = simplify(types["cu_seqlens"].shape[0] - 1)
         return [
             Promise("offsets", given["cu_seqlens"], types["q"].shape[-3]),
-            *(Promise("one_per_sequence", given.get(name), sequences) for name in ("initial_state", "slots")),
+            *(Promise("one_per_sequence", given.get(name), sequences) for name in PER_SEQUENCE),
         ]
 
 

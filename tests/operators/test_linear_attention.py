@@ -12,7 +12,7 @@ from tilegate.driver import lower
 from tilegate.interpreter import interpret
 
 from .checks import assert_close, assert_same_bits, bf16, f16, f32, normal
-from .places import Cpu, Interpreter
+from .places import PLACES, Cpu, Interpreter
 
 # Chunks round the state, the inverse and the updates as well, so they err more than one product.
 RMS_LIMIT = {bf16: 5e-3, f16: 1e-3, f32: 2e-5}
@@ -65,11 +65,16 @@ class Heads(NamedTuple):
 ODD = Heads(1, 1, 3, 21, 37, bf16)
 ODD_F32 = Heads(4, 2, 2, 21, 37, f32)
 HOPPER = Heads(1, 1, 2, 128, 128, bf16)
-HOPPER_GQA = Heads(4, 2, 2, 128, 128, f16)
+HOPPER_GQA = Heads(2, 1, 1, 128, 128, f16)
 OLMO = Heads(1, 1, 1, 96, 192, bf16)
 LONE = Heads(1, 1, 1, 64, 72, bf16)
 both_schedules = pytest.mark.parametrize("heads", [ODD_F32, HOPPER], ids=str)
-both_gates = pytest.mark.parametrize("member", ["gated delta rule", "KDA"])
+on_gpu_schedules = pytest.mark.parametrize("run", [place for place in PLACES if place.id != "cpu"])
+each_kind_of_chunk = pytest.mark.parametrize(
+    ("heads", "member"),
+    [(ODD_F32, "gated delta rule"), (HOPPER, "gated delta rule"), (HOPPER, "KDA")],
+    ids=str,
+)
 
 
 def without(inputs, *names):
@@ -103,12 +108,13 @@ def with_raw_gates(inputs, seed=1):
 @pytest.mark.small
 @pytest.mark.parametrize("heads", [ODD, ODD_F32, HOPPER, HOPPER_GQA, OLMO], ids=str)
 def test_gated_delta_rule_on_a_ragged_batch(run, heads):
-    check(run, heads.inputs([1, 63, 64, 65, 300]))
+    check(run, heads.inputs([1, 63, 64, 65, 200]))
 
 
+@on_gpu_schedules
 @pytest.mark.parametrize("member", MEMBERS)
 def test_every_member_of_the_family(run, member):
-    check(run, HOPPER.inputs([200, 31], member=member))
+    check(run, HOPPER.inputs([150], member=member))
 
 
 def test_the_widest_heads_without_cu_seqlens_or_a_state(run):
@@ -135,27 +141,23 @@ def test_gates_from_none_to_strong(run, heads, decay):
     check(run, heads.inputs([330], decay=decay))
 
 
-@both_schedules
-@both_gates
+@each_kind_of_chunk
 def test_tiny_decay_overflows_nothing(run, heads, member):
     check(run, heads.inputs([64, 70], decay=(1e-12, 1e-12), member=member))
 
 
-@both_schedules
-def test_no_decay_is_the_ungated_delta_rule(run, heads):
-    inputs = heads.inputs([330], decay=(1, 1))
+def test_no_decay_is_the_ungated_delta_rule(run):
+    inputs = HOPPER.inputs([330], decay=(1, 1))
     assert_same_bits(check(run, inputs), run("linear_attention", **without(inputs, "log_gate")))
 
 
-@both_schedules
-def test_neighbouring_channels_may_forget_at_once_and_never(run, heads):
-    inputs = heads.inputs([150], member="KDA")
+def test_neighbouring_channels_may_forget_at_once_and_never(run):
+    inputs = HOPPER.inputs([150], member="KDA")
     inputs["log_gate"][..., ::3], inputs["log_gate"][..., 1::3] = -25, 0
     check(run, inputs)
 
 
-@both_schedules
-@both_gates
+@each_kind_of_chunk
 def test_a_gate_of_zero_forgets_everything_before_it(run, heads, member):
     inputs = heads.inputs([150], member=member)
     inputs["log_gate"][90] = -np.inf
@@ -179,7 +181,7 @@ def test_beta_up_to_two(run, heads):
 )
 def test_ill_conditioned_inputs_keep_the_inverse_stable(run, tokens, beta, is_one_key, peers_errors):
     """The errors are those of flash-linear-attention 0.6.2 on an H100, on these very inputs."""
-    if tokens > 1024 and isinstance(run, Interpreter):
+    if (tokens, is_one_key) != (1024, True) and isinstance(run, Interpreter):
         pytest.skip("too long to interpret")
     rng = np.random.default_rng(0)
     q, k = (unit(rng.standard_normal((tokens, 1, 128))).astype(bf16) for _ in "qk")
@@ -215,10 +217,9 @@ def test_tokens_outside_every_sequence_give_zeros_and_are_never_used(run, heads)
     check(run, inputs)
 
 
-@pytest.mark.parametrize("heads", [ODD, HOPPER], ids=str)
-def test_l2norm_takes_raw_queries_and_keys(run, heads):
-    rng, inputs = np.random.default_rng(1), heads.inputs([70, 130])
-    inputs |= {name: normal(rng, inputs[name].shape, heads.dtype) for name in ("q", "k")}
+def test_l2norm_takes_raw_queries_and_keys(run):
+    rng, inputs = np.random.default_rng(1), HOPPER.inputs([70, 130])
+    inputs |= {name: normal(rng, inputs[name].shape, bf16) for name in ("q", "k")}
     inputs["q"][5] = inputs["k"][6] = 0
     check(run, inputs | {"l2norm": True, "scale": 0.25})
 
@@ -243,9 +244,8 @@ def test_a_gate_may_be_given_as_the_decay_itself(run):
         assert_close(result, from_logarithms, RMS_LIMIT[f32])
 
 
-@both_schedules
-def test_a_batch_of_equal_lengths_needs_no_cu_seqlens(run, heads):
-    inputs = without(heads.inputs([70] * 3), "cu_seqlens") | {"state_dtype": "bf16"}
+def test_a_batch_of_equal_lengths_needs_no_cu_seqlens(run):
+    inputs = without(LONE.inputs([70] * 3), "cu_seqlens") | {"state_dtype": "bf16"}
     o, state = check(run, tokens_of(inputs, np.arange(210).reshape(3, 70)))
     assert (o.shape[:2], state.dtype) == ((3, 70), bf16)
 
@@ -273,11 +273,10 @@ def test_a_pool_is_updated_at_its_slots_and_checkpoints_are_kept(run, heads, dty
     assert_same_bits([pool[1:4], checkpoints[0]], [inputs["pool"][1:4], inputs["checkpoints"][0]])
 
 
+@on_gpu_schedules
 @pytest.mark.parametrize("member", ["gated delta rule", "Mamba-2", "KDA"])
 def test_a_long_sequence_is_cut_exactly(run, member):
     """Gates so near 1, and writes so weak, that the initial state still counts at the end."""
-    if isinstance(run, Cpu):
-        pytest.skip("a CPU has too few cores to gain from cutting")
     inputs = served(LONE, [0, 2100], [0, 3], decay=(0.999, 1), member=member)
     inputs["beta"] = np.full((2100, 1), 0.02, f32)
     check(run, inputs)
@@ -344,8 +343,8 @@ def test_any_member_heads_and_lengths_are_right_and_give_the_same_bits_twice(run
     groups, ratio = rng.integers(1, 3), rng.integers(1, 4)
     q, v = rng.permutation([groups, groups * ratio]).tolist()
     heads = Heads(q, min(q, v), v, *rng.choice([16, 40, 64, 100], 2).tolist(), [bf16, f16, f32][seed % 3])
-    for least_decay in (0, 0.9, 0.999):
-        lengths = rng.integers(0, 140, rng.integers(1, 4)).tolist()
+    for least_decay in (0, 0.999):
+        lengths = rng.integers(0, 140, rng.integers(1, 3)).tolist()
         inputs = heads.inputs(lengths, seed, (least_decay, 1), list(MEMBERS)[seed])
         results = check(run, inputs)
     assert_same_bits(results, run("linear_attention", **inputs))

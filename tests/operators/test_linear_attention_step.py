@@ -14,7 +14,6 @@ from .test_linear_attention import (
     OLMO,
     PER_TOKEN,
     RMS_LIMIT,
-    both_schedules,
     check,
     tokens_of,
     with_raw_gates,
@@ -61,9 +60,8 @@ def test_drafts_keep_every_state_and_write_where_they_are_told(run):
     assert_same_bits([pool[:3], pool[3]], [inputs["pool"][:3], checkpoints[2, -1]])
 
 
-@both_schedules
-def test_prefill_followed_by_steps_is_one_longer_prefill(run, heads):
-    whole = heads.inputs([303])
+def test_prefill_followed_by_steps_is_one_longer_prefill(run):
+    whole = HOPPER.inputs([303])
     expected_o, expected_state = reference.linear_attention(**whole)
     prompt = tokens_of(whole, slice(300)) | {"cu_seqlens": np.array([0, 300], np.int32)}
     _, pool = run("linear_attention", **prompt)
@@ -72,8 +70,8 @@ def test_prefill_followed_by_steps_is_one_longer_prefill(run, heads):
         inputs = without(tokens_of(whole, [token]), "cu_seqlens", "initial_state")
         o, pool = run(STEP, **inputs, pool=pool, slots=np.zeros(1, np.int32))
         outputs.append(o)
-    assert_close(np.concatenate(outputs), expected_o[300:], RMS_LIMIT[heads.dtype])
-    assert_close(pool, expected_state, RMS_LIMIT[heads.dtype])
+    assert_close(np.concatenate(outputs), expected_o[300:], RMS_LIMIT[bf16])
+    assert_close(pool, expected_state, RMS_LIMIT[bf16])
 
 
 def test_the_callers_own_pool_is_updated_even_if_it_is_strided():

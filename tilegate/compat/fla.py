@@ -157,8 +157,9 @@ def _attend(
         raise InputError(f"q: got shape {list(q.shape)}; expected [B, T, H, dk], with B = 1 under cu_seqlens")
     options = options | {"scale": scale} | _conventions(g, **keywords)
     if cu_seqlens is not None:
-        packed = (x if x is None or len(x.shape) == 1 else x[0] for x in (q, k, v, g, beta))
-        o, state = linear_attention(*packed, cu_seqlens=cu_seqlens, initial_state=initial_state, **options)
+        given = {"q": q, "k": k, "v": v, "log_gate": g, "beta": beta}
+        options |= {name: x[0] if len(x.shape) > 1 else x for name, x in given.items() if x is not None}
+        o, state = linear_attention(cu_seqlens=cu_seqlens, initial_state=initial_state, **options)
         o = o[None]
     elif q.shape[1] == 1 and initial_state is not None:
         o, state = _step(q, k, v, initial_state, log_gate=g, beta=beta, **options)

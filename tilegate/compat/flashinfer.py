@@ -50,6 +50,7 @@ def chunk_gated_delta_rule(
             "output_state", output_state, (len(cu_seqlens) - 1, _heads(q, v), v.shape[-1], k.shape[-1])
         )
     is_in_place = state_indices is not None and output_state is not None and output_state is initial_state
+    states: dict[str, Any]
     if is_in_place:
         states = {"pool": output_state, "slots": state_indices}
     else:
@@ -58,7 +59,11 @@ def chunk_gated_delta_rule(
         states["state_dtype"] = "f32" if output_state is None else output_state.dtype
 
     o, state, *_ = linear_attention(
-        *(q, k, v, g, beta),
+        q,
+        k,
+        v,
+        g,
+        beta,
         delta=True,
         cu_seqlens=cu_seqlens,
         scale=scale or None,

@@ -8,8 +8,6 @@ from tilegate.operators.calls import Array, as_flag, as_integer, as_name, as_rea
 from tilegate.runtime import arrays
 from tilegate.runtime.spec import dtype_name
 
-__all__ = ["linear_attention", "linear_attention_step"]
-
 
 def linear_attention(
     q: Array,

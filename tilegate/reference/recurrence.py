@@ -7,8 +7,6 @@ import numpy as np
 
 from tilegate.reference.arrays import as_array
 
-__all__ = ["linear_attention", "linear_attention_step"]
-
 
 def linear_attention(
     q: Any,
