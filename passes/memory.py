@@ -32,7 +32,9 @@ class Chunk:
 
 def place(chunks: Sequence[Chunk]) -> list[int]:
     """An offset for each chunk. Placing the most aligned and largest first leaves the fewest gaps."""
-    return first_fit(chunks, sorted(range(len(chunks)), key=lambda i: (-chunks[i].alignment, -chunks[i].size)))
+    return first_fit(
+        chunks, sorted(range(len(chunks)), key=lambda i: (-chunks[i].alignment, -chunks[i].size))
+    )
 
 
 def first_fit(chunks: Sequence[Chunk], order: Sequence[int]) -> list[int]:

@@ -5,11 +5,18 @@ from typing import Any
 
 from tilegate.dialect.errors import CompileError
 from tilegate.module import Module, compile, load
-from tilegate.operators.linear_attention import *  # noqa: F403
-from tilegate.operators.moe import *  # noqa: F403
-from tilegate.operators.prepared import *  # noqa: F403
-from tilegate.operators.quantized import *  # noqa: F403
-from tilegate.operators.sparse_mla import *  # noqa: F403
+from tilegate.operators.linear_attention import linear_attention, linear_attention_step
+from tilegate.operators.moe import gated_gemm, moe, route
+from tilegate.operators.prepared import from_trtllm
+from tilegate.operators.quantized import Quantized, quantize
+from tilegate.operators.sparse_mla import (
+    lightning_indexer,
+    lightning_scores,
+    sparse_mla,
+    sparse_mla_decode,
+    top_k_indices,
+    write_mla_cache,
+)
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.spec import Spec
 
@@ -22,6 +29,8 @@ __all__ = [
     "compile",
     "from_trtllm",
     "gated_gemm",
+    "lightning_indexer",
+    "lightning_scores",
     "linear_attention",
     "linear_attention_step",
     "load",
@@ -29,6 +38,9 @@ __all__ = [
     "quantize",
     "route",
     "sparse_mla",
+    "sparse_mla_decode",
+    "top_k_indices",
+    "write_mla_cache",
 ]
 
 

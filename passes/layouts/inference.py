@@ -172,7 +172,9 @@ def _narrowest_end(store: tile.Store) -> ir.Value:
     op = producer(store.source)
     while op is not None and tile.is_elementwise(op):
         op = producer(op.operands[0])
-    reads_bytes = isinstance(op, tile.Load) and space_of(op.source) == "window" and dtype_of(op.source).bits == 8
+    reads_bytes = (
+        isinstance(op, tile.Load) and space_of(op.source) == "window" and dtype_of(op.source).bits == 8
+    )
     return op.source if op and reads_bytes and space_of(store.destination) == "shared" else store.destination
 
 

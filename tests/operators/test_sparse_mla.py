@@ -64,9 +64,7 @@ def check(run, inputs):
 
 
 @pytest.mark.small
-@pytest.mark.parametrize(
-    "attention", [ODD, ODD._replace(dtype=f16), HOPPER, FEW_HEADS], ids=str
-)
+@pytest.mark.parametrize("attention", [ODD, ODD._replace(dtype=f16), HOPPER, FEW_HEADS], ids=str)
 def test_lengths_are_clamped_and_cut_the_list(run, attention):
     lengths = np.array([attention.topk, 133, 1, 0, 64, 65, -7, 2**31 - 1], np.int32)
     check(run, attention.inputs(len(lengths)) | {"topk_length": lengths})

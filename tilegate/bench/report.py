@@ -56,7 +56,9 @@ def measure_and_report(args: argparse.Namespace) -> int:
     print(f"{hardware}; torch {torch.__version__}; median of {rounds}", flush=True)
     is_right = True
     for name, case in cases.items():
-        result = measure(case, device, {} if args.no_peers else peers.get(case.rivals, {}), rounds, args.kernels)
+        result = measure(
+            case, device, {} if args.no_peers else peers.get(case.rivals, {}), rounds, args.kernels
+        )
         print("", *_lines(name, result), sep="\n", flush=True)
         record["cases"][name] = asdict(result)
         if args.json:

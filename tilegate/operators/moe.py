@@ -9,8 +9,6 @@ from tilegate.operators.calls import Array, as_flag, as_integer, as_name, as_rea
 from tilegate.operators.quantized import Quantized
 from tilegate.runtime.errors import InputError
 
-__all__ = ["gated_gemm", "moe", "route"]
-
 Activation: TypeAlias = str | Callable[[Any, Any], Any]
 
 

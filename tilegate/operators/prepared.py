@@ -8,8 +8,6 @@ from tilegate.operators.calls import Array, as_name
 from tilegate.operators.quantized import Quantized
 from tilegate.runtime.errors import InputError
 
-__all__ = ["from_trtllm"]
-
 _RANKS = {"majork": (2, 3), "majormn": (3,), "blockmajork": (4,)}
 _SCALE_TILE_ROWS = {"linear": 1, "r8c4": 8, "r128c4": 128}
 

@@ -11,8 +11,6 @@ from tilegate.runtime.errors import InputError
 from tilegate.runtime.quantized import QuantizedArrays, spread
 from tilegate.runtime.spec import describe, dtype_name
 
-__all__ = ["Quantized", "quantize"]
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Quantized(QuantizedArrays):

@@ -2,15 +2,6 @@
 
 from tilegate.operators.calls import Array, as_integer, as_real, call
 
-__all__ = [
-    "lightning_indexer",
-    "lightning_scores",
-    "sparse_mla",
-    "sparse_mla_decode",
-    "top_k_indices",
-    "write_mla_cache",
-]
-
 _INDEXER_SIZES = {"q": "T", "weights": "T", "lengths": "T", "starts": "T", "keys": "S", "key_scales": "S"}
 
 

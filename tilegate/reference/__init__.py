@@ -4,8 +4,25 @@ They take the arguments of their `tilegate` namesakes, as NumPy arrays or torch 
 float64 NumPy arrays. Nothing is rounded on the way, and no code is shared with the compiler.
 """
 
-from tilegate.reference.attention import *  # noqa: F403
-from tilegate.reference.experts import *  # noqa: F403
-from tilegate.reference.formats import *  # noqa: F403
-from tilegate.reference.indexer import *  # noqa: F403
-from tilegate.reference.recurrence import *  # noqa: F403
+from tilegate.reference.attention import read_mla_cache, sparse_mla, sparse_mla_decode, write_mla_cache
+from tilegate.reference.experts import gated_gemm, moe, route
+from tilegate.reference.formats import dequantize, round_activations
+from tilegate.reference.indexer import lightning_indexer, lightning_scores, top_k_indices
+from tilegate.reference.recurrence import linear_attention, linear_attention_step
+
+__all__ = [
+    "dequantize",
+    "gated_gemm",
+    "lightning_indexer",
+    "lightning_scores",
+    "linear_attention",
+    "linear_attention_step",
+    "moe",
+    "read_mla_cache",
+    "round_activations",
+    "route",
+    "sparse_mla",
+    "sparse_mla_decode",
+    "top_k_indices",
+    "write_mla_cache",
+]

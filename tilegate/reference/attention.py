@@ -8,8 +8,6 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 
 from tilegate.reference.arrays import as_array, sigmoid, softmax
 
-__all__ = ["read_mla_cache", "sparse_mla", "sparse_mla_decode", "write_mla_cache"]
-
 ROTARY = 64
 
 

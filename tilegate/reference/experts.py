@@ -10,8 +10,6 @@ import numpy as np
 from tilegate.reference.arrays import as_array, sigmoid, softmax
 from tilegate.reference.formats import dequantize, round_activations
 
-__all__ = ["gated_gemm", "moe", "route"]
-
 
 def _normal_cdf(x: np.ndarray) -> np.ndarray:
     """The tanh form, which is what "gelu" and "geglu" mean here."""

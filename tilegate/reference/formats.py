@@ -7,8 +7,6 @@ import numpy as np
 
 from tilegate.reference.arrays import as_array
 
-__all__ = ["dequantize", "round_activations"]
-
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 _INT4 = np.array([*range(8), *range(-8, 0)], np.float64)
 _BLOCKS = {"fp8_block": 128, "mxfp8": 32, "mxfp4": 32, "nvfp4": 16}

@@ -6,8 +6,6 @@ import numpy as np
 
 from tilegate.reference.arrays import as_array
 
-__all__ = ["lightning_indexer", "lightning_scores", "top_k_indices"]
-
 
 def top_k_indices(scores: Any, k: int, lengths: Any = None, *, starts: Any = None) -> np.ndarray:
     """The positions of each row's `k` best scores within its range, ascending, and then -1."""
