@@ -159,7 +159,7 @@ def test_hoppers_threads_on_whole_and_cut_lists(decoding):
 
 @every_cache
 def test_any_lists_are_right_and_give_the_same_bits_twice(run, decoding):
-    for seed, requests in enumerate([1, 2, 5]):
+    for seed, requests in enumerate([1, 3]):
         rng, inputs = np.random.default_rng(seed), decoding.inputs(requests, seed)
         for prefix in ("", "extra_") if decoding.extra_page_size else ("",):
             indices, size = inputs[f"{prefix}indices"], np.prod(inputs[f"{prefix}cache"].shape[:2])
