@@ -75,7 +75,7 @@ MISTAKES = [
     (tg.gated_gemm, {"group_sizes": integers(3)}, "group_sizes: .* with E = 2, from w"),
     (tg.gated_gemm, {"w": floats(0, 6, 8)}, "w: .* with E of at least 1"),
     (tg.linear_attention, {"v": floats(5, 3, 4)}, "k: got 2 heads, with 2 in q and 3 in v"),
-    (tg.linear_attention, {"log_gate": floats(5, 2, 8)}, "log_gate: .* per-channel gates"),
+    (tg.linear_attention, {"log_gate": floats(5, 2, 7)}, "log_gate: .* with dk = 8"),
     (tg.linear_attention, {"initial_state": floats(1, 2, 4, 8)}, "initial_state: .* with dk = 8"),
     (tg.linear_attention, {"initial_state": floats(2, 2, 8, 4)}, "initial_state: .* with N = 1"),
     (tg.linear_attention, {"cu_seqlens": integers()}, "cu_seqlens: got "),
