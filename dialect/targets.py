@@ -104,6 +104,11 @@ def _instruction(
     return MatrixInstruction(name, dtypes, m, n, k, layout, layout.transposed, layout)
 
 
+def _fp8_instruction(name: str, n: int, lhs: str, sums: str) -> MatrixInstruction:
+    layout = Layout.parse(lhs)
+    return MatrixInstruction(name, (e4m3, e5m2), 16, n, 32, layout, layout.transposed, Layout.parse(sums))
+
+
 CPU = Target(
     "cpu",
     "vector",
@@ -138,9 +143,7 @@ SM_90A = replace(
     has_early_launch=True,
     matrix_instructions=(
         *SM_80.matrix_instructions,
-        MatrixInstruction(
-            WARPGROUP_MMA, (e4m3, e5m2), 16, 8, 32, *map(Layout.parse, ("4c4 8r1", "4r4 8c1", "4c2 8r1"))
-        ),
+        _fp8_instruction(WARPGROUP_MMA, 8, lhs="4c4 8r1", sums="4c2 8r1"),
     ),
 )
 
@@ -167,9 +170,7 @@ GFX90A = Target(
     thread_registers=512,
 )
 
-_FP8_MFMA = MatrixInstruction(
-    "mfma.16x16x32", (e4m3, e5m2), 16, 16, 32, *map(Layout.parse, ("16r1 4c8", "16c1 4r8", "16r1 4c4"))
-)
+_FP8_MFMA = _fp8_instruction("mfma.16x16x32", 16, lhs="16r1 4c8", sums="16r1 4c4")
 
 GFX942 = replace(
     GFX90A,

@@ -37,9 +37,8 @@ def without_code(executable: ir.OpView) -> ir.OpView:
     """A declaration of a CPU or GPU executable, at the insertion point."""
     name = executable.attributes["sym_name"].value
     if name_of(executable) == "stream.executable":
-        declaration = _declare(
-            name, body_of(symbol(_code_of(executable), name)), tile.kernel_facts(executable)
-        )
+        body, facts = body_of(symbol(_code_of(executable), name)), tile.kernel_facts(executable)
+        declaration = _declare(name, body, len(facts["buffers"]), facts["outputs"])
     else:
         declaration = executable.clone()
         _code_of(declaration).erase()
@@ -57,7 +56,8 @@ def _executable(kernel: ir.OpView, shared: list[ir.OpView], dispatch: Dispatch, 
     executable = _declare(
         dispatch.kernel,
         body_of(kernel),
-        tile.kernel_facts(kernel),
+        len(dispatch.buffers),
+        tile.kernel_facts(kernel)["outputs"],
         workgroup_size=[_index(dispatch.threads), _index(1), _index(1)],
         workgroup_local_memory=_index(dispatch.shared_bytes) if is_dynamic else None,
     )
@@ -75,9 +75,8 @@ def _executable(kernel: ir.OpView, shared: list[ir.OpView], dispatch: Dispatch, 
     return executable
 
 
-def _declare(name: str, body: ir.Block, facts: dict[str, Any], **attributes: Any) -> ir.OpView:
+def _declare(name: str, body: ir.Block, arrays: int, outputs: int, **attributes: Any) -> ir.OpView:
     """An executable with one export and no code. `body` takes the kernel's arrays and constants."""
-    arrays, outputs = len(facts["buffers"]), facts["outputs"]
     read, written = "#hal.pipeline.binding<storage_buffer, ReadOnly>", "#hal.pipeline.binding<storage_buffer>"
     bindings = ", ".join([read] * (arrays - outputs) + [written] * outputs)
     layout = f"#hal.pipeline.layout<constants = {len(body.arguments) - arrays}, bindings = [{bindings}]>"

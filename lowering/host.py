@@ -12,6 +12,7 @@ from iree.compiler.dialects import flow, hal
 from tilegate.dialect import tile
 from tilegate.dialect.core import MAIN, create, find, symbol
 from tilegate.dialect.targets import Target
+from tilegate.lowering.bindings import merge_repeated_buffers
 from tilegate.lowering.executables import wrap_kernels
 from tilegate.lowering.indices import Indices
 from tilegate.lowering.plan import plan_launches
@@ -26,6 +27,8 @@ def build_host_program(module: ir.OpView, target: Target) -> None:
     """Replace @main by a function that dispatches its launches."""
     main = symbol(module, MAIN)
     plan = plan_launches(main, target)
+    if target.is_gpu:
+        plan = merge_repeated_buffers(module, plan)
     launches = [(launch.location, len(launch.results)) for launch in find(main, tile.Launch)]
     with ir.InsertionPoint(main), main.location:
         _build_entry(plan, launches)

@@ -16,6 +16,7 @@ from tilegate.runtime import devices, dlpack
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.plan import ENTRY, Plan
 
+GPU_BINDINGS = 16
 _AMD_COMPUTE_UNITS = 304  # without torch nothing can tell; any count works, and this one suits an MI300X
 _READ_WRITE = int(rt.MemoryAccess.READ) | int(rt.MemoryAccess.WRITE)
 _ON_DEVICE = {"memory_type": rt.MemoryType.DEVICE_LOCAL, "allowed_usage": rt.BufferUsage.DEFAULT}
@@ -29,6 +30,12 @@ def vm_instance() -> rt.VmInstance:
 
 def device_for(plan: Plan, index: int, name: str) -> Device:
     """`name` says where the plan came from."""
+    widest = max(plan.dispatches, key=lambda dispatch: len(dispatch.buffers), default=None)
+    if plan.driver != "local-task" and widest and len(widest.buffers) > GPU_BINDINGS:
+        raise InputError(
+            f"{name}: the kernel {widest.kernel} takes {len(widest.buffers)} arrays, and IREE binds at most "
+            f"{GPU_BINDINGS} on a GPU; leave out an optional array, or call the operator itself on CUDA tensors"
+        )
     try:
         if plan.driver == "cuda" or (plan.driver == "hip" and devices.gpus()):
             devices.gpu_for(plan.target, index)

@@ -15,6 +15,7 @@ def check_ptx(ptx, target):
     """No kernel spills, and no wgmma is serialised."""
     kernels = re.split(r"(?m)^(?=\.version)", ptx)[1:]
     assert kernels
+    assert constant_factor_words(ptx) == []
     with tempfile.TemporaryDirectory() as folder:
         for kernel in kernels:
             (source := Path(folder, "kernel.ptx")).write_text(kernel)
@@ -22,6 +23,20 @@ def check_ptx(ptx, target):
             report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
             assert " 0 bytes stack frame, 0 bytes spill stores" in report, report
             assert not re.search("serialized|ignored|warning", report), report
+
+
+def constant_factor_words(ptx):
+    """The registers of wgmma's left factors that are plain constants, which ptxas can lose."""
+    found = []
+    for kernel in re.split(r"(?m)^(?=\.version)", ptx):
+        sources = dict(re.findall(r"mov\.[bu]32\s+(%r\d+), (%r\d+|-?\d\w*);", kernel))
+        for factor in re.findall(r"wgmma\.mma_async\S+ \{[^}]*\}, \{([^}]*)\}", kernel):
+            for word in factor.split(", "):
+                origin = word
+                while origin in sources:
+                    origin = sources[origin]
+                found += [] if origin.startswith("%") else [word]
+    return found
 
 
 def check_amd_code(isa, target, threads):

@@ -150,6 +150,12 @@ def pin(registers: Sequence[ir.Value]) -> list[ir.Value]:
     return llvm.assembly("", updates=registers) if registers else []
 
 
+def disguise(words: Sequence[ir.Value]) -> list[ir.Value]:
+    """The same words, of which no assembler can tell that they are constant. Grids have only one row."""
+    (zero,) = llvm.assembly("mov.u32 $0, %ctaid.y;", outputs=[i32.mlir], is_pure=True)
+    return [(Value(word) ^ Value(zero)).ir for word in words]
+
+
 def await_products(pending: int, results: Sequence[ir.Value]) -> list[ir.Value]:
     """Inline, so that the results pass through it; LLVM would otherwise read them too early."""
     return llvm.assembly(f"wgmma.wait_group.sync.aligned {pending};", updates=results)

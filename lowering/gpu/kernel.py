@@ -53,8 +53,7 @@ def _lower_kernel(kernel: ir.OpView, target: Target, backend: Backend, memory: s
     buffers, facts = list(body_of(kernel).arguments), tile.kernel_facts(kernel)
     extents = [MemoryType.of(buffer).extents for buffer in buffers]
     kinds = [llvm.pointer_type(llvm.GLOBAL)] * len(buffers) + [i32.mlir] * sum(e.count(None) for e in extents)
-    signature = ir.TypeAttr.get(ir.Type.parse(f"!llvm.func<void ({', '.join(map(str, kinds))})>"))
-    function = llvm_dialect.LLVMFuncOp(kernel.attributes["sym_name"], signature)
+    function = llvm_dialect.LLVMFuncOp(kernel.attributes["sym_name"], llvm.function_type(kinds))
     function.attributes[tile.KERNEL_ATTRIBUTE] = kernel.attributes[tile.KERNEL_ATTRIBUTE]
     backend.mark_kernel(function, facts)
     body = function.regions[0].blocks.append(*kinds)

@@ -95,6 +95,10 @@ def zero_unless(condition: Value | None, compute: Callable[[], Sequence[ir.Value
     return list(branch.results)
 
 
+def function_type(parameters: Sequence[ir.Type]) -> ir.Attribute:
+    return ir.TypeAttr.get(ir.Type.parse(f"!llvm.func<void ({', '.join(map(str, parameters))})>"))
+
+
 def assembly(
     instruction: str,
     inputs: Sequence[ir.Value] = (),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from iree.compiler import ir
 
 from tilegate.dialect import tile
+from tilegate.dialect.core import name_of, producer
 from tilegate.dialect.dtypes import f32
 from tilegate.dialect.layout import COLUMNS, ROWS, Layout, Position, Shape
 from tilegate.dialect.targets import WARPGROUP_MMA
@@ -92,6 +93,19 @@ class Descriptors:
         )
 
 
+def _may_hold_constants(value: ir.Value) -> bool:
+    """Whether some elements might be known without reading any data, as those of a mask are."""
+    op = producer(value)
+    if not is_tile(value):
+        return True
+    if op is None or isinstance(op, tile.Load | tile.Mma | tile.Await) or op.regions:
+        return False
+    known = map(_may_hold_constants, op.operands)
+    if name_of(op) == "arith.select":
+        return next(known) and any(known)
+    return any(known) if isinstance(op, tile.Concatenate | tile.Interleave) else all(known)
+
+
 def _warpgroup_product(op: tile.Mma, thread: Thread) -> Registers:
     dtype, layout, shape = dtype_of(op.lhs), layout_of(op.result), shape_of(op.result)
     unit, group_warps = thread.target.matrix_instruction(dtype), thread.target.warpgroup_warps
@@ -109,9 +123,9 @@ def _warpgroup_product(op: tile.Mma, thread: Thread) -> Registers:
             for r in rows
             for k in steps
         ]
-        words = hopper.pin(
-            [thread.backend.word(part) for fragment in fragments for part in nvidia.lhs_words(fragment)]
-        )
+        words = [thread.backend.word(part) for fragment in fragments for part in nvidia.lhs_words(fragment)]
+        # ptxas 13.0 can leave the register of a constant word unset, if two products read it.
+        words = hopper.pin(hopper.disguise(words) if _may_hold_constants(op.lhs) else words)
         lefts = iter(words[first : first + 4] for first in range(0, len(words), 4))
     else:
         own_rows = thread.warp // group_warps * (group_warps * unit.m) if thread.warps > group_warps else 0

@@ -1,5 +1,6 @@
 """Decoding from paged caches, and writing rows into them."""
 
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import tilegate as tg
 from tilegate import reference
 from tilegate.bench.calls import split_call
 from tilegate.compat import flash_mla
+from tilegate.runtime.hal import GPU_BINDINGS
 
 from .checks import assert_close, assert_same_bits, bf16, f32, normal
 from .places import compiled
@@ -62,6 +64,12 @@ V3 = Decoding(64, 576, 656, page_size=61, topk=700)
 V4 = Decoding(8, 512, 584, page_size=64, topk=200, drafts=2, extra_page_size=2)
 PLAIN = Decoding(40, 512, None, page_size=53, topk=400)
 every_cache = pytest.mark.parametrize("decoding", [V3, V4, PLAIN], ids=str)
+
+
+def test_the_views_of_two_fp8_caches_fit_the_bindings_of_a_gpu():
+    program, _ = split_call("sparse_mla_decode", V4.inputs(3))
+    layouts = re.findall(r"bindings = \[(.*?)\]", compiled(program, "sm_90a").ir("hal"))
+    assert 0 < max(layout.count("storage_buffer") for layout in layouts) <= GPU_BINDINGS
 
 
 def check(run, inputs):

@@ -15,6 +15,7 @@ SPECIAL_REGISTERS: dict[str, Callable[[Lanes], Number]] = {
     "%ntid.x": lambda lanes: lanes.block.grid.shape.threads,
     "%laneid": lambda lanes: lanes.lane_of,
     "%ctaid.x": lambda lanes: lanes.block.index,
+    "%ctaid.y": lambda lanes: 0,
     "%nctaid.x": lambda lanes: lanes.block.grid.blocks,
     "%cluster_ctarank": lambda lanes: lanes.block.rank,
     "%cluster_ctaid.x": lambda lanes: lanes.block.rank,
