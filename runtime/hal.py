@@ -34,7 +34,7 @@ def device_for(plan: Plan, index: int, name: str) -> Device:
     if plan.driver != "local-task" and widest and len(widest.buffers) > GPU_BINDINGS:
         raise InputError(
             f"{name}: the kernel {widest.kernel} takes {len(widest.buffers)} arrays, and IREE binds at most "
-            f"{GPU_BINDINGS} on a GPU; leave out an optional array, or call the operator itself on CUDA tensors"
+            f"{GPU_BINDINGS} on a GPU; give fewer optional arrays, or call the operator on CUDA tensors"
         )
     try:
         if plan.driver == "cuda" or (plan.driver == "hip" and devices.gpus()):
