@@ -32,6 +32,12 @@ def test_tilegate_and_transformers_both_pass_the_check(case):
     assert result.ratio == result.entries["tilegate"].ms / result.entries[result.fastest_peer].ms
 
 
+def test_each_contender_starts_from_the_same_pool():
+    peers = {"again": lambda **arguments: lambda: tg.linear_attention_step(**arguments)}
+    result = measure(linear_attention.GatedDeltaStep(batch=3, key_heads=1, value_heads=2), "cpu", peers, 1)
+    assert [entry.status for entry in result.entries.values()] == ["ok", "ok"]
+
+
 def test_absent_failing_and_wrong_peers_lose_nothing_and_set_no_ratio():
     def absent(**arguments):
         import no_such_library  # noqa: F401

@@ -42,6 +42,7 @@ class Expected:
 class Case:
     operator: ClassVar[str]
     narrow_limit: ClassVar[float]
+    updated: ClassVar[tuple[str, ...]] = ()
     dtype: torch.dtype = torch.bfloat16
 
     @property
@@ -58,6 +59,10 @@ class Case:
         torch.manual_seed(0)
         with torch.device(device):
             return self._draw()
+
+    def own(self, arguments: Arguments) -> Arguments:
+        """For one contender, which must not see what another updates in place."""
+        return arguments | {name: arguments[name].clone() for name in self.updated}
 
     def ours(self, arguments: Arguments) -> Call:
         return partial(getattr(tg, self.operator), **arguments)

@@ -66,6 +66,7 @@ class GatedDeltaRule(Case):
 class GatedDeltaStep(Case):
     operator = "linear_attention_step"
     narrow_limit = 5e-3
+    updated = ("pool",)
     batch: int
     key_heads: int
     value_heads: int

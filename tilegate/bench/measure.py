@@ -67,11 +67,11 @@ def measure(case: Case, device: str, peers: Mapping[str, Peer], rounds: int, ker
     arguments = case.arguments(device)
     expected = case.expected(arguments)
     work, unit = case.work(arguments)
-    contenders: dict[str, Callable[[], Call]] = {OURS: partial(case.ours, arguments)}
+    contenders: dict[str, Callable[[], Call]] = {OURS: partial(case.ours, case.own(arguments))}
     # On the CPU, an eager call is itself a whole call through IREE.
     if device == "cuda" and hasattr(tg, case.operator):
-        contenders[OURS_THROUGH_IREE] = partial(_through_iree, case.operator, arguments)
-    contenders |= {name: partial(peer, **arguments) for name, peer in peers.items()}
+        contenders[OURS_THROUGH_IREE] = partial(_through_iree, case.operator, case.own(arguments))
+    contenders |= {name: partial(peer, **case.own(arguments)) for name, peer in peers.items()}
 
     entries = {name: Entry(is_peer=name in peers) for name in contenders}
     calls, stopwatches = {}, {}
