@@ -10,7 +10,7 @@ test: .venv-test/installed
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
-	.venv-test/bin/pytest -n auto --maxprocesses 8
+	.venv-test/bin/pytest -n auto --maxprocesses 8 --dist worksteal
 
 # The demo has an environment of its own, because it needs no torch.
 .venv/installed: PACKAGE = .

@@ -9,8 +9,24 @@ from tilegate.runtime import devices
 
 MARKERS = {
     "gpu(target='sm_80')": "needs a GPU that runs the target, and a torch that sees it",
+    "simulated(target)": "runs only if the test is small and --simulate names the target",
     "small": "few and short enough for compute-sanitizer; select with -m 'gpu and small'",
 }
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--simulate", default="gfx942", help="targets, with commas, for the small operator tests"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        simulated = item.get_closest_marker("simulated")
+        return not simulated or (item.get_closest_marker("small") and simulated.args[0] in targets)
+
+    targets = config.getoption("--simulate").split(",")
+    items[:] = filter(is_wanted, items)
 
 
 def pytest_configure(config):

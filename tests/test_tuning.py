@@ -27,7 +27,7 @@ def module():
 
 
 @pytest.fixture
-def races(monkeypatch, request):
+def races(monkeypatch, tmp_path):
     """Fewer rows are faster. Records who took part in each race."""
     races = []
 
@@ -37,9 +37,8 @@ def races(monkeypatch, request):
 
     monkeypatch.setattr(tuning.Trial, "milliseconds", milliseconds)
     monkeypatch.setattr(Elementwise, "tilings", lambda schedule: [DEFAULT, OTHER, ILLEGAL])
-    yield races
-    for winners in tuning.cache.directory().glob("*.json"):
-        winners.unlink()
+    monkeypatch.setenv("TILEGATE_CACHE_DIR", str(tmp_path / "cache"))
+    return races
 
 
 def test_the_fastest_legal_tiling_wins_and_the_cache_keeps_it(module, races, capsys, tmp_path):

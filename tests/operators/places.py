@@ -9,10 +9,12 @@ import torch
 
 import tilegate as tg
 from tilegate.bench.calls import split_call
+from tilegate.dialect.targets import TARGETS
 from tilegate.driver import lower
 from tilegate.interpreter import interpret
 from tilegate.runtime import devices
 from tilegate.runtime.quantized import arrays_in, gather
+from tilegate.simulator import simulate_ir
 
 
 def as_tuple(results):
@@ -29,6 +31,11 @@ def tile_stage(program):
     return lower(program, *program.specs, target="sm_90a", stage="tile")
 
 
+@cache
+def thread_stage(program, target):
+    return lower(program, *program.specs, target=target, stage=TARGETS[target].backend)
+
+
 class Cpu:
     """Eager calls on NumPy arrays, which run through IREE."""
 
@@ -42,6 +49,20 @@ class Interpreter:
     def __call__(self, operator, **arguments):
         program, arrays = split_call(operator, arguments)
         return as_tuple(interpret(tile_stage(program), *arrays))
+
+
+@dataclass(frozen=True)
+class Simulator(Interpreter):
+    """The threads of `target`, without its GPU."""
+
+    MOST_ELEMENTS = 400_000
+    target: str
+
+    def __call__(self, operator, **arguments):
+        program, arrays = split_call(operator, arguments)
+        if sum(array.size for array in arrays_in(arrays)) > self.MOST_ELEMENTS:
+            pytest.skip("too large to simulate")
+        return as_tuple(simulate_ir(thread_stage(program, self.target), *arrays))
 
 
 @dataclass(frozen=True)
@@ -70,7 +91,12 @@ GPUS = [
     *(pytest.param(Gpu(target), id=target, marks=pytest.mark.gpu(target=target)) for target in GPU_TARGETS),
     pytest.param(Gpu(), id="eager_cuda", marks=pytest.mark.gpu),
 ]
-PLACES = [pytest.param(Cpu(), id="cpu"), pytest.param(Interpreter(), id="interpreter"), *GPUS]
+SIMULATORS = [
+    pytest.param(Simulator(name), id=f"simulated_{name}", marks=pytest.mark.simulated(name))
+    for name, target in TARGETS.items()
+    if target.is_gpu
+]
+PLACES = [pytest.param(Cpu(), id="cpu"), pytest.param(Interpreter(), id="interpreter"), *SIMULATORS, *GPUS]
 
 
 def _poison_free_memory():

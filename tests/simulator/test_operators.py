@@ -76,6 +76,11 @@ def sparse_mla(heads, d_qk, d_v, dtype):
     }
 
 
+def kda():
+    arguments = linear_attention(64, 64, bfloat16)
+    return arguments | {"log_gate": -np.abs(normal((150, 1, 64), np.float32, 0.05))}
+
+
 def linear_attention_step():
     q, k, v = normal((3, 3, 1, 128), bfloat16)
     gates = {"log_gate": -np.abs(normal((3, 1), np.float32)), "beta": np.full((3, 1), 0.5, np.float32)}
@@ -93,6 +98,11 @@ def sparse_mla_decode():
     return {"q": normal((2, 1, 64, 576), bfloat16), "cache": fp8_cache(), "sm_scale": 0.04, **lists}
 
 
+def write_mla_cache():
+    cache, slots = np.zeros((2, 4, 1, 512), bfloat16), np.int32([5, -1, 0])
+    return {"cache": cache, "rows": normal((3, 512), bfloat16), "slots": slots}
+
+
 def lightning_scores():
     factors = {"q": normal((3, 32, 128), float8_e4m3fn), "keys": normal((150, 128), float8_e4m3fn)}
     return factors | {"weights": normal((3, 32), np.float32), "lengths": np.int32([150, 0, 70])}
@@ -102,13 +112,17 @@ def lightning_scores():
 CALLS = {
     "route": ("route", {"logits": normal((37, 20), np.float32), "top_k": 3}),
     "gated_gemm-odd-f32": ("gated_gemm", gemm(45, 38, np.float32)),
+    "gated_gemm-bf16": ("gated_gemm", gemm(128, 256, bfloat16)),
     "moe-f16": ("moe", moe(320, 128, np.float16)),
     "linear_attention-bf16": ("linear_attention", linear_attention(128, 128, bfloat16)),
+    "linear_attention-kda": ("linear_attention", kda()),
     "linear_attention_step": ("linear_attention_step", linear_attention_step()),
     "sparse_mla-bf16": ("sparse_mla", sparse_mla(64, 576, 512, bfloat16)),
     "sparse_mla-odd-f16": ("sparse_mla", sparse_mla(5, 37, 21, np.float16)),
     "sparse_mla_decode": ("sparse_mla_decode", sparse_mla_decode()),
     "lightning_scores": ("lightning_scores", lightning_scores()),
+    "lightning_indexer": ("lightning_indexer", lightning_scores() | {"k": 20}),
+    "write_mla_cache": ("write_mla_cache", write_mla_cache()),
     "top_k_indices": ("top_k_indices", {"scores": normal((2, 700), np.float32), "k": 50}),
 }
 CASES = [(t, call) for t in GPU_TARGETS for call in CALLS if "odd" not in call or t in ("sm_80", "gfx942")]

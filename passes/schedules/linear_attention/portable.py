@@ -37,7 +37,9 @@ class PortableLinearAttention(AttentionSchedule):
             exchange = columns * self.key_width * (columns < self.warps * MMA_STEP)
             return (inputs + relations + exchange) * element_bytes
 
-        chunks = (64, 32) if element_bytes == 2 else (32,)
+        # Channel gates keep more products alive, and only wgmma needs no registers for their factors.
+        is_tight = has_channel_gates(self.op) and not self.target.warpgroup_warps
+        chunks = (64, 32) if element_bytes == 2 and not is_tight else (32,)
         chunk = largest([(c, shared_bytes(c) <= self.target.shared_bytes) for c in chunks])
         return {"chunk": chunk, "columns": columns}
 
