@@ -1,7 +1,10 @@
 """The quantised GEMMs that use other instructions on Blackwell and on AMD's chips."""
 
+import re
+
 import numpy as np
 import pytest
+from assemblers import HAS_PTXAS, check_amd_code, check_ptx
 from ml_dtypes import bfloat16, float8_e4m3fn
 
 import tilegate as tg
@@ -57,6 +60,10 @@ def test_each_chip_multiplies_the_formats_that_it_knows_as_they_are_stored(targe
     module = tg.compile(gemm, *arguments, target=target)
     assert instruction in module.asm()
     check(tg.simulate(module, *arguments), expected)
+    if target.startswith("gfx"):
+        check_amd_code(module.asm(), target, map(int, re.findall(r"threads: (\d+)", module.explain())))
+    elif HAS_PTXAS:
+        check_ptx(module.asm(), target)
     if target == "sm_100a":
         assert "tile::gather4" in module.asm()
         arrays = [
