@@ -55,7 +55,7 @@ class Interpreter:
 class Simulator(Interpreter):
     """The threads of `target`, without its GPU."""
 
-    MOST_ELEMENTS = 400_000
+    MOST_ELEMENTS = 100_000
     target: str
 
     def __call__(self, operator, **arguments):

@@ -125,7 +125,13 @@ CALLS = {
     "write_mla_cache": ("write_mla_cache", write_mla_cache()),
     "top_k_indices": ("top_k_indices", {"scores": normal((2, 700), np.float32), "k": 50}),
 }
-CASES = [(t, call) for t in GPU_TARGETS for call in CALLS if "odd" not in call or t in ("sm_80", "gfx942")]
+VARIANTS = {
+    "gated_gemm-odd-f32": ("sm_80", "gfx942"),
+    "sparse_mla-odd-f16": ("sm_80", "gfx942"),
+    "linear_attention-kda": ("sm_100a", "gfx942"),
+}
+"""Second calls of an operator, which need not run everywhere."""
+CASES = [(target, call) for call in CALLS for target in VARIANTS.get(call, GPU_TARGETS)]
 
 
 @pytest.mark.parametrize(("target", "call"), CASES)
