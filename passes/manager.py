@@ -60,13 +60,6 @@ def run_pass(module: ir.OpView, entry: Pass | str) -> None:
         manager.run(module)
 
 
-def run_passes(module: ir.OpView, passes: Sequence[Pass | str]) -> None:
-    """Runs the passes, and then our own verifiers."""
-    for entry in passes:
-        run_pass(module, entry)
-    check(module)
-
-
 def check(module: ir.OpView) -> None:
     with module.context, diagnosing(module, "the verifier"):
         verify(module)

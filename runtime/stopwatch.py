@@ -1,12 +1,28 @@
-"""The GPU's clock, for the benchmark and for autotuning."""
+"""Clocks. Each takes a warm call and returns a function that times it once, in milliseconds."""
 
+import time
 from collections.abc import Callable
 
-import torch
+Stopwatch = Callable[[], float]
 
 
-def on_device(call: Callable[[], object]) -> Callable[[], float]:
+def on_host(call: Callable[[], object], finish: Callable[[], None] = lambda: None) -> Stopwatch:
+    """From the call until its results are complete. `finish` waits for a device."""
+
+    def once() -> float:
+        finish()
+        start = time.perf_counter()
+        call()
+        finish()
+        return 1e3 * (time.perf_counter() - start)
+
+    return once
+
+
+def on_device(call: Callable[[], object]) -> Stopwatch:
     """The GPU's time alone: the call's launches are replayed from a CUDA graph."""
+    import torch
+
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # IREE's threads call CUDA too
         call()

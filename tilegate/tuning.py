@@ -3,7 +3,6 @@
 import json
 import statistics
 import sys
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
@@ -19,7 +18,7 @@ from tilegate.dialect.errors import CompileError
 from tilegate.dialect.kernels import KernelOp
 from tilegate.driver import Pipeline
 from tilegate.passes.select import schedule_named
-from tilegate.runtime import arrays, devices
+from tilegate.runtime import arrays, devices, stopwatch
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.plan import CORES
 from tilegate.runtime.program import Program
@@ -85,7 +84,7 @@ class Trial:
 
     def milliseconds(self, programs: Sequence[Program]) -> list[float]:
         """The programs take turns, so that a drifting clock favours none."""
-        clock = _host_clock if self.gpu is None else _device_clock
+        clock = stopwatch.on_host if self.gpu is None else stopwatch.on_device
         with _on(self.gpu):
             clocks = [clock(self._call(program)) for program in programs]
             rounds = [[once() for once in clocks] for _ in range(ROUNDS)]
@@ -195,18 +194,3 @@ def _agree(result: Any, expected: Any) -> bool:
 
 def _on(gpu: int | None) -> Any:
     return nullcontext() if gpu is None else sys.modules["torch"].cuda.device(gpu)
-
-
-def _host_clock(call: Callable[[], object]) -> Callable[[], float]:
-    def once() -> float:
-        start = time.perf_counter()
-        call()
-        return 1e3 * (time.perf_counter() - start)
-
-    return once
-
-
-def _device_clock(call: Callable[[], object]) -> Callable[[], float]:
-    from tilegate.runtime.stopwatch import on_device
-
-    return on_device(call)

@@ -1,28 +1,14 @@
-"""Clocks. Each takes a warm call and returns a function that times it once, in milliseconds."""
-
-import time
-from collections.abc import Callable
+"""Times calls on torch tensors: as a whole, and kernel by kernel."""
 
 import torch
 
 from tilegate.bench.cases import Call
+from tilegate.runtime import stopwatch
 from tilegate.runtime.stopwatch import on_device as on_device
 
-Stopwatch = Callable[[], float]
 
-
-def on_host(call: Call) -> Stopwatch:
-    """From the call until its results are complete."""
-    finish = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
-
-    def once() -> float:
-        finish()
-        start = time.perf_counter()
-        call()
-        finish()
-        return 1e3 * (time.perf_counter() - start)
-
-    return once
+def on_host(call: Call) -> stopwatch.Stopwatch:
+    return stopwatch.on_host(call, torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None)
 
 
 def kernel_times(call: Call, repeats: int = 5) -> dict[str, float]:

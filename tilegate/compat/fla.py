@@ -45,26 +45,12 @@ def chunk_gated_delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     **keywords: Any,
 ) -> Results:
-    """g is [B, T, Hv]."""
+    """g is [B, T, Hv], or for KDA [B, T, Hv, dk]."""
     options = {"delta": True, "l2norm": use_qk_l2norm_in_kernel}
     return _attend(q, k, v, g, beta, scale, initial_state, output_final_state, options, **keywords)
 
 
-def chunk_kda(
-    q: Array,
-    k: Array,
-    v: Array,
-    g: Array,
-    beta: Array,
-    scale: float | None = None,
-    initial_state: Array | None = None,
-    output_final_state: bool = False,
-    use_qk_l2norm_in_kernel: bool = False,
-    **keywords: Any,
-) -> Results:
-    """g is [B, T, Hv, dk]."""
-    options = {"delta": True, "l2norm": use_qk_l2norm_in_kernel}
-    return _attend(q, k, v, g, beta, scale, initial_state, output_final_state, options, **keywords)
+chunk_kda = chunk_gated_delta_rule
 
 
 def chunk_gla(
