@@ -3,7 +3,7 @@
 Each op's `infer` is its verifier, and also the source of the front door's argument errors.
 """
 
-from tilegate.dialect.graph.arrays import Elementwise, Linear, Reshape
+from tilegate.dialect.graph.arrays import Elementwise, Reshape
 from tilegate.dialect.graph.linear_attention import (
     CHECKPOINT_UNIT,
     RECURRENCE_DEFAULTS,
@@ -12,6 +12,7 @@ from tilegate.dialect.graph.linear_attention import (
     LinearAttentionStep,
 )
 from tilegate.dialect.graph.moe import GATE_CONSTANTS, GatedGemm, Moe, Route, has_gate, product_dtype
+from tilegate.dialect.graph.products import BatchedMatmul, Linear
 from tilegate.dialect.graph.quantization import Dequantize, Quantize, encoded
 from tilegate.dialect.graph.sparse_mla import (
     LightningIndexer,

@@ -3,21 +3,9 @@
 from tilegate.dialect.arguments import FLOATS, Axes, Inputs, Options, Results, choice
 from tilegate.dialect.core import ArrayOp, Operand, require
 from tilegate.dialect.dtypes import BY_NAME
-from tilegate.dialect.graph.quantization import as_decoded
 from tilegate.dialect.sizes import parse
 from tilegate.dialect.symbolic import are_equal, element_count
 from tilegate.dialect.types import ArrayType
-
-
-class Linear(ArrayOp, name="tg.linear"):
-    """x [T, K], w [N, K] -> y = x @ w.T."""
-
-    @classmethod
-    def infer(cls, inputs: Inputs, options: Options) -> Results:
-        axes = Axes(as_decoded(inputs, options, inputs["x"].dtype, "w"), dynamic=["T"])
-        dtype = axes.match("x", "T K", FLOATS)
-        axes.match("w", "N K", "x")
-        return {"y": axes.array("T N", dtype)}
 
 
 class Elementwise(ArrayOp, name="tg.elementwise"):

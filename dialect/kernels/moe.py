@@ -90,7 +90,7 @@ class SortPairs(PairKernel, name="kernel.sort_pairs"):
 class GroupedGemm(KernelOp, name="kernel.grouped_gemm"):
     """x, w, [tiles, live, route_map, token_scales, bias, row_bias, alpha, beta, limit] -> y, [y_scales].
 
-    Without `tiles` all rows are one group. Row p multiplies row `route_map[p] // top_k` of x, times
+    Without `tiles` the groups are equal. Row p multiplies row `route_map[p] // top_k` of x, times
     `token_scales[route_map[p]]`. x and w may be quantised, and are multiplied as `dtype`.
     """
 
@@ -100,6 +100,8 @@ class GroupedGemm(KernelOp, name="kernel.grouped_gemm"):
     covers_rest = Attribute[bool](False)
     activation = Attribute[str | None](None)
     interleaved = Attribute[bool](False)
+    transposed = Attribute[bool](False)
+    """Whether w, which is then not quantised, is [E, K, W] and not [E, W, K]."""
     y_format = Attribute[str | None](None)
     pinned = Attribute[dict[str, int]]({})
     """The entries of the tiling that the user chose."""
@@ -111,7 +113,8 @@ class GroupedGemm(KernelOp, name="kernel.grouped_gemm"):
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
         rows = inputs.get("route_map", inputs["x"]).shape[0]
-        shape = (rows, inputs["w"].extent(1) // (2 if has_gate(options.get("activation")) else 1))
+        weight_rows = inputs["w"].shape[2 if options.get("transposed") else 1]
+        shape = (rows, weight_rows // (2 if has_gate(options.get("activation")) else 1))
         if "y_format" in options:
             return encoded("y", shape, FORMATS[options["y_format"]])
         return {"y": ArrayType(shape, BY_NAME[options["dtype"]])}

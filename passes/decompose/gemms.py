@@ -10,7 +10,7 @@ from tilegate.dialect import kernels, sizes
 from tilegate.dialect.core import ArrayOp, error_at
 from tilegate.dialect.dtypes import DType
 from tilegate.dialect.formats import FORMATS
-from tilegate.dialect.graph.moe import GATE_CONSTANTS, product_dtype
+from tilegate.dialect.graph.moe import GATE_CONSTANTS
 from tilegate.dialect.sizes import Size
 from tilegate.dialect.targets import Target
 from tilegate.passes.decompose.quantization import Stored, quantize_rows
@@ -39,11 +39,16 @@ class Variant:
         return {"label": f"{label}_few" if self.is_few else label, "row_tile": self.row_tile, **self.guard}
 
 
-class Gemms:
-    """Multiplies `rows` rows in `groups` groups, with the types and options of `op`."""
+def has_few_rows(rows: Size, groups: int = 1) -> Size:
+    """1 where groups average so few rows that reading the weights is the work, and else 0."""
+    return sizes.at_most(rows, min(FEW_ROWS * groups, MOST_FEW_ROWS))
 
-    def __init__(self, op: ArrayOp, target: Target, rows: Size, groups: int) -> None:
-        self.op, self.dtype = op, product_dtype(op.input_types, op.options)
+
+class Gemms:
+    """Multiplies as `dtype` with the options of `op`, and in small tiles whenever `is_few` is 1."""
+
+    def __init__(self, op: ArrayOp, target: Target, dtype: DType, is_few: Size) -> None:
+        self.op, self.dtype = op, dtype
         self.pinned = {
             key.partition(".")[2]: pin for key, pin in op.options.items() if key.startswith("tiling.")
         }
@@ -56,8 +61,6 @@ class Gemms:
         self.splits = chosen["splits"]
         self.variants: Sequence[Variant] = [Variant(chosen["rows"])]
         if is_free and _has_small_tiles(self.dtype, target):
-            # Where groups average few rows, reading the weights is the work, and small tiles do it best.
-            is_few = sizes.at_most(rows, min(FEW_ROWS * groups, MOST_FEW_ROWS))
             both = [Variant(chosen["rows"], 1 - is_few), Variant(FEW_ROWS, is_few, is_few=True)]
             self.variants = [variant for variant in both if variant.only_if != 0]
 

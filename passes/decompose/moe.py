@@ -7,9 +7,9 @@ from iree.compiler import ir
 from tilegate.dialect import graph, kernels
 from tilegate.dialect.targets import Target
 from tilegate.dialect.types import ArrayType
-from tilegate.passes.decompose.gemms import Gemms, Variant
+from tilegate.passes.decompose.gemms import Gemms, Variant, has_few_rows
 from tilegate.passes.decompose.quantization import Stored, quantize_rows
-from tilegate.passes.decompose.rules import as_matrix, launches, reshaped
+from tilegate.passes.decompose.rules import launches, reshaped
 
 BLOCK_PAIRS = 128
 
@@ -20,7 +20,8 @@ def _moe(op: graph.Moe, target: Target) -> Sequence[ir.Value]:
     given, format = op.inputs, op.options.get("activation_format")
     tokens, top_k = op.input_types["ids"].shape
     pairs, experts = tokens * top_k, op.input_types["w_down"].extent(0)
-    gemms, ids = Gemms(op, target, pairs, experts), reshaped(given["ids"], (pairs,))
+    dtype, ids = op.input_types["x"].dtype, reshaped(given["ids"], (pairs,))
+    gemms = Gemms(op, target, dtype, has_few_rows(pairs, experts))
     order: dict[str, ir.Value] = {}
     for variant in gemms.variants:
         order = _sort(variant, ids, order, experts=experts, expert_offset=op.options["expert_offset"])
@@ -40,7 +41,7 @@ def _moe(op: graph.Moe, target: Target) -> Sequence[ir.Value]:
         "weights": None if weighs_input else given["weights"],
     }
     if "shared_gate_up" in given:
-        dense = Gemms(op, target, tokens, groups=1)
+        dense = Gemms(op, target, dtype, has_few_rows(tokens))
         hidden = dense.activate("shared_up", x, "shared_gate_up", {}, y_format=format)
         combine["shared"] = dense.multiply("shared_down", hidden, "shared_down", {}).values
         combine["shared_weights"] = given.get("shared_weights")
@@ -73,7 +74,8 @@ def _plan_tiles(variant: Variant, group_sizes: ir.Value, rows: ir.Value, *, cove
 def _gated_gemm(op: graph.GatedGemm, target: Target) -> Sequence[ir.Value]:
     given, x = op.inputs, Stored.argument(op, "x")
     rows = given.get("route_map", x.values)
-    gemms = Gemms(op, target, ArrayType.of(rows).shape[0], op.input_types["w"].extent(0))
+    is_few = has_few_rows(ArrayType.of(rows).shape[0], op.input_types["w"].extent(0))
+    gemms = Gemms(op, target, graph.product_dtype(op.input_types, op.options), is_few)
     for variant in gemms.variants:
         _plan_tiles(variant, given["group_sizes"], rows, covers_rest=True)
     x = x if x.format else quantize_rows(x.values, op.options.get("activation_format"))
@@ -83,13 +85,6 @@ def _gated_gemm(op: graph.GatedGemm, target: Target) -> Sequence[ir.Value]:
     )
     results = zip(h.inputs("h").values(), op.output_types.values(), strict=True)
     return [reshaped(array, kind.shape) for array, kind in results]
-
-
-@launches.register
-def _linear(op: graph.Linear, target: Target) -> Sequence[ir.Value]:
-    x = as_matrix(op.inputs["x"])
-    y = Gemms(op, target, ArrayType.of(x).shape[0], groups=1).multiply("linear", Stored(x), "w", {})
-    return [reshaped(y.values, ArrayType.of(op.result).shape)]
 
 
 @launches.register

@@ -46,6 +46,8 @@ class BlackwellGemm(GemmSchedule):
             return f"{self.target.name} has no tensor memory"
         if self.op.row_tile != ROWS or self.dtype.bits != 16:
             return f"it takes tiles of {ROWS} rows, and no f32"
+        if self.op.transposed or not self.has_fixed_weights:
+            return "it takes only weights of a fixed shape whose rows are stored whole"
         formats = {self.op.options.get(f"{name}_format") for name in "xw"}
         is_native = formats <= {"fp8", "fp8_row"} or formats in ({None}, {"mxfp8"}, {"mxfp4"}, {"nvfp4"})
         if not is_native or x.dtype != w.dtype or "w_metadata" in self.types:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tilegate.dialect import language as tl
+from tilegate.dialect import sizes
 from tilegate.dialect.core import error_at
 from tilegate.dialect.dtypes import BY_NAME, DType, f32
 from tilegate.dialect.formats import FORMATS
@@ -20,6 +21,8 @@ from tilegate.passes.schedules.moe.tiling import Rules, first_problem, legal_til
 from tilegate.passes.schedules.schedule import Schedule
 
 Buffers: TypeAlias = Mapping[str, tl.Buffer]
+TYPICAL_SIZE = 1024
+"""What tilings are chosen for, in place of a width or depth that is known only at run time."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,16 +72,31 @@ class GemmSchedule(Schedule[GroupedGemm]):
         return 2 if self.op.is_gated else 1
 
     @property
+    def has_fixed_weights(self) -> bool:
+        """Whether each matrix has a shape that is known when compiling."""
+        return all(isinstance(size, int) for size in self.types["w"].shape[1:])
+
+    @property
+    def weight_count(self) -> Size:
+        """The rows of a matrix of w, were it not transposed."""
+        return self.types["w"].shape[2 if self.op.transposed else 1]
+
+    @property
     def width(self) -> int:
-        return self.types["w"].extent(1) // self.parts
+        return _planned(self.weight_count) // self.parts
 
     @property
     def full_depth(self) -> int:
-        return decoded_depth("w", self.types, self.op.options)
+        if "w" in self.quantised:
+            return decoded_depth("w", self.types, self.op.options)
+        return _planned(self.types["w"].shape[1 if self.op.transposed else 2])
 
     @property
     def steps(self) -> int:
         return ceil_div(self.full_depth, self.depth)
+
+    def live_steps(self, buffers: Buffers) -> tl.Operand:
+        return self.steps if self.has_fixed_weights else ceil_div(buffers["x"].size(1), self.depth)
 
     @property
     def quantised(self) -> list[str]:
@@ -90,14 +108,11 @@ class GemmSchedule(Schedule[GroupedGemm]):
         return FORMATS[self.op.y_format].block if self.op.y_format else 1
 
     @property
-    def column_tiles(self) -> int:
-        return ceil_div(self.width, self.columns)
-
-    @property
     def most_tiles(self) -> Size:
-        table = self.types.get("tiles")
-        row_tiles = table.shape[0] if table else ceil_div(self.types["y"].shape[0], self.op.row_tile)
-        return row_tiles * self.column_tiles
+        table, groups, rows = self.types.get("tiles"), self.types["w"].shape[0], self.types["y"].shape[0]
+        equal_tiles = groups * ceil_div(rows // sizes.maximum(groups, 1), self.op.row_tile)
+        column_tiles = ceil_div(self.weight_count // self.parts, self.columns)
+        return (table.shape[0] if table else equal_tiles) * column_tiles
 
     def work(self, buffers: Buffers) -> Iterator[Work]:
         """Loops over this block's tiles. The blocks of a cluster get equally many, the last perhaps empty."""
@@ -109,23 +124,32 @@ class GemmSchedule(Schedule[GroupedGemm]):
     def tile(self, buffers: Buffers, number: tl.Value, turn: tl.Value) -> Work:
         """Tiles are numbered down the columns of each band."""
         row_tile, live, tiles = self.op.row_tile, self._live_row_tiles(buffers), buffers.get("tiles")
-        top = number // (self.band * self.column_tiles) * self.band
-        height, within = tl.clamp(live - top, 1, self.band), number - top * self.column_tiles
+        column_tiles = self._column_tiles(buffers)
+        top = number // (self.band * column_tiles) * self.band
+        height, within = tl.clamp(live - top, 1, self.band), number - top * column_tiles
         entry, column = top + within % height, within // height * self.columns
         if tiles:
             group, start, stop = (tiles.read(entry, field) for field in range(3))
-        else:
+        elif self.types["w"].shape[0] == 1:
             group, start, stop = tl.as_value(0), entry * row_tile, buffers["y"].size(0)
-        stop = tl.where(number < live * self.column_tiles, stop, 0) if self.cluster > 1 else stop
+        else:
+            rows = _rows_of_each_group(buffers)
+            each = tl.maximum(ceil_div(rows, row_tile), 1)
+            group = entry // each
+            start, stop = group * rows + entry % each * row_tile, (group + 1) * rows
+        stop = tl.where(number < live * column_tiles, stop, 0) if self.cluster > 1 else stop
         return Work(number, turn, group, start, stop, row_tile, column)
 
     def live_tiles(self, buffers: Buffers) -> tl.Value:
-        return self._live_row_tiles(buffers) * self.column_tiles
+        return self._live_row_tiles(buffers) * self._column_tiles(buffers)
+
+    def _column_tiles(self, buffers: Buffers) -> tl.Operand:
+        return ceil_div(self.width if self.has_fixed_weights else buffers["y"].size(1), self.columns)
 
     def _live_row_tiles(self, buffers: Buffers) -> tl.Value:
         if "tiles" in buffers:
             return tl.clamp(buffers["live"].read(0), 0, buffers["tiles"].size(0))
-        return ceil_div(buffers["y"].size(0), self.op.row_tile)
+        return buffers["w"].size(0) * ceil_div(_rows_of_each_group(buffers), self.op.row_tile)
 
     def sources(self, buffers: Buffers, work: Work) -> Rows:
         """The tile's part of the route map, with -1 past its group's end."""
@@ -195,3 +219,11 @@ class GemmSchedule(Schedule[GroupedGemm]):
             buffers["y_scales"][work.rows, (work.column + first) // format.block].store(scales)
             blocks.append(stored)
         return tl.concatenate(blocks, tl.COLUMNS) if len(blocks) > 1 else blocks[0]
+
+
+def _planned(size: Size) -> int:
+    return max(size, 1) if isinstance(size, int) else TYPICAL_SIZE
+
+
+def _rows_of_each_group(buffers: Buffers) -> tl.Value:
+    return buffers["y"].size(0) // tl.maximum(buffers["w"].size(0), 1)

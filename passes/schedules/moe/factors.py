@@ -27,6 +27,8 @@ class Factor:
     matrix: tuple[tl.Operand, ...]
     """Its index, if the buffers hold a stack."""
     rows: Rows
+    is_transposed: bool = False
+    """Whether its rows are stored as columns."""
 
     @staticmethod
     def of(
@@ -36,17 +38,23 @@ class Factor:
             buffers.get(f"{name}_{part}") for part in ("scales", "row_scales", "metadata")
         )
         format = FORMATS.get(op.options.get(f"{name}_format", ""))
-        return Factor(format, buffers[name], scales, row_scales, metadata, matrix, rows)
+        is_transposed = name == "w" and op.options.get("transposed", False)
+        return Factor(format, buffers[name], scales, row_scales, metadata, matrix, rows, is_transposed)
 
     def window(self, step: tl.Operand, depth: int) -> tl.Matrix:
         """What is stored of the `step`-th `depth` columns."""
         stored = depth // self._columns_per_stored
-        return self.values[(*self.matrix, self.rows, tl.Span(step * stored, stored))]
+        axes = (self.rows, tl.Span(step * stored, stored))
+        return self.values[(*self.matrix, *(axes[::-1] if self.is_transposed else axes))]
+
+    def turned(self, matrix: tl.Matrix) -> tl.Matrix:
+        """A view of shared memory that lies like a `window` as one with the factor's rows, or the reverse."""
+        return matrix.T if self.is_transposed else matrix
 
     def staged(self, label: str, step: tl.Operand, depth: int, dtype: DType) -> tl.Matrix:
         """The `step`-th `depth` columns, decoded, in new shared memory."""
         if self.format is None:
-            return tl.staged(label, self.window(step, depth), dtype)
+            return self.turned(tl.staged(label, self.window(step, depth), dtype))
         decoded = self.decoded(self.window(step, depth).load(), step, dtype)
         destination = tl.shared(label, decoded.shape, dtype)
         destination.store(decoded)

@@ -42,6 +42,8 @@ class HopperGemm(GemmSchedule):
             return reason
         if self.op.row_tile % WARPGROUP_ROWS:
             return f"tiles of {self.op.row_tile} rows do not fill wgmma's {WARPGROUP_ROWS}"
+        if not self.has_fixed_weights:
+            return "rows of a dynamic length may not be multiples of 16 bytes"
         row_bytes = [self.types[name].extent(1) * self.types[name].dtype.bytes for name in ("x", "y")]
         if any(size % 16 for size in row_bytes):
             return "rows of {} and {} bytes are not both multiples of 16".format(*row_bytes)
@@ -87,9 +89,12 @@ class HopperGemm(GemmSchedule):
         return clusters * self.cluster
 
     def feed(self, buffers: Buffers) -> Feed:
+        weights = (self.parts * self.columns, self.depth)
         return Feed(
             tl.Ring("tokens", self.stages, (self.op.row_tile, self.depth), buffers["x"].dtype),
-            tl.Ring("weights", self.stages, (self.parts * self.columns, self.depth), buffers["w"].dtype),
+            tl.Ring(
+                "weights", self.stages, weights[::-1] if self.op.transposed else weights, buffers["w"].dtype
+            ),
             tl.Channel("loaded", self.stages),
         )
 
@@ -128,15 +133,15 @@ class HopperGemm(GemmSchedule):
     ) -> None:
         item = work.turn * self.steps + step
         for w, part in zip(self.weights(buffers, work), self.slices(self.columns), strict=True):
-            feed.loaded.copy(
-                item, w.window(step, self.depth), feed.weights[item][part, :], to_cluster=is_shared
-            )
+            rows = w.turned(w.turned(feed.weights[item])[part, :])
+            feed.loaded.copy(item, w.window(step, self.depth), rows, to_cluster=is_shared)
         feed.loaded.copy(item, x.window(step, self.depth), feed.tokens[item])
 
     def multiply(self, work: Work, feed: Feed) -> list[tl.Value]:
         def step(item: tl.Value, total: tl.Value | None) -> tl.Value:
             feed.loaded.wait(item)
-            return tl.mma(feed.tokens[item], feed.weights[item].T, total, is_async=True)
+            weights = feed.weights[item] if self.op.transposed else feed.weights[item].T
+            return tl.mma(feed.tokens[item], weights, total, is_async=True)
 
         first = work.turn * self.steps
         total = tl.Variable(step(first, None))

@@ -51,7 +51,8 @@ class SwappedGemm(GemmSchedule):
         )
 
     def _depth(self, columns: int, **_: int) -> Rule:
-        stored = self.types["w"].extent(2) * self.types["w"].dtype.bytes / self.full_depth
+        w = self.types["w"]
+        stored = w.dtype.bytes * (w.extent(2) / self.full_depth if "w" in self.quantised else 1)
         per_column = self.parts * columns * stored + self.op.row_tile * self.dtype.bytes
         legal = [depth for depth in (256, 128, 64) if depth * per_column <= self.target.shared_bytes]
         light = [depth for depth in legal if depth * per_column <= STEP_BYTES] or legal[-1:]
@@ -64,7 +65,7 @@ class SwappedGemm(GemmSchedule):
 
     def program(self, **buffers: tl.Buffer) -> None:
         for work in self.work(buffers):
-            y = self.epilogue(buffers, work, self.multiply(buffers, work, 0, self.steps))
+            y = self.epilogue(buffers, work, self.multiply(buffers, work, 0, self.live_steps(buffers)))
             staging = tl.shared("output", y.shape, y.dtype)
             staging.store(y)
             tl.copy(staging, self.output(buffers, work, 0, y.shape[tl.COLUMNS]))
@@ -84,7 +85,7 @@ class SwappedGemm(GemmSchedule):
         self, w: Factor, stored: tl.Matrix, tokens: tl.Matrix, step: tl.Value, total: tl.Value
     ) -> tl.Value:
         if w.format is None:
-            return tl.mma(stored, tokens.T, total)
+            return tl.mma(w.turned(stored), tokens.T, total)
         decoded = w.decoded(stored.load(), step, self.dtype)
         for first in range(0, self.depth, DECODED_DEPTH):
             some = slice(first, first + DECODED_DEPTH)
