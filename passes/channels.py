@@ -38,7 +38,7 @@ def _describe(commit: tile.Commit, engine_reads: list[SharedView]) -> list[tile.
             break
         begins_item = isinstance(op, tile.Acquire | tile.Commit) and op.channel == commit.channel
         before = [] if begins_item else [*before, op]
-    copies = [op for op in before if isinstance(op, tile.Copy) and op.channel == commit.channel]
+    copies = [op for op in before if isinstance(op, tile.Copy) and commit.channel in list(op.operands)]
     stores = [inner for op in before for inner in (op, *walk(op)) if isinstance(inner, tile.Store)]
     written = [view for store in stores for view in shared_writes(store)]
 

@@ -10,7 +10,7 @@ from tilegate.dialect.core import TUNED_ATTRIBUTE, error_at, find, from_attribut
 from tilegate.dialect.kernels import KernelOp
 from tilegate.dialect.targets import Target
 from tilegate.passes.manager import compiler_pass
-from tilegate.passes.schedules import linear_attention, moe, rowwise, sparse_mla
+from tilegate.passes.schedules import attention, linear_attention, moe, rowwise, sparse_mla
 from tilegate.passes.schedules.schedule import Schedule, Table
 
 LONGEST_AXIS = 2**31 - 1
@@ -20,6 +20,7 @@ SCHEDULES: Table = {
     **moe.SCHEDULES,
     **linear_attention.SCHEDULES,
     **sparse_mla.SCHEDULES,
+    **attention.SCHEDULES,
     kernels.Elementwise: (rowwise.Elementwise,),
 }
 

@@ -34,6 +34,10 @@ LAYERS = {
         tg.Spec(("S", 1, 576), "bf16"),
         tokens(1, 2048, dtype="i32"),
     ),
+    "attention": (
+        lambda q, k, v: tg.attention(q, k, v, causal=True),
+        *(tg.Spec(("B", "T", heads, 256), "bf16") for heads in (16, 2, 2)),
+    ),
 }
 
 

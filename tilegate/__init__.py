@@ -5,6 +5,7 @@ from typing import Any
 
 from tilegate.dialect.errors import CompileError
 from tilegate.module import Module, compile, load
+from tilegate.operators.attention import attention
 from tilegate.operators.linear_attention import linear_attention, linear_attention_step
 from tilegate.operators.moe import gated_gemm, moe, route
 from tilegate.operators.prepared import from_trtllm
@@ -26,6 +27,7 @@ __all__ = [
     "Module",
     "Quantized",
     "Spec",
+    "attention",
     "compile",
     "from_trtllm",
     "gated_gemm",

@@ -1,6 +1,7 @@
 """The `kernel` dialect: one op for each launch, still on whole arrays."""
 
 from tilegate.dialect.kernels.arrays import Elementwise
+from tilegate.dialect.kernels.attention import Attention
 from tilegate.dialect.kernels.kernel import KernelOp
 from tilegate.dialect.kernels.linear_attention import (
     PLANNED_TOGETHER,

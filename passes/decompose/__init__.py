@@ -4,7 +4,7 @@ from iree.compiler import ir
 
 from tilegate.dialect.core import ArrayOp, find, replace
 from tilegate.dialect.targets import Target
-from tilegate.passes.decompose import arrays, linear_attention, moe, products, sparse_mla
+from tilegate.passes.decompose import arrays, attention, linear_attention, moe, products, sparse_mla
 from tilegate.passes.decompose.rules import launches
 from tilegate.passes.manager import compiler_pass
 

@@ -24,6 +24,15 @@ def add_mass(mass: tl.Value, fade: tl.Value, odds: tl.Value) -> tl.Value:
     return mass * fade + tl.reduce("sum", odds, tl.COLUMNS)
 
 
+def advance(peak: tl.Variable, mass: tl.Variable, scores: tl.Value) -> tuple[tl.Value, tl.Value]:
+    """Takes in more scores. Returns what their peak makes of the earlier odds, and their own odds."""
+    new_peak = raise_peak(peak, scores)
+    fade, odds = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak)
+    mass.set(add_mass(mass, fade, odds))
+    peak.set(new_peak)
+    return fade, odds
+
+
 def normalizer(peak: tl.Value, mass: tl.Value, sink: tl.Value | None = None) -> tl.Value:
     """What turns the weighted sum of values into the output. A row without scores gives zeros."""
     denominator = mass if sink is None else mass + tl.exp2(sink * LOG2_E - peak)

@@ -5,6 +5,7 @@ import pytest
 from tilegate.bench.calls import split_call
 from tilegate.dialect import tile
 
+from . import test_attention as dense
 from . import test_linear_attention as linear
 from . import test_moe as moe
 from . import test_sparse_mla as mla
@@ -23,6 +24,9 @@ from .places import tile_stage
         ("sparse_mla", mla.HOPPER.inputs(1), 1),
         ("sparse_mla", mla.HOPPER_512.inputs(1) | {"attn_sink": None, "topk_length": None}, 1),
         ("sparse_mla", mla.ODD.inputs(1), 0),
+        ("attention", dense.SLIDING.inputs(1, 1, 1), 1),
+        ("attention", dense.WIDE.inputs(1, 1, 1), 1),
+        ("attention", dense.ODD.inputs(1, 1, 1), 0),
     ],
 )
 def test_hopper_shapes_take_the_hopper_schedules_and_odd_ones_do_not(operator, arguments, hopper_kernels):

@@ -18,6 +18,7 @@ _DYNAMIC_FIRST_AXIS = {
     "extra_cache": "E",
     "cu_seqlens": "B",
 }
+_ATTENTION_AXES = {"q": ("B", "T"), **dict.fromkeys(["k", "v", "key_mask"], ("B", "S"))}
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,10 @@ def split_call(operator: str, arguments: Mapping[str, Any]) -> tuple[Program, li
     dynamic = _DYNAMIC_FIRST_AXIS | (_state_axes(arrays) if operator.startswith("linear_attention") else {})
     dynamic = {name: size for name, size in dynamic.items() if name != "beta" or "q" in arrays}
     flat = spread(arrays)
+    leading: dict[str, tuple[str | int, ...]] = {name: (size,) for name, size in dynamic.items()}
+    leading |= _ATTENTION_AXES if operator == "attention" else {}
     specs = tuple(
-        tg.Spec((dynamic.get(name, len(array)), *array.shape[1:]), array.dtype)
+        tg.Spec((*(axes := leading.get(name, ())), *array.shape[len(axes) :]), array.dtype)
         for name, array in flat.items()
     )
     return Program(operator, tuple(flat), specs, options + tuple(formats_of(arrays).items())), list(

@@ -4,13 +4,15 @@ They take the arguments of their `tilegate` namesakes, as NumPy arrays or torch 
 float64 NumPy arrays. Nothing is rounded on the way, and no code is shared with the compiler.
 """
 
-from tilegate.reference.attention import read_mla_cache, sparse_mla, sparse_mla_decode, write_mla_cache
+from tilegate.reference.dense_attention import attention
 from tilegate.reference.experts import gated_gemm, moe, route
 from tilegate.reference.formats import dequantize, round_activations
 from tilegate.reference.indexer import lightning_indexer, lightning_scores, top_k_indices
+from tilegate.reference.latent_attention import read_mla_cache, sparse_mla, sparse_mla_decode, write_mla_cache
 from tilegate.reference.recurrence import linear_attention, linear_attention_step
 
 __all__ = [
+    "attention",
     "dequantize",
     "gated_gemm",
     "lightning_indexer",

@@ -68,12 +68,8 @@ class PortableMla(MlaSchedule):
             for first_slot in tl.loop(listing.start, listing.stop, self.slots, carrying=[peak, mass, total]):
                 rows = listing.rows(first_slot, self.slots)
                 products, values = products_and_values(listing.cache, rows)
-                scores = self.scores(products, score_mask(rows))
-                new_peak = softmax.raise_peak(peak, scores)
-                fade, odds = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak)
+                fade, odds = softmax.advance(peak, mass, self.scores(products, score_mask(rows)))
                 total.set(tl.mma(odds, values, total * fade))
-                mass.set(softmax.add_mass(mass, fade, odds))
-                peak.set(new_peak)
 
         query.store(total * query.normalizer(peak, mass), columns.start)
         with tl.when(group == 0):

@@ -1,0 +1,117 @@
+"""What the dense attention schedules share: which queries make a tile, and which keys they see.
+
+The heads that share a kv head form a group. A tile's rows run through a group's heads and then on
+to the next token, so that even one token's heads read their keys once.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from math import inf
+from typing import TypeAlias
+
+from tilegate.dialect import language as tl
+from tilegate.dialect.dtypes import f32
+from tilegate.dialect.kernels import Attention
+from tilegate.dialect.sizes import Size, ceil_div
+from tilegate.passes.schedules import softmax
+from tilegate.passes.schedules.schedule import LOG2_E, Schedule
+
+Buffers: TypeAlias = Mapping[str, tl.Buffer]
+
+NEVER = 2**31 - 1
+"""The position of a key that no query sees."""
+
+
+@dataclass(frozen=True, eq=False)
+class Queries:
+    """`rows` of the queries that share one kv head of one sequence, from `first` on."""
+
+    op: Attention
+    buffers: Buffers
+    sequence: tl.Value
+    kv_head: tl.Value
+    first: tl.Value
+    rows: int
+
+    def part(self, index: int, rows: int) -> "Queries":
+        return replace(self, first=self.first + index * rows, rows=rows)
+
+    def window(self, name: str, width: int) -> tl.Matrix:
+        """Their rows of q or out."""
+        rows = self._numbers // self._group * self.op.heads + self._heads
+        return self.buffers[name][self.sequence, rows, tl.Span(0, width)]
+
+    def key_window(self, name: str, keys: tl.Span, width: int) -> tl.Matrix:
+        """Some rows of their k or v."""
+        return self.buffers[name][self.sequence, keys, self.kv_head, tl.Span(0, width)]
+
+    def key_range(self) -> tuple[tl.Value, tl.Value]:
+        """No query sees a key outside this."""
+        start, stop = tl.as_value(0), self._key_count
+        if self.op.causal:
+            stop = tl.clamp(self._position(self.first + (self.rows - 1)) + 1, 0, stop)
+        if self.op.window:
+            start = tl.maximum(self._position(self.first) + 1, self.op.window) - self.op.window
+        return start, stop
+
+    def scores(self, products: tl.Value, keys: tl.Span) -> tl.Value:
+        """In base 2, and -inf for each key that is hidden from its query."""
+        positions = tl.iota(keys.size, tl.COLUMNS) + keys.start
+        if mask := self.buffers.get("key_mask"):
+            positions = tl.where(mask[self.sequence, keys].load() != 0, positions, NEVER)
+        last = self._position(self._numbers) if self.op.causal else self._key_count - 1
+        is_visible = positions <= last
+        if self.op.window:
+            is_visible &= positions > last - self.op.window
+        return tl.where(is_visible, products * (self.op.scale * LOG2_E), -inf)
+
+    def normalizer(self, peak: tl.Value, mass: tl.Value) -> tl.Value:
+        sinks = self.buffers.get("sinks")
+        return softmax.normalizer(peak, mass, sinks[self._heads].load().to(f32) if sinks else None)
+
+    def _position(self, number: tl.Value) -> tl.Value:
+        """Where among the keys a query stands. The last query is at the last key."""
+        return number // self._group + (self._key_count - self.buffers["q"].size(1) // self.op.heads)
+
+    @property
+    def _key_count(self) -> tl.Value:
+        return self.buffers["k"].size(1)
+
+    @property
+    def _group(self) -> int:
+        return self.op.heads // self.buffers["k"].extent(2)
+
+    @property
+    def _numbers(self) -> tl.Value:
+        return tl.iota(self.rows, tl.ROWS) + self.first
+
+    @property
+    def _heads(self) -> tl.Value:
+        return self._numbers % self._group + self.kv_head * self._group
+
+
+class AttentionSchedule(Schedule[Attention]):
+    rows: int
+    keys: int
+    depth: int
+    """The width of q and k, rounded up."""
+    columns: int
+    """The width of v, rounded up."""
+
+    @property
+    def kv_heads(self) -> int:
+        return self.types["k"].extent(2)
+
+    @property
+    def most_tiles(self) -> Size:
+        sequences, queries, _ = self.types["q"].shape
+        return sequences * self.kv_heads * ceil_div(queries // self.kv_heads, self.rows)
+
+    def tiles_of_a_head(self, buffers: Buffers) -> tl.Value:
+        return ceil_div(buffers["q"].size(1) // self.kv_heads, self.rows)
+
+    def queries(self, buffers: Buffers, number: tl.Value) -> Queries:
+        """A sequence's last tiles come first, as they see the most keys."""
+        tiles, tile = self.tiles_of_a_head(buffers), number // self.kv_heads
+        first = (tiles - 1 - tile % tiles) * self.rows
+        return Queries(self.op, buffers, tile // tiles, number % self.kv_heads, first, self.rows)

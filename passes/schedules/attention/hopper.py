@@ -1,0 +1,153 @@
+"""Dense attention on Hopper: one role loads keys and values, and two attend to them by turns.
+
+Each of the two has half of a tile's queries. In its turn it starts the scores of the next keys and
+the sum of the last values, and it takes its softmax while those of the other role run.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilegate.dialect import language as tl
+from tilegate.dialect import sizes
+from tilegate.dialect.dtypes import DType
+from tilegate.dialect.sizes import Size, ceil_div, round_up
+from tilegate.passes.schedules import softmax
+from tilegate.passes.schedules.attention.common import AttentionSchedule, Buffers, Queries
+from tilegate.passes.schedules.schedule import why_not_hopper
+
+ROLE_ROWS, ROLES = 64, 2
+PANEL, PIECE = 64, 8
+"""The elements that one swizzle spans, and those that one copy moves at least."""
+STAGES = 2
+KEY_TILES = (128, 96, 80, 64)
+TILE_REGISTERS = 192
+"""What a role can spend on its output, its scores and their odds."""
+SMALL_BUFFERS = 2 * 1024
+
+
+class Stream:
+    """The tiles of k or v on their way from the loading role."""
+
+    def __init__(self, name: str, keys: int, width: int, dtype: DType) -> None:
+        self.name = name
+        self.ring, self.channel = tl.Ring(name, STAGES, (keys, width), dtype), tl.Channel(name, STAGES)
+
+    def load(self, item: tl.Value, queries: Queries, first_key: tl.Value) -> None:
+        keys, width = self.ring.shape
+        with self.channel.filling(item):
+            source = queries.key_window(self.name, tl.Span(first_key, keys), width)
+            self.channel.copy(item, source, self.ring[item])
+
+    def wait(self, item: tl.Value) -> tl.Matrix:
+        self.channel.wait(item)
+        return self.ring[item]
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """What the roles share. Tiles of keys are counted on from one tile of queries to the next."""
+
+    buffers: Buffers
+    k: Stream
+    v: Stream
+    turns: list[tl.Channel]
+
+
+class HopperAttention(AttentionSchedule):
+    name = "hopper"
+
+    def why_it_cannot_run(self) -> str | None:
+        widths = [self.types[name].extent(3) for name in ("k", "v")]
+        is_aligned = all(width % PIECE == 0 for width in widths)
+        unaligned = f"it needs head sizes that {PIECE} divides, not {widths[0]} and {widths[1]}"
+        return why_not_hopper(self.target, self.types["q"].dtype.bits) or (None if is_aligned else unaligned)
+
+    def tiling(self) -> dict[str, int]:
+        depth, columns = (round_up(self.types[name].extent(3), PANEL) for name in ("k", "v"))
+        rows, element_bytes = ROLES * ROLE_ROWS, self.types["q"].dtype.bytes
+
+        def fits(keys: int) -> bool:
+            elements = rows * max(depth, columns) + STAGES * keys * (depth + columns)
+            has_room = elements * element_bytes + SMALL_BUFFERS <= self.target.shared_bytes
+            return has_room and columns // 2 + keys // 2 + keys // 4 <= TILE_REGISTERS
+
+        return {"rows": rows, "keys": next(filter(fits, KEY_TILES)), "depth": depth, "columns": columns}
+
+    def blocks(self) -> Size:
+        return sizes.minimum(self.most_tiles, sizes.CORES)
+
+    def own_tiles(self, buffers: Buffers, item: tl.Variable) -> Iterator[tuple[Queries, tl.Value, tl.Value]]:
+        """The block's queries, with their first key and their count of key tiles, which is at least 1.
+
+        Tiles are dealt to the blocks back and forth, which evens out their falling lengths.
+        """
+        block, blocks = tl.block_id(), tl.block_count()
+
+        def number(round: tl.Value) -> tl.Value:
+            return round * blocks + tl.where(round % 2 == 0, block, blocks - 1 - block)
+
+        tiles = buffers["q"].size(0) * self.kv_heads * self.tiles_of_a_head(buffers)
+        whole_rounds = tiles // blocks
+        rounds = tl.where(number(whole_rounds) < tiles, whole_rounds + 1, whole_rounds)
+        for round in tl.loop(0, rounds, carrying=[item]):
+            queries = self.queries(buffers, number(round))
+            start, stop = queries.key_range()
+            count = ceil_div(tl.maximum(stop - start, 1), self.keys)
+            yield queries, start, count
+            item.set(item + count)
+
+    def program(self, **buffers: tl.Buffer) -> None:
+        dtype = buffers["q"].dtype
+        k, v = Stream("k", self.keys, self.depth, dtype), Stream("v", self.keys, self.columns, dtype)
+        stage = Stage(buffers, k, v, [tl.Channel(f"turn {half}") for half in range(ROLES)])
+        for half in range(ROLES):
+            with tl.role(f"attend {half}", warps=4):
+                self.attend(stage, half)
+        with tl.role("load", warps=4):
+            item = tl.Variable(0)
+            for queries, start, count in self.own_tiles(buffers, item):
+                for index in tl.loop(0, count):
+                    for stream in (k, v):
+                        stream.load(item + index, queries, start + index * self.keys)
+
+    def attend(self, stage: Stage, half: int) -> None:
+        item, dtype = tl.Variable(0), stage.k.ring.dtype
+        rows = tl.shared("queries", (ROLE_ROWS, max(self.depth, self.columns)), dtype)
+        q, staging = rows[:, : self.depth], rows[:, : self.columns]
+        own_turn, other_turn = stage.turns[half], stage.turns[1 - half]
+        if half:
+            other_turn.commit(0)
+
+        for tile, start, count in self.own_tiles(stage.buffers, item):
+            queries = tile.part(half, ROLE_ROWS)
+            tl.copy(queries.window("q", self.depth), q)
+            peak, mass, total = softmax.start(ROLE_ROWS, self.columns)
+
+            own_turn.wait(item)
+            products = tl.mma(q, stage.k.wait(item).T, is_async=True)
+            other_turn.commit(item + half)
+            (products,) = tl.finish(products)
+            stage.k.channel.release(item)
+            _, first_odds = softmax.advance(peak, mass, queries.scores(products, tl.Span(start, self.keys)))
+            odds = tl.Variable(first_odds.to(dtype))
+
+            for index in tl.loop(1, count, carrying=[peak, mass, total, odds]):
+                current, keys = item + index, tl.Span(start + index * self.keys, self.keys)
+                k, v = stage.k.wait(current), stage.v.wait(current - 1)
+                own_turn.wait(current)
+                products = tl.mma(q, k.T, is_async=True)
+                attended = tl.mma(odds, v, total, is_async=True)
+                other_turn.commit(current + half)
+                (products,) = tl.finish(products, pending=1)
+                stage.k.channel.release(current)
+                fade, new_odds = softmax.advance(peak, mass, queries.scores(products, keys))
+                (attended,) = tl.finish(attended)
+                stage.v.channel.release(current - 1)
+                total.set(attended * fade)
+                odds.set(new_odds.to(dtype))
+
+            last = item + count - 1
+            attended = tl.mma(odds, stage.v.wait(last), total)
+            stage.v.channel.release(last)
+            staging.store(attended * queries.normalizer(peak, mass))
+            tl.copy(staging, queries.window("out", self.columns))
