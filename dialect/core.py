@@ -257,6 +257,10 @@ def replace(op: ir.OpView, values: Sequence[ir.Value]) -> None:
     op.erase()
 
 
+def symbol_name(op: ir.OpView) -> str:
+    return str(op.attributes["sym_name"].value)
+
+
 def symbol(module: ir.OpView, name: str) -> ir.OpView:
     for op in body_of(module).operations:
         if "sym_name" in op.attributes and op.attributes["sym_name"].value == name:

@@ -18,9 +18,10 @@ from tilegate.dialect.sizes import Formula, Size
 CHANNEL = "!tile.channel"
 
 
-@lru_cache(maxsize=4096)
-def _parts(text: str) -> tuple[tuple[int | None, ...], DType, str]:
+@lru_cache(maxsize=512)  # few, as each type keeps its context alive
+def _parts(kind: ir.Type) -> tuple[tuple[int | None, ...], DType, str]:
     """Extents, element type and trailing attribute of a scalar, tensor or memref type."""
+    text = str(kind)
     match = re.fullmatch(r"(?:\w+<)?((?:[\d?]+x)*)(\w+)(?:, (.*))?>?", text.removesuffix(">"))
     if not match or match[2] not in dtypes.BY_NAME:
         raise ValueError(f"{text} is not made of one of {', '.join(dtypes.BY_NAME)}")
@@ -34,7 +35,7 @@ def _spell(kind: str, extents: tuple[object, ...], dtype: DType, attribute: str)
 
 
 def dtype_of(value: ir.Value) -> DType:
-    return _parts(str(value.type))[1]
+    return _parts(value.type)[1]
 
 
 def is_tile(value: ir.Value) -> bool:
@@ -47,7 +48,7 @@ def is_memory(value: ir.Value) -> bool:
 
 def shape_of(value: ir.Value) -> Shape:
     """Rows and columns of a tile, a window or a view of shared memory."""
-    return cast(Shape, _parts(str(value.type))[0][-2:])
+    return cast(Shape, _parts(value.type)[0][-2:])
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class ArrayType:
 
     @staticmethod
     def of(value: ir.Value) -> ArrayType:
-        extents, dtype, encoding = _parts(str(value.type))
+        extents, dtype, encoding = _parts(value.type)
         formulas = json.loads(encoding or "[]")
         if len(formulas) != extents.count(None):
             raise ValueError(f'{value.type} must name each dynamic size, as in tensor<?x8xf32, ["T"]>')
@@ -103,7 +104,7 @@ class TileType:
 
     @staticmethod
     def of(value: ir.Value) -> TileType:
-        extents, dtype, encoding = _parts(str(value.type))
+        extents, dtype, encoding = _parts(value.type)
         return TileType(cast(Shape, extents), dtype, Layout.parse(encoding) if encoding else None)
 
     @property
@@ -125,7 +126,7 @@ class MemoryType:
 
     @staticmethod
     def of(value: ir.Value) -> MemoryType:
-        extents, dtype, space = _parts(str(value.type))
+        extents, dtype, space = _parts(value.type)
         return MemoryType(extents, dtype, cast(Space, space.strip('"') or "buffer"))
 
     @property

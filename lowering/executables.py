@@ -10,6 +10,7 @@ from tilegate.dialect.targets import Target
 from tilegate.runtime.plan import Dispatch
 
 _PTX_VERSIONS = {"sm_80": 80, "sm_90a": 86, "sm_100a": 88}
+_EXECUTABLES = ("stream.executable", "hal.executable.source")
 
 
 def wrap_kernels(module: ir.OpView, dispatches: list[Dispatch], target: Target) -> None:
@@ -30,24 +31,29 @@ def wrap_kernels(module: ir.OpView, dispatches: list[Dispatch], target: Target) 
         # IREE lowers all else in an `llvm.func`, but expects no structured control flow there.
         passmanager.PassManager.parse("any(convert-scf-to-cf)").run(executable)
     if target.backend == "nvvm":
-        module.attributes["hal.device.targets"] = ir.ArrayAttr.get([_cuda_device(target)])
+        devices = f'[#hal.device.target<"cuda", [{cuda_target(target)}]> : !hal.device]'
+        module.attributes["hal.device.targets"] = ir.Attribute.parse(devices)
+
+
+def executables_of(module: ir.OpView) -> list[ir.OpView]:
+    return [op for op in body_of(module).operations if name_of(op) in _EXECUTABLES]
 
 
 def without_code(executable: ir.OpView) -> ir.OpView:
     """A declaration of a CPU or GPU executable, at the insertion point."""
     name = executable.attributes["sym_name"].value
     if name_of(executable) == "stream.executable":
-        body, facts = body_of(symbol(_code_of(executable), name)), tile.kernel_facts(executable)
+        body, facts = body_of(symbol(code_of(executable), name)), tile.kernel_facts(executable)
         declaration = _declare(name, body, len(facts["buffers"]), facts["outputs"])
     else:
         declaration = executable.clone()
-        _code_of(declaration).erase()
+        code_of(declaration).erase()
     # IREE merges executables that differ in their symbols alone.
     declaration.attributes["tile.declares"] = to_attribute(name)
     return declaration
 
 
-def _code_of(executable: ir.OpView) -> ir.OpView:
+def code_of(executable: ir.OpView) -> ir.OpView:
     return next(op for op in body_of(executable).operations if name_of(op) == "builtin.module")
 
 
@@ -99,7 +105,7 @@ def _index(value: int) -> ir.Attribute:
     return ir.IntegerAttr.get(ir.IndexType.get(), value)
 
 
-def _cuda_device(target: Target) -> ir.Attribute:
+def cuda_target(target: Target) -> str:
     """IREE's own table has no Hopper, so the chip is described to it in full."""
     limits = (
         f"compute = fp32, storage = b32, subgroup = shuffle, subgroup_size_choices = [{target.lanes}], "
@@ -108,5 +114,5 @@ def _cuda_device(target: Target) -> ir.Attribute:
         f"max_workgroup_counts = [{2**31 - 1}, 65535, 65535]"
     )
     chip = f'arch = "{target.name}", features = "+ptx{_PTX_VERSIONS[target.name]}", wgp = <{limits}>'
-    code = f'"cuda", "cuda-nvptx-fb", {{iree_codegen.target_info = #iree_gpu.target<{chip}>}}'
-    return ir.Attribute.parse(f'#hal.device.target<"cuda", [#hal.executable.target<{code}>]> : !hal.device')
+    facts = f"{{iree_codegen.target_info = #iree_gpu.target<{chip}>}}"
+    return f'#hal.executable.target<"cuda", "cuda-nvptx-fb", {facts}>'

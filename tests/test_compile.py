@@ -9,7 +9,7 @@ import pytest
 import tilegate as tg
 from tilegate import reference
 from tilegate.driver import Pipeline, read_program
-from tilegate.lowering import toolchain
+from tilegate.lowering import tools
 from tilegate.runtime.devices import nvidia_gpus
 
 SPECS = tg.Spec(("T", 32), "f32"), tg.Spec((16, 32), "f32")
@@ -72,7 +72,7 @@ def test_asm_holds_the_targets_code(target, pattern):
 
 def test_the_gpu_host_program_neither_allocates_nor_copies():
     hal_stage = tg.compile(project, *SPECS, target="sm_90a").ir("hal")
-    command = [toolchain.find_tool("iree-compile"), "-", "--compile-to=stream"]
+    command = [tools.find_tool("iree-compile"), "-", "--compile-to=stream"]
     streams = subprocess.run(command, input=hal_stage, capture_output=True, text=True, check=True).stdout
     assert set(re.findall(r"stream\.cmd\.(\w+)", streams)) <= {"execute", "concurrent", "dispatch"}
     assert "stream.cmd.dispatch" in streams and "stream.resource.alloc" not in streams
@@ -128,7 +128,7 @@ def test_a_crash_of_irees_compiler_is_a_compile_error(tmp_path, monkeypatch):
     crasher = tmp_path / "iree-compile"
     crasher.write_text("#!/bin/sh\necho 'LLVM ERROR: Cannot select' >&2\nkill -TERM $$\n")
     crasher.chmod(0o755)
-    monkeypatch.setattr(toolchain, "find_tool", lambda name: str(crasher))
+    monkeypatch.setattr(tools, "find_tool", lambda name: str(crasher))
     with pytest.raises(tg.CompileError, match=r"(?s)IREE's compiler crashed.*Cannot select"):
         tg.compile(lambda x: x * x, X, target="cpu")
 
