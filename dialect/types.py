@@ -79,6 +79,11 @@ class ArrayType:
         return _spell("tensor", self.shape, self.dtype, encoding)
 
     @property
+    def plain(self) -> ir.Type:
+        """The type by which upstream ops know this array."""
+        return _spell("tensor", self.shape, self.dtype, "")
+
+    @property
     def buffer(self) -> ir.Type:
         """The type by which a kernel receives this array."""
         return _spell("memref", self.shape, self.dtype, "")

@@ -5,12 +5,11 @@ from typing import Any
 from iree.compiler import ir, passmanager
 
 from tilegate.dialect import tile
-from tilegate.dialect.core import body_of, create, name_of, symbol, to_attribute
+from tilegate.dialect.core import body_of, create, name_of
 from tilegate.dialect.targets import Target
 from tilegate.runtime.plan import Dispatch
 
 _PTX_VERSIONS = {"sm_80": 80, "sm_90a": 86, "sm_100a": 88}
-_EXECUTABLES = ("stream.executable", "hal.executable.source")
 
 
 def wrap_kernels(module: ir.OpView, dispatches: list[Dispatch], target: Target) -> None:
@@ -30,27 +29,31 @@ def wrap_kernels(module: ir.OpView, dispatches: list[Dispatch], target: Target) 
     for executable in executables:
         # IREE lowers all else in an `llvm.func`, but expects no structured control flow there.
         passmanager.PassManager.parse("any(convert-scf-to-cf)").run(executable)
+
+
+def name_device(module: ir.OpView, target: Target) -> None:
+    """Flags name the other devices."""
     if target.backend == "nvvm":
         devices = f'[#hal.device.target<"cuda", [{cuda_target(target)}]> : !hal.device]'
         module.attributes["hal.device.targets"] = ir.Attribute.parse(devices)
 
 
 def executables_of(module: ir.OpView) -> list[ir.OpView]:
-    return [op for op in body_of(module).operations if name_of(op) in _EXECUTABLES]
+    """Those of our own kernels."""
+    return [
+        op
+        for op in body_of(module).operations
+        if name_of(op) == "hal.executable.source" or tile.KERNEL_ATTRIBUTE in op.attributes
+    ]
 
 
-def without_code(executable: ir.OpView) -> ir.OpView:
-    """A declaration of a CPU or GPU executable, at the insertion point."""
-    name = executable.attributes["sym_name"].value
-    if name_of(executable) == "stream.executable":
-        body, facts = body_of(symbol(code_of(executable), name)), tile.kernel_facts(executable)
-        declaration = _declare(name, body, len(facts["buffers"]), facts["outputs"])
-    else:
-        declaration = executable.clone()
-        code_of(declaration).erase()
-    # IREE merges executables that differ in their symbols alone.
-    declaration.attributes["tile.declares"] = to_attribute(name)
-    return declaration
+def written_by_iree(module: ir.OpView) -> list[ir.OpView]:
+    """The executables that IREE has made of ordinary ops."""
+    return [
+        op
+        for op in body_of(module).operations
+        if name_of(op) == "stream.executable" and tile.KERNEL_ATTRIBUTE not in op.attributes
+    ]
 
 
 def code_of(executable: ir.OpView) -> ir.OpView:
@@ -108,7 +111,8 @@ def _index(value: int) -> ir.Attribute:
 def cuda_target(target: Target) -> str:
     """IREE's own table has no Hopper, so the chip is described to it in full."""
     limits = (
-        f"compute = fp32, storage = b32, subgroup = shuffle, subgroup_size_choices = [{target.lanes}], "
+        "compute = fp64|fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8, "
+        f"subgroup = shuffle|arithmetic, subgroup_size_choices = [{target.lanes}], "
         "max_workgroup_sizes = [1024, 1024, 64], max_thread_count_per_workgroup = 1024, "
         f"max_workgroup_memory_bytes = {target.shared_bytes}, "
         f"max_workgroup_counts = [{2**31 - 1}, 65535, 65535]"

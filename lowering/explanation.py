@@ -2,25 +2,41 @@
 
 from collections.abc import Iterator, Sequence
 
-from tilegate.dialect import tile
+from tilegate.dialect import graph, tile
 from tilegate.dialect.locations import source_lines
 from tilegate.runtime.plan import Array, Dispatch, Plan
 from tilegate.runtime.spec import describe
 
 
-def explain(plan: Plan, launches: Sequence[tile.Launch]) -> str:
-    outputs = [describe(output.shape, plan.buffers[output.buffer].dtype) for output in plan.outputs]
+def explain(plan: Plan, steps: Sequence[tile.Launch | graph.Call]) -> str:
+    buffers, dispatches, calls = plan.buffers, iter(plan.dispatches), iter(plan.calls)
+    outputs = [describe(output.shape, buffers[output.buffer].dtype) for output in plan.outputs]
     lines = [f"target: {plan.target}", f"inputs: {_arrays(plan.inputs)}", f"outputs: {', '.join(outputs)}"]
-    for number, (dispatch, launch) in enumerate(zip(plan.dispatches, launches, strict=True), start=1):
-        place = "".join(f" ({line})" for line in source_lines(launch.location)[-1:])
-        lines += ["", f"launch {number}: {dispatch.kernel}{place}"]
-        lines += [f"  {label}: {text}" for label, text in _decisions(plan, dispatch, launch)]
-    lines += ["", "workspace:" if plan.temporaries else "workspace: none"]
-    lines += [f"  {_arrays([temporary])}" for temporary in plan.temporaries]
+    if plan.weights:
+        lines += [f"weights: {len(plan.weights)} arrays of {sum(int(w.bytes) for w in plan.weights)} bytes"]
+    lines += [f"only where: {condition.text}" for condition in plan.conditions]
+    first_uses: dict[str, int] = {}
+    for number, step in enumerate(steps, start=1):
+        facts: list[tuple[str, object]]
+        if isinstance(step, graph.Call):
+            name, used, facts = step.callee, next(calls).buffers, [("compiled by", "IREE")]
+        else:
+            dispatch = next(dispatches)
+            name, used, facts = step.kernel, dispatch.buffers, list(_decisions(dispatch, step))
+        if first_uses.setdefault(name, number) != number:
+            facts = [("code", f"that of launch {first_uses[name]}")]
+        names = [buffers[buffer].name for buffer in used]
+        facts += [("reads", ", ".join(names[: len(step.operands)]) or "nothing")]
+        facts += [("writes", ", ".join(names[-len(step.results) :]))]
+        place = "".join(f" ({line})" for line in source_lines(step.location)[-1:])
+        lines += ["", f"launch {number}: {name}{place}", *(f"  {label}: {text}" for label, text in facts)]
+    lines += ["", "workspace:" if plan.slots else "workspace: none"]
+    for slot in plan.slots:
+        lines += ["  " + ", or ".join(dict.fromkeys(_arrays([buffers[buffer]]) for buffer in slot))]
     return "\n".join(lines)
 
 
-def _decisions(plan: Plan, dispatch: Dispatch, launch: tile.Launch) -> Iterator[tuple[str, object]]:
+def _decisions(dispatch: Dispatch, launch: tile.Launch) -> Iterator[tuple[str, object]]:
     facts = tile.kernel_facts(launch.function)
     if "schedule" in facts:
         yield "schedule", facts["schedule"]
@@ -35,9 +51,6 @@ def _decisions(plan: Plan, dispatch: Dispatch, launch: tile.Launch) -> Iterator[
         yield "shared memory", f"{dispatch.shared_bytes} bytes"
     yield from (("  holds", part) for part in facts.get("memory", ()))
     yield from (("through shared memory", change) for change in facts.get("conversions", ()))
-    names = [plan.buffers[number].name for number in dispatch.buffers]
-    yield "reads", ", ".join(names[: len(launch.operands)]) or "nothing"
-    yield "writes", ", ".join(names[-len(launch.results) :])
 
 
 def _arrays(arrays: Sequence[Array]) -> str:

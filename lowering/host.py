@@ -1,37 +1,51 @@
 """The "hal" stage: executables, and a host program that carries out the launch plan.
 
-To the host an array is just its bytes, so a reshape is nothing. The caller owns all memory, and
-every dispatch writes in place: IREE neither allocates nor copies.
+To the host an array is just its bytes, so a reshape is nothing. The caller owns all memory, and the
+program is one list of commands, in order: IREE neither allocates nor schedules.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from iree.compiler import ir
-from iree.compiler.dialects import flow, hal
+from iree.compiler.dialects import stream
 
-from tilegate.dialect import tile
-from tilegate.dialect.core import MAIN, create, find, symbol
+from tilegate.dialect import graph, tile
+from tilegate.dialect.core import MAIN, create, symbol
 from tilegate.dialect.targets import Target
-from tilegate.lowering.bindings import merge_repeated_buffers
-from tilegate.lowering.executables import wrap_kernels
+from tilegate.lowering.bindings import merge_bindings
+from tilegate.lowering.calls import Commands, compile_calls
+from tilegate.lowering.executables import name_device, wrap_kernels
 from tilegate.lowering.indices import Indices
-from tilegate.lowering.plan import plan_launches
+from tilegate.lowering.plan import Step, plan_launches, steps_of
 from tilegate.lowering.standalone import build_standalone_entry
+from tilegate.lowering.workspace import slot_bytes
 from tilegate.passes.manager import compiler_pass
 from tilegate.runtime import saved
-from tilegate.runtime.plan import CORES, ENTRY, Dispatch, Plan
+from tilegate.runtime.plan import CORES, ENTRY, SCRATCH, SPARE_BYTES, Dispatch, Plan
+
+_READ, _READ_AND_WRITE = 1, 3  # #stream.resource_access
+
+
+class Memory(NamedTuple):
+    resource: ir.Value
+    length: ir.Value
 
 
 @compiler_pass("build-host-program")
 def build_host_program(module: ir.OpView, target: Target) -> None:
-    """Replace @main by a function that dispatches its launches."""
+    """Replace @main by a function that dispatches its launches, and IREE's kernels for its calls."""
     main = symbol(module, MAIN)
-    plan = plan_launches(main, target)
+    plan, steps = plan_launches(main, target), steps_of(main)
+    names = [*(entry.name for entry in plan.symbols), CORES]
     if target.is_gpu:
-        plan = merge_repeated_buffers(module, plan)
-    launches = [(launch.location, len(launch.results)) for launch in find(main, tile.Launch)]
+        plan = merge_bindings(module, plan)
+    written = {step.kernel: _outputs(step) for step in steps if isinstance(step, tile.Launch)}
+    name_device(module, target)
     with ir.InsertionPoint(main), main.location:
-        _build_entry(plan, launches)
+        commands = compile_calls(module, [s for s in steps if isinstance(s, graph.Call)], names, target)
+        _build_scratch_entry(names, commands)
+        _build_entry(plan, names, steps, written, commands)
         if not target.is_gpu:
             build_standalone_entry(plan)
     main.erase()
@@ -39,67 +53,107 @@ def build_host_program(module: ir.OpView, target: Target) -> None:
         wrap_kernels(module, plan.dispatches, target)
 
 
-def _build_entry(plan: Plan, launches: Sequence[tuple[ir.Location, int]]) -> None:
-    names = [*(entry.name for entry in plan.symbols), CORES]
-    own = len(plan.inputs) + len(plan.results)
-    kept = [*plan.updated, *range(len(plan.inputs), own)]
-    parameters = [ir.IndexType.get()] * len(names) + [ir.Type.parse("!hal.buffer")] * (own + 1)
-    signature = ir.TypeAttr.get(ir.FunctionType.get(parameters, [_bytes()] * len(kept)))
+def _outputs(launch: tile.Launch) -> int:
+    return int(tile.kernel_facts(launch.function)["outputs"])
+
+
+def _function(name: str, parameters: list[ir.Type], results: list[ir.Type], **attributes: Any) -> ir.Block:
+    signature = ir.TypeAttr.get(ir.FunctionType.get(parameters, results))
+    function = create("util.func", regions=1, sym_name=name, function_type=signature, **attributes)
+    return function.regions[0].blocks.append(*parameters)
+
+
+def _build_scratch_entry(names: Sequence[str], commands: Mapping[graph.Call, Commands]) -> None:
+    body = _function(SCRATCH, [ir.IndexType.get()] * len(names), [ir.IndexType.get()])
+    with ir.InsertionPoint(body):
+        create(
+            "util.return", [_scratch_bytes(Indices(dict(zip(names, body.arguments, strict=True))), commands)]
+        )
+
+
+def _scratch_bytes(indices: Indices, commands: Mapping[graph.Call, Commands]) -> ir.Value:
+    """Calls run one at a time, so they all have the same memory for what they compute on the way."""
+    most = indices[0]
+    for each in dict.fromkeys(commands.values()):
+        if (needed := each.emit_scalars(list(indices.symbols.values()))) is not None:
+            most = indices.apply("maxsi", most, needed)
+    return most
+
+
+def _build_entry(
+    plan: Plan,
+    names: Sequence[str],
+    steps: Sequence[Step],
+    written: Mapping[str, int],
+    commands: Mapping[graph.Call, Commands],
+) -> None:
+    buffer_types = [ir.Type.parse("!hal.buffer")] * (plan.own + 1 + len(plan.weights))
     reflection = {"iree.reflection": {saved.SEAL_KEY: saved.BLANK_SEAL, saved.PLAN_KEY: plan.to_json()}}
-    function = create("func.func", regions=1, sym_name=ENTRY, function_type=signature, **reflection)
-    body = function.regions[0].blocks.append(*parameters)
-    *buffers, workspace = list(body.arguments)[len(names) :]
+    body = _function(ENTRY, [ir.IndexType.get()] * len(names) + buffer_types, [], **reflection)
     with ir.InsertionPoint(body):
         indices = Indices(dict(zip(names, body.arguments, strict=False)))
-        lengths = [indices[array.bytes] for array in plan.buffers]
-        tensors = [
-            _import(
-                array.name, buffer, length, is_written=number >= len(plan.inputs) or number in plan.updated
-            )
-            for number, (array, buffer, length) in enumerate(
-                zip(plan.buffers, buffers, lengths, strict=False)
-            )
-        ]
-        offset = indices[0]
-        for array, length in zip(plan.temporaries, lengths[own:], strict=True):
-            tensors.append(_import(array.name, workspace, length, is_written=True, offset=offset))
-            offset = indices.apply("addi", offset, length)
-        for dispatch, (location, written) in zip(plan.dispatches, launches, strict=True):
-            with location:
-                results = _dispatch(dispatch, written, indices, tensors, lengths)
-            for number, result in zip(dispatch.buffers[-written:], results, strict=True):
-                tensors[number] = result
-        create("func.return", [tensors[number] for number in kept])
+        outside, places = _import_all(plan, list(body.arguments)[len(names) :], indices, commands)
+        scalars = [_scalars(dispatch, indices) for dispatch in plan.dispatches]
+        zero, (resources, lengths) = indices[0], zip(*outside, strict=True)
+        timepoint = ir.Type.parse("!stream.timepoint")
+        execute = stream.CmdExecuteOp(timepoint, resources, lengths)
+        region = execute.regions[0].blocks.append(*(resource.type for resource in resources))
+        inside = list(map(Memory, region.arguments, lengths))
+        dispatches, calls = zip(plan.dispatches, scalars, strict=True), iter(plan.calls)
+        with ir.InsertionPoint(region):
+            for step in steps:
+                if isinstance(step, graph.Call):
+                    used = [*(inside[places[number]] for number in next(calls).buffers), inside[-1]]
+                    commands[step].emit([memory.resource for memory in used])
+                    continue
+                dispatch, (blocks, *constants) = next(dispatches)
+                with step.location:
+                    used = [inside[places[number]] for number in dispatch.buffers]
+                    _dispatch(dispatch.kernel, blocks, constants, used, written[dispatch.kernel], zero)
+            create("stream.yield")
+        # Only a use of the memory keeps the wait.
+        done = stream.TimepointAwaitOp([resources[-1].type], resources[-1:], lengths[-1:], execute.result)
+        create("util.optimization_barrier", done.results, [done.result.type])
+        create("util.return")
 
 
-def _bytes() -> ir.Type:
-    return ir.RankedTensorType.get([ir.ShapedType.get_dynamic_size()], ir.IntegerType.get_signless(8))
+def _import_all(
+    plan: Plan, given: list[ir.Value], indices: Indices, commands: Mapping[graph.Call, Commands]
+) -> tuple[list[Memory], dict[int, int]]:
+    """Each piece of memory, with the scratch last, and for each buffer the piece that holds it."""
+    buffers, workspace = plan.buffers, given.pop(plan.own)
+    whole = [*range(plan.own), *range(len(buffers) - len(plan.weights), len(buffers))]
+    pieces = [_import(buffer, indices[buffers[n].bytes]) for n, buffer in zip(whole, given, strict=True)]
+    offset, scratch = indices[0], indices.apply("addi", _scratch_bytes(indices, commands), SPARE_BYTES)
+    for length in [*(indices[length] for length in slot_bytes(plan)), scratch]:
+        part = create("hal.buffer.subspan", [workspace, offset, length], [workspace.type]).result
+        pieces.append(_import(part, length))
+        offset = indices.apply("addi", offset, length)
+    holders = [[number] for number in whole] + plan.slots
+    return pieces, {number: place for place, numbers in enumerate(holders) for number in numbers}
 
 
-def _import(
-    name: str, buffer: ir.Value, length: ir.Value, *, is_written: bool, offset: ir.Value | None = None
-) -> ir.Value:
-    kind = _bytes()
-    return hal.TensorImportOp(
-        kind, buffer, kind, [length], consume=is_written, byte_offset=offset, name=name
-    ).result
+def _import(buffer: ir.Value, length: ir.Value) -> Memory:
+    kind, as_bytes = ir.Type.parse("!stream.resource<external>"), ir.Type.parse("tensor<?xi8>")
+    return Memory(stream.TensorImportOp(kind, buffer, as_bytes, [length], length).result, length)
+
+
+def _scalars(dispatch: Dispatch, indices: Indices) -> list[ir.Value]:
+    return [indices[dispatch.blocks], *map(indices.as_i32, dispatch.constants)]
 
 
 def _dispatch(
-    dispatch: Dispatch, written: int, indices: Indices, tensors: list[ir.Value], lengths: list[ir.Value]
-) -> list[ir.Value]:
-    i32, index = ir.IntegerType.get_signless(32), ir.IndexType.get()
-    constants = [create("arith.index_cast", [indices[size]], [i32]).result for size in dispatch.constants]
-    arguments = constants + [tensors[number] for number in dispatch.buffers]
-    extents = [lengths[number] for number in dispatch.buffers]
-    tied = [ir.IntegerAttr.get(index, place) for place in range(len(arguments) - written, len(arguments))]
-    op = flow.DispatchOp(
-        [_bytes()] * written,
-        [indices[dispatch.blocks]],
-        ir.ArrayAttr.get([ir.SymbolRefAttr.get([dispatch.kernel, dispatch.kernel])]),
-        arguments,
-        extents,
-        extents[-written:],
-        tied_operands=ir.ArrayAttr.get(tied),
+    kernel: str, blocks: ir.Value, constants: list[ir.Value], used: list[Memory], written: int, zero: ir.Value
+) -> None:
+    resources, lengths = zip(*used, strict=True)
+    accesses = [_READ] * (len(used) - written) + [_READ_AND_WRITE] * written
+    stream.CmdDispatchOp(
+        [blocks],
+        ir.ArrayAttr.get([ir.SymbolRefAttr.get([kernel, kernel])]),
+        constants,
+        resources,
+        lengths,
+        [zero] * len(used),
+        lengths,
+        ir.ArrayAttr.get([ir.Attribute.parse(f"{access} : i32") for access in accesses]),
     )
-    return list(op.results)

@@ -8,6 +8,7 @@ from iree.compiler import ir
 
 from tilegate.dialect import sizes
 from tilegate.dialect.core import create
+from tilegate.dialect.dtypes import i32
 
 _INDEX_OPS = {
     "Add": "addi",
@@ -42,3 +43,8 @@ class Indices:
 
     def apply(self, name: str, left: int | ir.Value, right: int | ir.Value) -> ir.Value:
         return create(f"arith.{name}", [self[left], self[right]], [ir.IndexType.get()]).result
+
+    def as_i32(self, size: int | str) -> ir.Value:
+        if (size, i32) not in self.known:
+            self.known[size, i32] = create("arith.index_cast", [self[size]], [i32.mlir]).result
+        return self.known[size, i32]

@@ -1,6 +1,7 @@
-"""Reads the launch plan off @main, once that holds only launches and reshapes."""
+"""Reads the launch plan off @main, once that holds only launches, calls and reshapes."""
 
 from collections.abc import Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 from iree.compiler import ir
@@ -11,58 +12,86 @@ from tilegate.dialect.sizes import Size
 from tilegate.dialect.symbolic import as_line, element_count, symbols_in
 from tilegate.dialect.targets import Target
 from tilegate.dialect.types import ArrayType
+from tilegate.lowering import signature
 from tilegate.lowering.explanation import explain
-from tilegate.lowering.signature import RETURNS_TUPLE, argument_names, promises_of
+from tilegate.lowering.workspace import WORKSPACE_ALIGNMENT, share_slots
 from tilegate.runtime import devices
-from tilegate.runtime.plan import CORES, Array, Dispatch, Output, Plan, Promise, Symbol
+from tilegate.runtime.plan import (
+    CORES,
+    Array,
+    Call,
+    Condition,
+    Dispatch,
+    Output,
+    Plan,
+    Promise,
+    Symbol,
+    Weight,
+)
 
-WORKSPACE_ALIGNMENT = 256
-"""Enough for tensor maps, and it keeps temporaries out of each other's cache lines."""
+Step = tile.Launch | graph.Call
 
 
-def plan_launches(main: ir.OpView, target: Target) -> Plan:
-    *body, terminator = body_of(main).operations
+def steps_of(main: ir.OpView) -> list[Step]:
+    *body, _ = body_of(main).operations
     for op in body:
-        if not isinstance(op, tile.Launch | graph.Reshape):
+        if not isinstance(op, Step | graph.Reshape):
             raise error_at(
                 op, f"{name_of(op)} cannot run in @main", help="use only the ops of the tg dialect"
             )
-    launches = [op for op in body if isinstance(op, tile.Launch)]
-    inputs, returned = list(body_of(main).arguments), list(terminator.operands)
+    return [op for op in body if isinstance(op, Step)]
+
+
+def plan_launches(main: ir.OpView, target: Target) -> Plan:
+    steps, terminator, weights = steps_of(main), body_of(main).operations[-1], signature.weights_of(main)
+    launches = [op for op in steps if isinstance(op, tile.Launch)]
+    inputs = [argument for argument in body_of(main).arguments if argument not in weights]
+    returned = list(terminator.operands)
     if not inputs or not returned:
         raise error_at(main, "@main must take at least one array and return at least one")
 
-    names = dict(zip(inputs, argument_names(main), strict=True))
-    for launch in launches:
-        labels = tile.kernel_facts(launch.function)["buffers"][len(launch.operands) :]
-        names |= {
-            value: f"{launch.kernel}.{label}" for value, label in zip(launch.fresh, labels, strict=True)
-        }
-    _refuse_stale_reads([*launches, terminator], names)
-    shown = set(map(_storage, returned))
-    results = [value for launch in launches for value in launch.fresh if value in shown]
-    temporaries = [value for launch in launches for value in launch.fresh if value not in shown]
-    numbers = {value: number for number, value in enumerate(inputs + results + temporaries)}
+    made = {value: name for step in steps for value, name in _fresh(step).items()}
+    names = dict(zip(body_of(main).arguments, signature.argument_names(main), strict=True)) | made
+    _refuse_stale_reads([*steps, terminator], names)
+    shown, updated = set(map(_storage, returned)), {_storage(v) for op in launches for v in op.updated}
+    for value in (shown | updated).intersection(weights):
+        message = f"{names[value]} is a weight, and so can be neither returned nor updated"
+        raise error_at(main, message, help="make it an argument")
+    results = [value for value in made if value in shown]
+    temporaries = [value for value in made if value not in shown]
+    numbers = {value: number for number, value in enumerate([*inputs, *results, *temporaries, *weights])}
+    touched = {step: [numbers[_storage(array)] for array in step.arrays] for step in steps}
 
     fields: dict[str, Any] = {
         "target": target.name,
         "driver": target.driver,
         "cpu_features": [] if target.is_gpu else devices.cpu_features(),
-        "symbols": _symbols(main, launches),
-        "promises": [Promise(**promise) for promise in promises_of(main)],
+        "symbols": _symbols(main, inputs, launches),
+        "promises": [Promise(**entry) for entry in signature.listed(main, signature.PROMISES)],
+        "conditions": [Condition(**entry) for entry in signature.listed(main, signature.CONDITIONS)],
         "inputs": [_array(names[value], value) for value in inputs],
-        "updated": sorted(
-            {numbers[_storage(v)] for op in launches for v in op.updated if _storage(v) in inputs}
-        ),
+        "updated": [numbers[value] for value in inputs if value in updated],
         "results": [_array(names[value], value) for value in results],
         "temporaries": [_array(names[value], value, WORKSPACE_ALIGNMENT) for value in temporaries],
-        "dispatches": [_dispatch(launch, numbers) for launch in launches],
+        "weights": [Weight(**asdict(_array(names[value], value)), **more) for value, more in weights.items()],
+        "dispatches": [_dispatch(launch, touched[launch]) for launch in launches],
+        "calls": [Call(step.callee, touched[step]) for step in steps if isinstance(step, graph.Call)],
         "outputs": [
             Output(numbers[_storage(value)], _spell(ArrayType.of(value).shape)) for value in returned
         ],
-        "returns_tuple": len(returned) > 1 or RETURNS_TUPLE in main.attributes,
+        "returns_tuple": len(returned) > 1 or signature.RETURNS_TUPLE in main.attributes,
     }
-    return Plan(**fields, explanation=explain(Plan(**fields, explanation=""), launches))
+    plan = Plan(**fields, explanation="")
+    plan = replace(plan, slots=share_slots(plan, list(touched.values())))
+    return replace(plan, explanation=explain(plan, steps))
+
+
+def _fresh(step: Step) -> dict[ir.Value, str]:
+    """The arrays that the step makes, with their names."""
+    if isinstance(step, graph.Call):
+        return {step.result: f"{step.callee}.result"}
+    labels = tile.kernel_facts(step.function)["buffers"][len(step.operands) :]
+    return {value: f"{step.kernel}.{label}" for value, label in zip(step.fresh, labels, strict=True)}
 
 
 def _version(value: ir.Value) -> ir.Value:
@@ -97,21 +126,21 @@ def _array(name: str, value: ir.Value, alignment: int = 1) -> Array:
     return Array(name, _spell(array.shape), array.dtype.name, padded)
 
 
-def _dispatch(launch: tile.Launch, numbers: dict[ir.Value, int]) -> Dispatch:
+def _dispatch(launch: tile.Launch, buffers: list[int]) -> Dispatch:
     facts = tile.kernel_facts(launch.function)
     return Dispatch(
         kernel=launch.kernel,
         blocks=_spell([launch.grid])[0],
         threads=facts.get("threads", 1),
         shared_bytes=facts.get("shared_bytes", 0),
-        buffers=[numbers[_storage(array)] for array in launch.arrays],
+        buffers=buffers,
         constants=_spell([size for array in launch.arrays for size in ArrayType.of(array).formulas]),
     )
 
 
-def _symbols(main: ir.OpView, launches: Sequence[tile.Launch]) -> list[Symbol]:
+def _symbols(main: ir.OpView, arguments: Sequence[ir.Value], launches: Sequence[tile.Launch]) -> list[Symbol]:
     """Each symbol is read from the first axis that it alone decides."""
-    inputs = [ArrayType.of(argument) for argument in body_of(main).arguments]
+    inputs = [ArrayType.of(argument) for argument in arguments]
     found: dict[str, Symbol] = {}
     for index, array in enumerate(inputs):
         for axis, size in enumerate(array.shape):

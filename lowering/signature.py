@@ -9,17 +9,28 @@ from tilegate.dialect.core import ArrayOp, body_of, find, from_attribute, to_att
 NAME = "tg.name"
 RETURNS_TUPLE = "tg.returns_tuple"
 PROMISES = "tg.promises"
+CONDITIONS = "tg.conditions"
+WEIGHT = "tg.weight"
+"""Marks an argument that is bound once, and holds the fields that `plan.Weight` adds."""
 
 
 def argument_names(main: ir.OpView) -> list[str]:
-    count = len(body_of(main).arguments)
-    attributes = main.attributes["arg_attrs"] if "arg_attrs" in main.attributes else [{}] * count
-    return [entry[NAME].value if NAME in entry else f"arg{i}" for i, entry in enumerate(attributes)]
+    return [entry.get(NAME, f"arg{i}") for i, entry in enumerate(_argument_attributes(main))]
+
+
+def weights_of(main: ir.OpView) -> dict[ir.Value, dict[str, Any]]:
+    marked = zip(body_of(main).arguments, _argument_attributes(main), strict=True)
+    return {argument: entry[WEIGHT] for argument, entry in marked if WEIGHT in entry}
+
+
+def _argument_attributes(main: ir.OpView) -> list[dict[str, Any]]:
+    return listed(main, "arg_attrs") or [{}] * len(body_of(main).arguments)
 
 
 def record_promises(main: ir.OpView) -> None:
     """Notes what the operators expect of the arguments, for the runtime to check; see `plan.Promise`."""
-    arguments = list(body_of(main).arguments)
+    weights = weights_of(main)
+    arguments = [argument for argument in body_of(main).arguments if argument not in weights]
     promises = [
         {"kind": kind, "input": arguments.index(array), "size": str(size)}
         for op in find(main, ArrayOp)
@@ -30,5 +41,5 @@ def record_promises(main: ir.OpView) -> None:
         main.attributes[PROMISES] = to_attribute(promises)
 
 
-def promises_of(main: ir.OpView) -> list[dict[str, Any]]:
-    return from_attribute(main.attributes[PROMISES]) if PROMISES in main.attributes else []
+def listed(main: ir.OpView, key: str) -> list[dict[str, Any]]:
+    return from_attribute(main.attributes[key]) if key in main.attributes else []

@@ -1,28 +1,28 @@
 """A CPU module's second entry, @main, which IREE's stock tools can call.
 
-It takes and returns buffer views. It reads the symbols off their shapes, allocates the results and
-the workspace, and calls the first entry.
+It takes buffer views of the inputs and then the weights, and returns views. It reads the symbols off
+their shapes, allocates the results and the workspace, and calls the first entry.
 """
 
-from functools import partial, reduce
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import hal
 
 from tilegate.dialect import dtypes
 from tilegate.dialect.core import MAIN, create
 from tilegate.lowering.indices import Indices
-from tilegate.runtime.plan import CORES, ENTRY, Array, Plan
+from tilegate.lowering.workspace import slot_bytes
+from tilegate.runtime.plan import CORES, ENTRY, SCRATCH, SPARE_BYTES, Array, Plan
 
 _HOST_VISIBLE_MEMORY = 0x32  # DeviceLocal | HostVisible
 _ANY_USAGE = 0x0900_0C03  # Transfer | DispatchStorage | Mapping
 
 
 def build_standalone_entry(plan: Plan) -> None:
-    view = ir.Type.parse("!hal.buffer_view")
-    signature = ir.FunctionType.get([view] * len(plan.inputs), [view] * len(plan.outputs))
-    function = create("func.func", regions=1, sym_name=MAIN, function_type=ir.TypeAttr.get(signature))
+    kind = ir.Type.parse("!hal.buffer_view")
+    taken = [*plan.inputs, *plan.weights]
+    signature = ir.FunctionType.get([kind] * len(taken), [kind] * len(plan.outputs))
+    function = create("util.func", regions=1, sym_name=MAIN, function_type=ir.TypeAttr.get(signature))
     body = function.regions[0].blocks.append(*signature.inputs)
     with ir.InsertionPoint(body):
         views, indices = list(body.arguments), Indices({})
@@ -37,17 +37,18 @@ def build_standalone_entry(plan: Plan) -> None:
             size = indices.apply("floordivsi", indices.apply("subi", extent, symbol.offset), symbol.slope)
             indices.symbols[symbol.name] = indices.apply("maxsi", size, 0)
         indices.symbols[CORES] = _workers(device)
-        for array, given in zip(plan.inputs, views, strict=True):
+        for array, view in zip(taken, views, strict=True):
             shape = [indices[size] for size in array.shape]
-            create("hal.buffer_view.assert", [given, *_format(array), *shape], message=array.name)
+            create("hal.buffer_view.assert", [view, *_format(array), *shape], message=array.name)
 
-        workspace = reduce(
-            partial(indices.apply, "addi"), [indices[t.bytes] for t in plan.temporaries], indices[1]
-        )
-        buffers = [_apply("hal.buffer_view.buffer", [given], "!hal.buffer") for given in views]
-        buffers += [_allocate(device, indices[result.bytes]) for result in plan.results]
-        arguments = [*indices.symbols.values(), *buffers, _allocate(device, workspace)]
-        _call_and_wait(arguments, len(plan.updated) + len(plan.results))
+        symbols = list(indices.symbols.values())
+        workspace = _apply("util.call", symbols, "index", callee=ir.FlatSymbolRefAttr.get(SCRATCH))
+        for length in [SPARE_BYTES, *slot_bytes(plan)]:
+            workspace = indices.apply("addi", workspace, length)
+        given = [_apply("hal.buffer_view.buffer", [view], "!hal.buffer") for view in views]
+        buffers = given[: len(plan.inputs)] + [_allocate(device, indices[r.bytes]) for r in plan.results]
+        arguments = [*symbols, *buffers, _allocate(device, workspace), *given[len(plan.inputs) :]]
+        create("util.call", arguments, callee=ir.FlatSymbolRefAttr.get(ENTRY))
 
         outputs = []
         for output in plan.outputs:
@@ -56,16 +57,7 @@ def build_standalone_entry(plan: Plan) -> None:
             outputs.append(
                 _apply("hal.buffer_view.create", [*place, *_format(array), *shape], "!hal.buffer_view")
             )
-        create("func.return", outputs)
-
-
-def _call_and_wait(arguments: list[ir.Value], written: int) -> None:
-    kinds = [ir.Type.parse("tensor<?xi8>")] * written
-    call = create("func.call", arguments, kinds, callee=ir.FlatSymbolRefAttr.get(ENTRY))
-    for tensor in call.results:
-        length = create("tensor.dim", [tensor, Indices({})[0]], [ir.IndexType.get()]).result
-        exported = hal.TensorExportOp(ir.Type.parse("!hal.buffer"), tensor, tensor.type, [length]).result
-        create("util.optimization_barrier", [exported], [exported.type])
+        create("util.return", outputs)
 
 
 def _workers(device: ir.Value) -> ir.Value:

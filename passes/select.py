@@ -4,7 +4,7 @@ from typing import Any
 
 from iree.compiler import ir
 
-from tilegate.dialect import kernels, sizes
+from tilegate.dialect import kernels, sizes, tile
 from tilegate.dialect import language as tl
 from tilegate.dialect.core import TUNED_ATTRIBUTE, error_at, find, from_attribute, replace
 from tilegate.dialect.kernels import KernelOp
@@ -44,24 +44,41 @@ def select_schedules(module: ir.OpView, target: Target) -> None:
 
 @compiler_pass("apply-schedules", removes=[KernelOp])
 def apply_schedules(module: ir.OpView, target: Target) -> None:
-    """Turn each kernel op into a function on tiles and a launch of it."""
+    """Turn each kernel op into a function on tiles and a launch of it. Equal ops share the function."""
+    launches: dict[str, tile.Launch] = {}
     for op in find(module, KernelOp):
-        schedule = _chosen_schedule(op, target)
+        key = repr((op.OPERATION_NAME, op.input_types, op.options))
         with ir.InsertionPoint(op), op.location:
-            results = tl.launch(
-                module,
-                op.label,
-                schedule.program,
-                op.inputs,
-                op.output_types,
-                blocks=schedule.blocks() * sizes.parse(op.only_if),
-                warps=schedule.warps,
-                cluster=schedule.cluster if schedule.cluster > 1 else None,
-                schedule=op.schedule,
-                tiling=op.tiling,
-                why=op.why,
-            )
+            if key in launches:
+                results = _launch_again(launches[key], op)
+            else:
+                results = _launch(module, op, target)
+                launches[key] = results[0].owner.opview
         replace(op, results)
+
+
+def _launch(module: ir.OpView, op: KernelOp, target: Target) -> list[ir.Value]:
+    schedule = _chosen_schedule(op, target)
+    return tl.launch(
+        module,
+        op.label,
+        schedule.program,
+        op.inputs,
+        op.output_types,
+        blocks=schedule.blocks() * sizes.parse(op.only_if),
+        warps=schedule.warps,
+        cluster=schedule.cluster if schedule.cluster > 1 else None,
+        schedule=op.schedule,
+        tiling=op.tiling,
+        why=op.why,
+    )
+
+
+def _launch_again(first: tile.Launch, op: KernelOp) -> list[ir.Value]:
+    names = tile.kernel_facts(first.function)["buffers"]
+    launch = first.like([op.inputs[name] for name in names[: len(first.operands)]])
+    results = dict(zip(names[-len(launch.results) :], launch.results, strict=True))
+    return [results[name] for name in op.output_types]
 
 
 def schedule_named(op: KernelOp, target: Target) -> Schedule[Any]:

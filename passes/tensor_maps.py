@@ -25,18 +25,21 @@ class TensorMap(NamedTuple):
 @compiler_pass("describe-tensors")
 def describe_tensors(module: ir.OpView, target: Target) -> None:
     """Start each kernel by writing the tensor maps of its copies into a workspace of its own."""
+    launches: dict[str, list[tile.Launch]] = {}
     for launch in find(module, tile.Launch):
+        launches.setdefault(launch.kernel, []).append(launch)
+    for group in launches.values():
+        kernel = group[0].function
         maps: list[TensorMap] = []
-        for copy in find(launch.function, tile.Copy):
+        for copy in find(kernel, tile.Copy):
             if copy.engine == "tensor":
                 needed = _map_for(copy)
                 maps += [] if needed in maps else [needed]
                 copy.tensor_map = maps.index(needed)
         if not maps:
             continue
-        kernel = launch.function
         # The spare map's worth of bytes lets a block align its share.
-        workspace = _add_result(launch, ArrayType((launch.grid, (len(maps) + 1) * DescribeTensor.bytes), i8))
+        workspace = _add_result(group, (len(maps) + 1) * DescribeTensor.bytes)
         with ir.InsertionPoint.at_block_begin(body_of(kernel)), kernel.location:
             for index, tensor_map in enumerate(maps):
                 fields = tensor_map._asdict()
@@ -50,20 +53,14 @@ def _map_for(copy: tile.Copy) -> TensorMap:
     return TensorMap(window.buffer, window.row_axis or 0, box, layout.swizzle_bytes, window.stop is not None)
 
 
-def _add_result(launch: tile.Launch, array: ArrayType) -> ir.Value:
-    kernel, facts = launch.function, tile.kernel_facts(launch.function)
-    argument = body_of(kernel).add_argument(array.buffer, kernel.location)
+def _add_result(launches: list[tile.Launch], block_bytes: int) -> ir.Value:
+    kernel, facts = launches[0].function, tile.kernel_facts(launches[0].function)
+    arrays = [ArrayType((launch.grid, block_bytes), i8) for launch in launches]
+    argument = body_of(kernel).add_argument(arrays[0].buffer, kernel.location)
     signature = ir.FunctionType.get([value.type for value in body_of(kernel).arguments], [])
     kernel.attributes["function_type"] = ir.TypeAttr.get(signature)
-    tile.record_facts(kernel, buffers=[*facts["buffers"], "tensor_maps"], outputs=facts["outputs"] + 1)
-    with ir.InsertionPoint(launch), launch.location:
-        results = [*(result.type for result in launch.results), array.mlir]
-        wider = tile.Launch.build(
-            launch.operands,
-            results,
-            kernel=launch.attributes["kernel"],
-            blocks=launch.blocks,
-            updates=launch.updates or None,
-        )
-    replace(launch, list(wider.results)[:-1])
+    tile.record_facts(kernel, buffers=[*facts["buffers"], tile.TENSOR_MAPS], outputs=facts["outputs"] + 1)
+    for launch, array in zip(launches, arrays, strict=True):
+        with ir.InsertionPoint(launch), launch.location:
+            replace(launch, list(launch.like(launch.operands, array.mlir).results)[:-1])
     return argument

@@ -15,7 +15,7 @@ from tilegate.runtime.errors import InputError
 from tilegate.runtime.spec import NUMPY_DTYPES, Spec, describe, dtype_name
 
 ALIGNMENT = 64
-"""What GPU kernels assume of an array's address, in bytes. CPU kernels need only its elements aligned."""
+"""What kernels assume of an array's address, in bytes. Our own on a CPU need only its elements aligned."""
 
 _INT32 = np.iinfo(np.int32)
 _cached_dtype_name = cache(dtype_name)
@@ -116,14 +116,16 @@ def torch_dtype(dtype: str) -> Any:
     return getattr(sys.modules["torch"], NUMPY_DTYPES[dtype].name)
 
 
-def dense(array: Any, dtype: str) -> Any:
+def dense(array: Any, dtype: str, host_alignment: int = 1) -> Any:
     """Row-major, aligned and of `dtype`; the array itself if it is all that already.
 
     Indices that int32 cannot hold become its extremes, and so stay out of range.
     """
     narrows = dtype == "i32" and dtype_of(array) == "i64"
     if isinstance(array, np.ndarray):
-        is_laid_out = array.flags.c_contiguous and array.ctypes.data % array.itemsize == 0
+        is_laid_out = (
+            array.flags.c_contiguous and array.ctypes.data % max(array.itemsize, host_alignment) == 0
+        )
         if is_laid_out and array.dtype.isnative and dtype_of(array) == dtype:
             return array
         copy = empty(array.shape, dtype)

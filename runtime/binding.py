@@ -21,6 +21,7 @@ class Signature:
         self.names = [declared.name for declared in plan.inputs]
         self._extents = formulas.evaluator(size for declared in plan.inputs for size in declared.shape)
         self._promised = formulas.evaluator(promise.size for promise in plan.promises)
+        self._conditions = formulas.evaluator(condition.formula for condition in plan.conditions)
 
     def adopt(self, given: Sequence[Any]) -> list[Any]:
         given = arrays_in(given)
@@ -58,6 +59,10 @@ class Signature:
             raise self._first_mismatch(inputs, symbols)
         for promise, size in zip(self.plan.promises, self._promised(symbols), strict=True):
             _check_promise(promise, self.names[promise.input], inputs[promise.input], size)
+        if self.plan.conditions and not all(held := self._conditions(symbols)):
+            got = ", ".join(f"{name} = {value}" for name, value in symbols.items())
+            assumed = self.plan.conditions[held.index(0)].text
+            raise InputError(f"arguments: got {got}; expected {assumed}, as the model's code assumes")
         return symbols
 
     def _first_mismatch(self, inputs: Sequence[Any], symbols: dict[str, int]) -> InputError:

@@ -14,9 +14,8 @@ import numpy as np
 
 from tilegate.runtime import devices, dlpack
 from tilegate.runtime.errors import InputError
-from tilegate.runtime.plan import ENTRY, Plan
+from tilegate.runtime.plan import ENTRY, GPU_BINDINGS, SCRATCH, Plan
 
-GPU_BINDINGS = 16
 _AMD_COMPUTE_UNITS = 304  # without torch nothing can tell; any count works, and this one suits an MI300X
 _READ_WRITE = int(rt.MemoryAccess.READ) | int(rt.MemoryAccess.WRITE)
 _ON_DEVICE = {"memory_type": rt.MemoryType.DEVICE_LOCAL, "allowed_usage": rt.BufferUsage.DEFAULT}
@@ -97,15 +96,26 @@ class HalExecutor:
     def __init__(self, module: rt.VmModule, device: Device) -> None:
         self.device, self.cores = device, device.cores
         self._function: Any = module.lookup_function(ENTRY)
+        self._scratch: Any = module.lookup_function(SCRATCH)
         with device.lock, device.current():
             self._context = rt.VmContext(
                 vm_instance(), [rt.create_hal_module(vm_instance(), device.hal), module]
             )
 
-    def run(self, symbols: Sequence[int], addresses: Sequence[int], sizes: Sequence[int]) -> None:
+    def scratch_bytes(self, symbols: Sequence[int]) -> int:
+        with self.device.lock:
+            return int(self._invoke(self._scratch, symbols, []).get_variant(0))
+
+    def run(
+        self,
+        symbols: Sequence[int],
+        addresses: Sequence[int],
+        sizes: Sequence[int],
+        weights: Sequence[rt.HalBuffer],
+    ) -> None:
         """On the device's own memory: the inputs, the results and the workspace."""
         with self.device.lock, self.device.current():
-            self._invoke(symbols, list(map(self.device.borrow, addresses, sizes)))
+            self._invoke(self._function, symbols, [*map(self.device.borrow, addresses, sizes), *weights])
 
     def run_from_host(
         self,
@@ -114,6 +124,7 @@ class HalExecutor:
         results: Sequence[np.ndarray],
         sizes: Sequence[int],
         updated: Sequence[int],
+        weights: Sequence[rt.HalBuffer],
     ) -> None:
         device = self.device
         with device.lock, device.current():
@@ -122,19 +133,20 @@ class HalExecutor:
                 for array, size in zip(inputs, sizes, strict=False)
             ]
             written = list(map(device.allocate, sizes[len(inputs) :]))
-            self._invoke(symbols, read + written)
+            self._invoke(self._function, symbols, [*read, *written, *weights])
             changed = [(read[index], inputs[index]) for index in updated]
             for buffer, result in [*changed, *zip(written, results, strict=False)]:
                 if result.size:
                     device.download(buffer, result)
 
-    def _invoke(self, symbols: Sequence[int], buffers: Sequence[rt.HalBuffer]) -> None:
+    def _invoke(self, function: Any, symbols: Sequence[int], buffers: Sequence[rt.HalBuffer]) -> Any:
         arguments = rt.VmVariantList(len(symbols) + len(buffers))
         for value in symbols:
             arguments.push_int(value)
         for buffer in buffers:
             arguments.push_ref(buffer)
-        self._context.invoke(self._function, arguments, rt.VmVariantList(len(buffers)))
+        self._context.invoke(function, arguments, results := rt.VmVariantList(1))
+        return results
 
 
 def _bytes_of(array: np.ndarray) -> np.ndarray:

@@ -10,8 +10,14 @@ from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 ENTRY = "run"
-"""The VM function that takes each symbol, `_cores`, each input and result, and the workspace."""
+"""The VM function that takes each symbol, `_cores`, each input and result, the workspace and each weight."""
+SCRATCH = "scratch"
+"""The VM function from each symbol and `_cores` to the bytes that calls need at the workspace's end."""
 CORES = "_cores"
+GPU_BINDINGS = 16
+"""The most buffers that IREE binds to one GPU kernel."""
+SPARE_BYTES = 256
+"""What the workspace ends in, so that neither it nor the scratch memory is ever empty."""
 
 Size = int | str
 
@@ -23,6 +29,16 @@ class Array:
     dtype: str
     bytes: Size
     """At least one element's worth, since no device binds an empty buffer."""
+
+
+@dataclass(frozen=True)
+class Weight(Array):
+    """An array that is bound once, by its key in the model."""
+
+    aliases: list[str]
+    """The keys of the weights that are tied to it."""
+    axes: list[int]
+    """`shape` is that of the model's own array with its axes in this order."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +66,14 @@ class Promise:
 
 
 @dataclass(frozen=True)
+class Condition:
+    """What a model's code assumed of the symbols. It holds where `formula` is not 0."""
+
+    formula: Size
+    text: str
+
+
+@dataclass(frozen=True)
 class Dispatch:
     kernel: str
     blocks: Size
@@ -60,6 +84,14 @@ class Dispatch:
 
 
 @dataclass(frozen=True)
+class Call:
+    """A function of ordinary ops, whose kernels IREE wrote. It writes the last of its buffers."""
+
+    function: str
+    buffers: list[int]
+
+
+@dataclass(frozen=True)
 class Output:
     buffer: int
     shape: list[Size]
@@ -67,7 +99,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Plan:
-    """Buffers are numbered through `inputs`, then `results`, then `temporaries`."""
+    """Buffers are numbered through `inputs`, `results`, `temporaries` and `weights`."""
 
     target: str
     driver: str
@@ -80,15 +112,30 @@ class Plan:
     results: list[Array]
     """What kernels write and the call returns. The caller allocates each."""
     temporaries: list[Array]
-    """The rest of what kernels write. They lie end to end in the caller's workspace."""
+    """The rest of what kernels write. They lie in the caller's workspace."""
     dispatches: list[Dispatch]
     outputs: list[Output]
     returns_tuple: bool
     explanation: str
+    slots: list[list[int]] = field(default_factory=list)
+    """The workspace's parts, end to end. Each lists the buffers that take turns in it."""
+    weights: list[Weight] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    conditions: list[Condition] = field(default_factory=list)
 
     @property
     def buffers(self) -> list[Array]:
-        return [*self.inputs, *self.results, *self.temporaries]
+        return [*self.inputs, *self.results, *self.temporaries, *self.weights]
+
+    @property
+    def own(self) -> int:
+        """How many buffers the caller gives: the inputs and the results."""
+        return len(self.inputs) + len(self.results)
+
+    @property
+    def aligned(self) -> set[int]:
+        """The buffers that IREE's kernels touch. Even on a CPU, those assume what a GPU's do."""
+        return {number for call in self.calls for number in call.buffers}
 
     def is_updated_input(self, output: Output) -> bool:
         return output.buffer in self.updated and output.shape == self.inputs[output.buffer].shape
@@ -99,7 +146,10 @@ class Plan:
     @staticmethod
     def from_json(text: str) -> Plan:
         fields = json.loads(text)
-        return Plan(**fields | {key: [kind(**item) for item in fields[key]] for key, kind in _LISTS.items()})
+        fields |= {key: [kind(**item) for item in fields.get(key, ())] for key, kind in _LISTS.items()}
+        first = len(fields["inputs"]) + len(fields["results"])
+        fields.setdefault("slots", [[first + i] for i in range(len(fields["temporaries"]))])  # format 1
+        return Plan(**fields)
 
 
 _LISTS: dict[str, type] = {
@@ -110,4 +160,7 @@ _LISTS: dict[str, type] = {
     "temporaries": Array,
     "dispatches": Dispatch,
     "outputs": Output,
+    "weights": Weight,
+    "calls": Call,
+    "conditions": Condition,
 }

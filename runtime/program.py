@@ -15,10 +15,10 @@ import numpy as np
 from tilegate.runtime import arrays, devices, formulas, hal, saved
 from tilegate.runtime.binding import Signature
 from tilegate.runtime.errors import InputError
-from tilegate.runtime.plan import CORES, ENTRY, Plan
+from tilegate.runtime.plan import CORES, ENTRY, SPARE_BYTES, Plan
+from tilegate.runtime.weights import Weights
 
 _MAX_EXTENT = 2**31 - 1  # kernels count in i32
-_LEAST_WORKSPACE = 256
 
 
 @dataclass(frozen=True)
@@ -43,13 +43,17 @@ class Program:
         self._module = rt.VmModule.copy_buffer(hal.vm_instance(), vmfb)
         entry: Any = self._module.lookup_function(ENTRY)
         self.plan = plan = Plan.from_json(entry.reflection[saved.PLAN_KEY])
-        self.signature = Signature(plan)
+        self.signature, self.weights = Signature(plan), Weights(plan)
+        aligned = plan.aligned
+        self._alignments = [arrays.ALIGNMENT if i in aligned else 1 for i in range(len(plan.inputs))]
         self._evaluate = formulas.evaluator(
             [buffer.bytes for buffer in plan.buffers]
             + [size for dispatch in plan.dispatches for size in dispatch.constants]
             + [dispatch.blocks for dispatch in plan.dispatches]
             + [size for output in plan.outputs for size in output.shape]
         )
+        slot_of = {number: place for place, slot in enumerate(plan.slots) for number in slot}
+        self._buffer_count, self._slots = len(plan.buffers), [slot_of[number] for number in sorted(slot_of)]
         self._constant_count = sum(len(dispatch.constants) for dispatch in plan.dispatches)
         # Each result is allocated in the shape of the first output that shows it.
         shown = [output.buffer for output in plan.outputs]
@@ -68,14 +72,19 @@ class Program:
         """Through IREE. `inputs` are adopted arrays that lie on `gpu`, or on the host if that is None."""
         symbols = self.signature.bind(inputs)
         executor = self._executor(gpu)
-        sizes, dense, results = self._prepare(symbols, executor.cores, inputs)
-        if gpu is None and not executor.device.is_host:
-            executor.run_from_host(sizes.symbols, dense, results, sizes.bytes, self.plan.updated)
+        sizes, dense, results = self._prepare(symbols, executor, inputs)
+        weights = self.weights.on(executor.device)
+        if gpu is not None or weights.has_cuda_tensors:
+            _finish_stream(executor.device.index)
+        if self.plan.calls and not self.plan.updated and all(0 in result.shape for result in results):
+            pass  # CUDA refuses the empty grids of IREE's kernels
+        elif gpu is None and not executor.device.is_host:
+            updated = self.plan.updated
+            executor.run_from_host(sizes.symbols, dense, results, sizes.bytes, updated, weights.buffers)
         else:
             workspace = arrays.empty_beside(inputs[0], sizes.bytes[-1:], "i8")
-            if gpu is not None:
-                _finish_stream(gpu)
-            executor.run(sizes.symbols, _addresses([*dense, *results], workspace), sizes.bytes)
+            addresses = _addresses([*dense, *results], workspace)
+            executor.run(sizes.symbols, addresses, sizes.bytes, weights.buffers)
         return self._outputs(inputs, [*dense, *results], sizes)
 
     def run_on_stream(self, inputs: Sequence[Any], gpu: int) -> list[Any]:
@@ -88,7 +97,7 @@ class Program:
 
             self._stream_executors[gpu] = StreamExecutor(self.plan, self.ptx, gpu)
         executor = self._stream_executors[gpu]
-        sizes, dense, results = self._prepare(symbols, executor.cores, inputs)
+        sizes, dense, results = self._prepare(symbols, executor, inputs)
         workspace = arrays.empty_beside(inputs[0], sizes.bytes[-1:], "i8")
         *addresses, start = _addresses([*dense, *results], workspace)
         executor.run(addresses + [start + offset for offset in sizes.offsets], sizes.constants, sizes.grids)
@@ -106,14 +115,16 @@ class Program:
         return self._executors[key]
 
     def _prepare(
-        self, symbols: dict[str, int], cores: int, inputs: Sequence[Any]
+        self, symbols: dict[str, int], executor: Any, inputs: Sequence[Any]
     ) -> tuple[Sizes, list[Any], list[Any]]:
-        symbols, latest = symbols | {CORES: cores}, self._latest
+        symbols, latest = symbols | {CORES: executor.cores}, self._latest
         if latest is None or latest[0] != symbols:
-            self._latest = latest = symbols, self._sizes(symbols)
+            scratch = executor.scratch_bytes(list(symbols.values())) if self.plan.calls else 0
+            self._latest = latest = symbols, self._sizes(symbols, scratch)
         sizes = latest[1]
         dense = [
-            arrays.dense(array, spec.dtype) for array, spec in zip(inputs, self.plan.inputs, strict=True)
+            arrays.dense(array, spec.dtype, alignment)
+            for array, spec, alignment in zip(inputs, self.plan.inputs, self._alignments, strict=True)
         ]
         results = [
             arrays.empty_beside(inputs[0], sizes.output_shapes[output], result.dtype)
@@ -121,10 +132,11 @@ class Program:
         ]
         return sizes, dense, results
 
-    def _sizes(self, symbols: dict[str, int]) -> Sizes:
+    def _sizes(self, symbols: dict[str, int], scratch: int) -> Sizes:
         plan, values = self.plan, iter(self._evaluate(symbols))
-        own = list(islice(values, len(plan.inputs) + len(plan.results)))
-        *offsets, workspace = accumulate(islice(values, len(plan.temporaries)), initial=0)
+        lengths = list(islice(values, self._buffer_count))
+        *starts, workspace = accumulate((max(lengths[n] for n in slot) for slot in plan.slots), initial=0)
+        offsets = [starts[slot] for slot in self._slots]
         constants = list(islice(values, self._constant_count))
         grids = list(islice(values, len(plan.dispatches)))
         shapes = [tuple(islice(values, len(output.shape))) for output in plan.outputs]
@@ -133,7 +145,7 @@ class Program:
             raise InputError(
                 f"arguments: got {given}, which makes an axis longer than 2**31 - 1; split the call"
             )
-        buffers = [*own, max(workspace, _LEAST_WORKSPACE)]
+        buffers = [*lengths[: plan.own], workspace + scratch + SPARE_BYTES]
         return Sizes(list(symbols.values()), buffers, offsets, constants, grids, shapes)
 
     def _outputs(self, inputs: Sequence[Any], buffers: Sequence[Any], sizes: Sizes) -> list[Any]:

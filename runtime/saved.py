@@ -4,11 +4,12 @@ import hashlib
 import os
 import re
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 
 from tilegate.runtime.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SEAL_KEY, PLAN_KEY = "tilegate.seal", "tilegate.plan"
 _BLANK_CHECKSUM = b"0" * 64
 BLANK_SEAL = f"tilegate-module format={FORMAT_VERSION} sha256={_BLANK_CHECKSUM.decode()}"
@@ -40,13 +41,13 @@ def check_seal(vmfb: bytes, name: str) -> None:
         )
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Readers see the old file or the whole new one, whatever happens meanwhile."""
+def write_atomically(path: Path, content: bytes | Callable[[Path], None]) -> None:
+    """Readers see the old file or the whole new one. A function in place of the bytes writes them."""
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        with partial.open("xb") as file:
-            file.write(content)
-            file.flush()
+        partial.touch(exist_ok=False)
+        content(partial) if callable(content) else partial.write_bytes(content)
+        with partial.open("ab") as file:
             os.fsync(file.fileno())
         partial.replace(path)
     finally:

@@ -21,6 +21,7 @@ NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
     "i64": np.dtype(np.int64),
     "i16": np.dtype(np.int16),
     "i8": np.dtype(np.int8),
+    "i1": np.dtype(np.bool_),
     "f8E4M3FN": np.dtype(ml_dtypes.float8_e4m3fn),
     "f8E5M2": np.dtype(ml_dtypes.float8_e5m2),
 }

@@ -24,7 +24,7 @@ class StreamExecutor:
         # Every kernel argument has a slot: the buffers' addresses, then all constants. The driver
         # reads an i32 from the low half of its slot, and copies the arguments when it launches.
         count = len(plan.buffers) + sum(len(dispatch.constants) for dispatch in plan.dispatches)
-        self._slots, self._packer = array("Q", [0] * count), struct.Struct(f"<{count}Q")
+        self._slots, self._packer = array("Q", [0] * count), struct.Struct(f"<{count}q")
         self._lock = threading.Lock()
         self._launches = []
         first_slot, next_constant = self._slots.buffer_info()[0], len(plan.buffers)

@@ -1,7 +1,6 @@
 """Tracing, stages, the host program, and what a module says about itself."""
 
 import re
-import subprocess
 
 import numpy as np
 import pytest
@@ -72,10 +71,8 @@ def test_asm_holds_the_targets_code(target, pattern):
 
 def test_the_gpu_host_program_neither_allocates_nor_copies():
     hal_stage = tg.compile(project, *SPECS, target="sm_90a").ir("hal")
-    command = [tools.find_tool("iree-compile"), "-", "--compile-to=stream"]
-    streams = subprocess.run(command, input=hal_stage, capture_output=True, text=True, check=True).stdout
-    assert set(re.findall(r"stream\.cmd\.(\w+)", streams)) <= {"execute", "concurrent", "dispatch"}
-    assert "stream.cmd.dispatch" in streams and "stream.resource.alloc" not in streams
+    assert set(re.findall(r"stream\.cmd\.(\w+)", hal_stage)) == {"execute", "dispatch"}
+    assert "stream.resource.alloc" not in hal_stage
 
 
 @pytest.mark.parametrize("tokens", [0, 7])

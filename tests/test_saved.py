@@ -66,13 +66,13 @@ def test_any_cut_or_changed_byte_is_noticed(path):
     for at in [0, len(whole) - 1, *range(seal, seal + 100), *rng.integers(len(whole), size=100)]:
         for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]):
             path.write_bytes(damaged)
-            with pytest.raises(tg.InputError, match=r"double\.vmfb (is damaged|is not a tilegate module)"):
+            with pytest.raises(tg.InputError, match=r"double\.vmfb (is damaged|is not a tile|has format)"):
                 tg.load(path)
 
 
 def test_a_newer_format_asks_for_an_upgrade(path):
-    path.write_bytes(path.read_bytes().replace(b"format=1 ", b"format=2 "))
-    with pytest.raises(tg.InputError, match=r"double\.vmfb has format version 2.* upgrade"):
+    path.write_bytes(path.read_bytes().replace(b"format=2 ", b"format=3 "))
+    with pytest.raises(tg.InputError, match=r"double\.vmfb has format version 3.* upgrade"):
         tg.load(path)
 
 

@@ -65,9 +65,7 @@ def _read(path: Path, key: str) -> Program:
             Path(name).stem: entry.read(name).decode() for name in entry.namelist() if name.endswith(".ptx")
         }
     program = Program(vmfb, str(path), ptx)
-    if program.plan.driver == "cuda" and set(ptx) != {
-        dispatch.kernel for dispatch in program.plan.dispatches
-    }:
+    if program.plan.driver == "cuda" and any(launch.kernel not in ptx for launch in program.plan.dispatches):
         raise zipfile.BadZipFile(f"{path} lacks a kernel")
     return program
 

@@ -14,14 +14,16 @@ passes of the next one that have run. So its text can be compiled onward after a
 from __future__ import annotations
 
 import os
+import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from iree.compiler import ir
 
-from tilegate import tracing
+from tilegate import progress, tracing
 from tilegate.dialect import kernels, tile  # noqa: F401  (importing a dialect registers its ops)
 from tilegate.dialect.bytecode import from_bytecode, to_bytecode
 from tilegate.dialect.core import (
@@ -61,9 +63,17 @@ def lower(program: Any, *arguments: Any, target: str | None = None, stage: str) 
 
 
 def open_pipeline(program: Any, arguments: Sequence[Any], target: str | None) -> Pipeline:
+    if is_model(program):
+        chosen = None if target is None else target_named(target).name  # before the export's many seconds
+        module, weights = import_module("tilegate.pytorch.whole").import_model(program, arguments)
+        return Pipeline(module, chosen, type(program).__name__, weights=weights)
     file = Path(program) if isinstance(program, str | os.PathLike) else None
     name = file.stem if file else getattr(program, "__name__", "program")
     return Pipeline(read_program(program, arguments), target, name, file)
+
+
+def is_model(program: Any) -> bool:
+    return isinstance(program, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
 def read_program(program: Any, arguments: Sequence[Any]) -> ir.OpView:
@@ -73,8 +83,8 @@ def read_program(program: Any, arguments: Sequence[Any]) -> ir.OpView:
         if arguments:
             raise InputError(f"arguments: got {len(arguments)}; expected none, since {program} has its types")
         return parse_file(Path(program))
-    if not callable(program) or hasattr(program, "state_dict"):
-        expected = "a Python function of tg operators, or the path of a .mlir file"
+    if not callable(program):
+        expected = "a Python function of tg operators, a torch.nn.Module, or the path of a .mlir file"
         raise InputError(f"fn: got a {type(program).__name__}; expected {expected}")
     return tracing.trace_function(program, arguments)
 
@@ -83,9 +93,14 @@ class Pipeline:
     """One program for one target. Each stage is made when it is first asked for, and kept."""
 
     def __init__(
-        self, module: ir.OpView, target: str | None, name: str = "program", file: Path | None = None
+        self,
+        module: ir.OpView,
+        target: str | None,
+        name: str = "program",
+        file: Path | None = None,
+        weights: Mapping[str, Any] | None = None,
     ) -> None:
-        self.name, self.file = name, file
+        self.name, self.file, self.weights = name, file, weights
         with module.context, diagnosing(module, "the driver"):
             stage, done = _progress(module)
             self.is_graph, self.is_within_a_stage = stage == "graph" and not done, bool(done)
@@ -128,6 +143,7 @@ class Pipeline:
 
     def build(self) -> Program:
         module = self.module_at("hal")
+        progress.note("IREE and LLVM")
         with diagnosing(module, "IREE"):
             vmfb, ptx = toolchain.compile_module(module, self.target)
             return Program(vmfb, "the compiled module", ptx)
@@ -167,6 +183,7 @@ def take_step(module: ir.OpView, entry: Pass | str) -> Step:
     """Runs any pass. If it is the one that was due, the module records its progress."""
     start, due, finished = time.perf_counter(), _passes_due(module), None
     stage, done = _progress(module)
+    progress.note(str(entry))
     run_pass(module, entry)
     with module.context:
         if due == [entry]:

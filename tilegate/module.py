@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Mapping
 from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tilegate import progress
 from tilegate.dialect.errors import CompileError
 from tilegate.runtime import saved
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.program import Program
+from tilegate.runtime.weights import Weights, read_weights
 
 if TYPE_CHECKING:
     from tilegate.driver import Pipeline
@@ -22,6 +25,8 @@ class Module:
 
     def __init__(self, program: Program, pipeline: Pipeline | None = None) -> None:
         self._program, self._pipeline = program, pipeline
+        if pipeline is not None and pipeline.weights is not None:
+            program.weights = Weights(program.plan, pipeline.weights)
 
     def __call__(self, *arguments: Any) -> Any:
         """Runs through IREE, and returns the kind of array that the first argument is, on its device."""
@@ -48,8 +53,15 @@ class Module:
         """Each launch with its schedule, tiling and memory, and the reasons for them."""
         return self._program.plan.explanation
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one .vmfb, for `load`. A failure leaves any earlier file as it was."""
+    def save(self, path: str | os.PathLike[str], *, weights: str | os.PathLike[str] | None = None) -> None:
+        """Writes one .vmfb, for `load`, and a model's weights to the .safetensors file `weights`.
+
+        A failure leaves the earlier file as it was.
+        """
+        if weights is not None:
+            if _as_path(weights, "weights").resolve() == _as_path(path).resolve():
+                raise InputError(f"weights: got {weights}, which is the module's own path; expected another")
+            write_file(weights, self._program.weights.write)
         write_file(path, self._program.vmfb)
 
     def report(self, path: str | os.PathLike[str]) -> None:
@@ -59,6 +71,8 @@ class Module:
     def autotune(self, *arguments: Any) -> Module:
         """This program with the tilings that are fastest on these arguments. The cache keeps the winners."""
         pipeline, inputs = self._compiled(), self._program.signature.adopt(arguments)
+        if self._program.plan.calls or self._program.plan.weights:
+            raise InputError("module: got a whole model; expected one of tg operators alone")
         tuned = import_compiler("tuning").tune(pipeline, inputs)
         return Module(import_compiler("building").build(tuned), tuned)
 
@@ -80,30 +94,42 @@ class Module:
 def compile(
     fn: Any, *arguments: Any, target: str | None = None, dump_dir: str | os.PathLike[str] | None = None
 ) -> Module:
-    """Compiles a Python function of tg operators, or the path of a .mlir file of any stage.
+    """Compiles a Python function of tg operators, a torch.nn.Module, or a .mlir file of any stage.
 
     Each argument of the function is given as a `Spec`, or as an example array, which fixes all
     its sizes. Any target compiles on any machine; left out, it is the best device present.
     `dump_dir` gets a numbered file of IR after every pass, and then the assembly.
     """
-    pipeline = import_compiler("driver").open_pipeline(fn, arguments, target)
+    driver = import_compiler("driver")
     instruments = (
         None if dump_dir is None else import_compiler("dumps").Instruments(_as_path(dump_dir, "dump_dir"))
     )
-    return Module(import_compiler("building").build(pipeline, instruments), pipeline)
+    with progress.showing("Compiling", at_once=driver.is_model(fn)):
+        pipeline = driver.open_pipeline(fn, arguments, target)
+        return Module(import_compiler("building").build(pipeline, instruments), pipeline)
 
 
-def load(path: str | os.PathLike[str]) -> Module:
-    """A module that `Module.save` wrote. Neither this nor running it needs IREE's compiler."""
-    return Module(load_program(path))
+def load(
+    path: str | os.PathLike[str], *, weights: str | os.PathLike[str] | Mapping[str, Any] | None = None
+) -> Module:
+    """A module that `Module.save` wrote. Neither this nor running it needs IREE's compiler.
+
+    A model's `weights` are a .safetensors file, or arrays by their keys.
+    """
+    return Module(load_program(path, weights))
 
 
-def load_program(path: str | os.PathLike[str]) -> Program:
+def load_program(path: str | os.PathLike[str], weights: Any = None) -> Program:
     try:
         vmfb = _as_path(path).read_bytes()
     except OSError as problem:
         raise InputError(f"path: cannot read {path}: {problem.strerror}") from None
-    return Program(vmfb, os.fspath(path))
+    program = Program(vmfb, os.fspath(path))
+    if isinstance(weights, Mapping):
+        program.weights = Weights(program.plan, weights)
+    elif weights is not None:
+        program.weights = read_weights(program.plan, _as_path(weights, "weights"))
+    return program
 
 
 @cache
@@ -116,12 +142,14 @@ def import_compiler(name: str) -> Any:
         raise CompileError(f"compiling needs {problem.name}, which is not installed", help=advice) from None
 
 
-def write_file(path: str | os.PathLike[str], content: bytes) -> None:
+def write_file(path: str | os.PathLike[str], content: bytes | Callable[[Path], None]) -> None:
     """Whole or not at all. An error names `path`, and not the temporary file."""
     file = _as_path(path)
     try:
         if file.exists() and not file.is_file():
-            file.write_bytes(content)  # a pipe or a device must not be replaced
+            content(file) if callable(content) else file.write_bytes(
+                content
+            )  # a pipe or a device must not be replaced
         else:
             saved.write_atomically(file.resolve(), content)
     except OSError as problem:

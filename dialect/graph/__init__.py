@@ -3,7 +3,7 @@
 Each op's `infer` is its verifier, and also the source of the front door's argument errors.
 """
 
-from tilegate.dialect.graph.arrays import Elementwise, Reshape
+from tilegate.dialect.graph.arrays import Call, Elementwise, Reshape
 from tilegate.dialect.graph.attention import Attention
 from tilegate.dialect.graph.linear_attention import (
     CHECKPOINT_UNIT,

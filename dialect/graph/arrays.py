@@ -1,8 +1,10 @@
 """The plain array ops that stand between operators."""
 
+from iree.compiler import ir
+
 from tilegate.dialect.arguments import FLOATS, Axes, Inputs, Options, Results, choice
-from tilegate.dialect.core import ArrayOp, Operand, require
-from tilegate.dialect.dtypes import BY_NAME
+from tilegate.dialect.core import ArrayOp, Attribute, Op, Operand, parent_of, require, symbol
+from tilegate.dialect.dtypes import BY_NAME, i64
 from tilegate.dialect.sizes import parse
 from tilegate.dialect.symbolic import are_equal, element_count
 from tilegate.dialect.types import ArrayType
@@ -39,3 +41,29 @@ class Reshape(ArrayOp, name="tg.reshape"):
         unit = "elements" if result.dtype == source.dtype else "bytes"
         require(is_valid, f"shape: got {result}; expected as many {unit} as {source} has")
         return {"result": result}
+
+
+class Call(Op, name="tg.call"):
+    """arrays -> one array, by a function of `linalg` and `tensor` ops, which IREE compiles.
+
+    The function takes the arrays as plain tensors, and then each formula of `sizes` as an i64.
+    It stays in the IR until the host program.
+    """
+
+    callee = Attribute[str]()
+    sizes = Attribute[list[str]]([])
+    is_pure = True
+
+    @property
+    def function(self) -> ir.OpView:
+        return symbol(parent_of(parent_of(self)), self.callee)
+
+    @property
+    def arrays(self) -> list[ir.Value]:
+        return [*self.operands, self.result]
+
+    def check(self) -> None:
+        *read, written = (ArrayType.of(array).plain for array in self.arrays)
+        given = ir.FunctionType.get([*read, *[i64.mlir] * len(self.sizes)], [written])
+        taken = self.function.attributes["function_type"].value
+        require(given == taken, f"@{self.callee} is {taken}, but is called as {given}")

@@ -21,6 +21,7 @@ from tilegate.dialect.tile.concurrency import (
 )
 from tilegate.dialect.tile.launches import (
     KERNEL_ATTRIBUTE,
+    TENSOR_MAPS,
     BlockCount,
     BlockId,
     Launch,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from iree.compiler import ir
@@ -23,6 +24,8 @@ from tilegate.dialect.types import (
 )
 
 KERNEL_ATTRIBUTE = "tile.kernel"
+TENSOR_MAPS = "tensor_maps"
+"""The name of the array that a kernel writes as it starts, while the one before it may still run."""
 
 
 def kernels(module: ir.OpView) -> list[ir.OpView]:
@@ -91,6 +94,11 @@ class Launch(Op, name="tile.launch"):
     @property
     def function(self) -> ir.OpView:
         return symbol(parent_of(parent_of(self)), self.kernel)
+
+    def like(self, operands: Sequence[ir.Value], *more_results: ir.Type) -> Launch:
+        """Another launch of this kernel and grid, at the insertion point."""
+        results = [*(result.type for result in self.results), *more_results]
+        return Launch.build(operands, results, **{key: self.attributes[key] for key in self.attributes})
 
     def check(self) -> None:
         given = [ArrayType.of(array).buffer for array in self.arrays]

@@ -25,6 +25,7 @@ IREE_FLAGS = (
     "--iree-llvmcpu-target-cpu=host",
     "--iree-llvmcpu-debug-symbols=false",
     "--iree-llvmcpu-link-ukernel-bitcode=false",
+    "--iree-llvmcpu-stack-allocation-limit=1048576",  # IREE's own sorts and scans keep rows there
     # The loops are already as they should be, and LLVM's second thoughts cost compile time.
     "--iree-llvmcpu-loop-unrolling=false",
     "--iree-llvmcpu-loop-vectorization=false",

@@ -12,7 +12,7 @@ import tilegate as tg
 from tilegate import reference
 from tilegate.bench.calls import split_call
 from tilegate.compat import flash_mla
-from tilegate.runtime.hal import GPU_BINDINGS
+from tilegate.runtime.plan import GPU_BINDINGS
 
 from .checks import assert_close, assert_same_bits, bf16, f32, normal
 from .places import compiled

@@ -33,10 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="a .npy or .safetensors file for each result, or one .safetensors for all (default: print them)",
     )
+    parser.add_argument("--weights", metavar="FILE", help="a model's .safetensors file, from Module.save")
 
 
 def run(args: argparse.Namespace) -> int:
-    program = load_program(args.module)
+    program = load_program(args.module, args.weights)
     arguments = read_arguments(args.input, program.signature.names)
     returned = program(*map(_as_declared, arguments, (array.dtype for array in program.plan.inputs)))
     results = returned if isinstance(returned, tuple) else (returned,)

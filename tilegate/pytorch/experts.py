@@ -80,9 +80,11 @@ def _rearrange(module: nn.Module, kept: slice | None) -> None:
     for name in [name for name, _ in module.named_parameters(recurse=False)]:
         old = getattr(module, name)
         rows = _as_rows(module, old.data[kept or slice(None)])
-        if kept or not rows.is_contiguous():
+        if kept:
             rows = rows.clone(memory_format=torch.contiguous_format)
             setattr(module, name, nn.Parameter(_as_rows(module, rows), old.requires_grad))
+        elif not rows.is_contiguous():
+            old.data = _as_rows(module, rows.contiguous())  # for all modules that share the parameter
 
 
 def _as_rows(module: nn.Module, tensor: Tensor) -> Tensor:

@@ -128,6 +128,12 @@ _OPERATORS = {
 }
 
 
+def graph_op(custom_op: Any) -> type[ArrayOp]:
+    """The op that `torch.ops.tilegate.NAME` or `NAME_` stands for."""
+    name = custom_op.name().replace("tilegate::", "tg.").removesuffix("_")
+    return next(operator.op for operator in _OPERATORS.values() if operator.name == name)
+
+
 @torch.compiler.allow_in_graph
 def call(
     op_name: str, given: Mapping[str, Any], dynamic: Mapping[str, str], options: Mapping[str, Any]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tilegate.operators.sparse_mla import lightning_indexer, sparse_mla
+from tilegate.operators.sparse_mla import lightning_indexer, lightning_scores, sparse_mla, top_k_indices
 from tilegate.pytorch import forwards
 
 _ATTENTIONS = ("DeepseekV32Attention", "GlmMoeDsaAttention")
@@ -47,6 +47,13 @@ def prepare_indexer(module: nn.Module) -> Callable[[], None] | None:
     model = sys.modules[type(module).__module__]
     choose = partial(_choose_rows, module, getattr(model, rotation), model.prepare_indexer_keys)
     return partial(forwards.install, module, choose)
+
+
+def replace_dense_indexer(module: nn.Module) -> None:
+    """For one pass without a cache: the older indexer chooses `min(k, tokens)` rows, which no kernel takes."""
+    if (rotation := _INDEXER_ROTATIONS.get(type(module).__name__)) and not forwards.is_installed(module):
+        rotate = getattr(sys.modules[type(module).__module__], rotation)
+        forwards.install(module, partial(_choose_unmasked_rows, module, rotate))
 
 
 def _cached_rows(latent: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:
@@ -111,18 +118,49 @@ def _choose_rows(
     **keywords: Any,
 ) -> Tensor:
     """The indexer's `forward`, without its scores for every token, head and row."""
-    tokens, rotary = hidden_states.shape[1], module.qk_rope_head_dim
+    q, keys, weights = _project(module, rotate, hidden_states, q_resid, position_embeddings)
+    keys = drop_padding(keys, attention_mask, **keywords)
+    if cache is not None:
+        keys = cache.update_compressed_states(keys, module.layer_idx, attention_mask, q.shape[1])
+    return _best_rows(q, keys, weights, torch.atleast_2d(attention_mask), module.index_topk)
+
+
+def _choose_unmasked_rows(
+    module: nn.Module,
+    rotate: Callable[..., tuple[Tensor, Tensor]],
+    hidden_states: Tensor,
+    q_resid: Tensor,
+    position_embeddings: tuple[Tensor, Tensor],
+    attention_mask: Tensor,
+    *_: Any,
+    **__: Any,
+) -> Tensor:
+    """The mask is [batch, tokens, tokens], and 0 where a row may be chosen."""
+    q, keys, weights = _project(module, rotate, hidden_states, q_resid, position_embeddings)
+    batch, tokens = q.shape[:2]
+    scores = lightning_scores(q.flatten(0, 1), keys.flatten(0, 1), weights.flatten(0, 1))
+    own = torch.arange(batch * tokens, device=q.device).view(batch, 1, tokens).expand(batch, tokens, tokens)
+    is_allowed = (attention_mask == 0).flatten(0, 1)
+    scores = torch.where(is_allowed, scores.gather(1, own.flatten(0, 1)), -torch.inf)
+    rows = top_k_indices(scores, module.index_topk)
+    return torch.where(is_allowed.gather(1, rows.clamp(min=0).long()), rows, -1).view(batch, tokens, -1)
+
+
+def _project(
+    module: nn.Module,
+    rotate: Callable[..., tuple[Tensor, Tensor]],
+    hidden_states: Tensor,
+    q_resid: Tensor,
+    position_embeddings: tuple[Tensor, Tensor],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The indexer's queries, keys and weights. The model's two scales are positive, and so change no choice."""
+    rotary = module.qk_rope_head_dim
     q = module.wq_b(q_resid).unflatten(2, (module.n_heads, module.head_dim))
     keys = module.k_norm(module.wk(hidden_states))[:, :, None].to(q.dtype)
     q[..., :rotary], keys[..., :rotary] = rotate(
         q[..., :rotary], keys[..., :rotary], *position_embeddings, unsqueeze_dim=2
     )
-    keys = drop_padding(keys[:, :, 0], attention_mask, **keywords)
-    if cache is not None:
-        keys = cache.update_compressed_states(keys, module.layer_idx, attention_mask, tokens)
-    # The model's two scales are positive, and so change no choice.
-    weights = module.weights_proj(hidden_states.to(module.weights_proj.weight.dtype))
-    return _best_rows(q, keys, weights, torch.atleast_2d(attention_mask), module.index_topk)
+    return q, keys[:, :, 0], module.weights_proj(hidden_states.to(module.weights_proj.weight.dtype))
 
 
 def _best_rows(q: Tensor, keys: Tensor, weights: Tensor, counts: Tensor, k: int) -> Tensor:

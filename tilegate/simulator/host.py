@@ -60,6 +60,8 @@ class _Simulation:
         with module.context:
             self.kernels = {kernel.name: kernel for kernel in map(Kernel, tile.kernels(module))}
             self.plan = plan_launches(symbol(module, MAIN), target_of(module))
+        if self.plan.calls or self.plan.weights:
+            raise InputError("module: got a whole model; expected one of tg operators alone")
         self.signature = Signature(self.plan)
 
     def run(self, given: Sequence[Any], cores: int, bank_conflicts: Counter[str] | None) -> list[Array]:

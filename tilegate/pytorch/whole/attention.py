@@ -1,0 +1,90 @@
+"""Gives a Transformers model our dense attention, through its attention and mask interfaces.
+
+The model builds its usual mask, which also says what it means if `tg.attention` can mean the same.
+Then nothing reads the mask's values, and they are never computed.
+"""
+
+import inspect
+import sys
+from typing import Any
+
+from torch import Tensor, nn
+
+from tilegate.dialect.graph.attention import WIDEST_HEAD
+from tilegate.operators.attention import attention
+from tilegate.pytorch import sparse_attention
+
+_NAME = "tilegate"
+_PLAIN = {"and_masks", "bidirectional_mask_function", "causal_mask_function"}
+_WINDOW = "sliding_window_overlay"
+_PACKING = {"packed_sequence_mask_function", "remap_positions_for_packed_sequence"}
+
+
+def transformers_in(model: nn.Module) -> list[nn.Module]:
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    return [module for module in model.modules() if isinstance(module, base)]
+
+
+def install(model: nn.Module) -> None:
+    """For one pass without a cache. It changes the model's configuration."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(_NAME, _attend)
+    AttentionMaskInterface.register(_NAME, _mask)
+    for part in transformers_in(model):
+        part.config.use_cache = False
+        if part._supports_attention_backend:
+            part.config._attn_implementation = _NAME
+            part.register_forward_pre_hook(_note_positions, with_kwargs=True)
+    for module in model.modules():
+        sparse_attention.replace_dense_indexer(module)
+
+
+def _note_positions(model: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    """Only positions from the caller can pack several sequences into a row."""
+    given = inspect.signature(model.forward).bind_partial(*arguments, **keywords).arguments
+    model.config._may_be_packed = (given | keywords).get("position_ids") is not None
+
+
+def _mask(
+    *, mask_function: Any, config: Any, attention_mask: Tensor | None = None, **others: Any
+) -> Tensor | None:
+    from transformers.masking_utils import eager_mask
+
+    mask = eager_mask(mask_function=mask_function, config=config, attention_mask=attention_mask, **others)
+    parts = _parts(mask_function) - (set() if getattr(config, "_may_be_packed", True) else _PACKING)
+    is_causal = "causal_mask_function" in parts
+    has_offsets = others.get("q_offset", 0) != 0 or others.get("kv_offset", 0) != 0
+    if mask is not None and parts <= _PLAIN | ({_WINDOW} if is_causal else set()) and not has_offsets:
+        window = others["local_size"] if _WINDOW in parts else None
+        mask._meaning = {"key_mask": attention_mask, "causal": is_causal, "window": window}
+    return mask
+
+
+def _parts(function: Any) -> set[str]:
+    """The names of the functions of which Transformers has composed a mask."""
+    held = inspect.getclosurevars(function).nonlocals.values() if inspect.isfunction(function) else ()
+    inner = [
+        part for value in held for part in (value if isinstance(value, tuple) else [value]) if callable(part)
+    ]
+    return {getattr(function, "__qualname__", "").partition(".")[0]}.union(*map(_parts, inner))
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **options: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Tensors are [batch, heads, tokens, d], and the result is [batch, tokens, heads, d]."""
+    meaning = {} if attention_mask is None else getattr(attention_mask, "_meaning", None)
+    is_plain = (
+        options.get("softcap") is None and options.get("position_bias") is None and not options.get("dropout")
+    )
+    if meaning is None or not is_plain or max(key.shape[-1], value.shape[-1]) > WIDEST_HEAD:
+        own = sys.modules[type(module).__module__].eager_attention_forward
+        return own(module, query, key, value, attention_mask, **options)
+    q, k, v = (tensor.transpose(1, 2).to(value.dtype) for tensor in (query, key, value))
+    return attention(q, k, v, scale=options.get("scaling"), sinks=options.get("s_aux"), **meaning), None

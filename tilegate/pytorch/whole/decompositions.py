@@ -1,0 +1,296 @@
+"""What becomes of ATen's ops: torch's core set, except where IREE is slow, wrong or has no rule.
+
+A rule that returns NotImplemented leaves the op as it is.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from itertools import accumulate
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.nn import functional
+
+from tilegate.dialect.graph.attention import WIDEST_HEAD
+from tilegate.operators.attention import attention
+from tilegate.operators.calls import call
+from tilegate.operators.moe import route
+from tilegate.operators.sparse_mla import top_k_indices
+
+aten = torch.ops.aten
+Rule = Callable[..., Any]
+
+_NARROW = (torch.bfloat16, torch.float16)
+_FLOATS = (torch.float32, *_NARROW)
+_WIDEST_ROUTE = 1024
+_FEW = 16
+"""So many terms are written out."""
+_RULES: dict[Any, Rule] = {}
+
+
+def table() -> Any:
+    rules = torch.export.default_decompositions()
+    rules.update(_RULES)
+    return rules
+
+
+def _replaces(*ops: Any) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(ops, rule))
+        return rule
+
+    return register
+
+
+def _is_fixed(size: Any, most: int) -> bool:
+    return isinstance(size, int) and size <= most
+
+
+# Products
+
+
+@_replaces(aten.linear.default)
+def _linear(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+    if x.dtype not in _FLOATS or w.ndim != 2 or (bias is not None and bias.shape != w.shape[:1]):
+        return x @ w.t() if bias is None else x @ w.t() + bias
+    factors = {"x": x.reshape(prod(x.shape[:-1]), x.shape[-1]), "w": w}
+    y = call("Linear", factors, {"bias": bias}, {"x": "T K", "w": "N K", "bias": "N"})
+    return y.reshape(*x.shape[:-1], w.shape[0])
+
+
+@_replaces(aten.bmm.default)
+def _batched(a: Tensor, b: Tensor) -> Any:
+    if _is_fixed(a.shape[2], 1):
+        return a * b if a.shape[2] else a.new_zeros(*a.shape[:2], b.shape[2])
+    if a.dtype not in _FLOATS:
+        return NotImplemented
+    if statically_known_true(b.stride(1) == 1):  # a transposed view, which `views` then cancels
+        return call("BatchedMatmul", {"a": a, "b": b.mT}, {}, {"a": "B M K", "b": "B N K"})
+    return call("BatchedMatmul", {"a": a, "b": b}, {}, {"a": "B M K", "b": "B K N"}, transposed=True)
+
+
+@_replaces(aten.mm.default)
+def _product(a: Tensor, b: Tensor) -> Any:
+    return torch.bmm(a[None], b[None])[0] if a.dtype in _FLOATS else NotImplemented
+
+
+@_replaces(aten.addmm.default)
+def _product_and_sum(c: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    product = torch.mm(a, b) if alpha == 1 else alpha * torch.mm(a, b)
+    return product if beta == 0 else product + (c if beta == 1 else beta * c)
+
+
+@_replaces(aten.scaled_dot_product_attention.default)
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """IREE's own is slow, and wrong for wide heads. What our kernel cannot take is two of our products."""
+    mask = attn_mask
+    is_padding = mask is None or (
+        mask.dtype == torch.bool
+        and all(_is_fixed(size, 1) for size in mask.shape[-3:-1])
+        and statically_known_true(mask.shape[-1] == k.shape[-2])
+    )
+    if (
+        q.ndim == k.ndim == v.ndim == 4
+        and q.dtype in _FLOATS
+        and is_padding
+        and not dropout_p
+        and all(_is_fixed(size, WIDEST_HEAD) for size in (q.shape[3], v.shape[3]))
+        and all(
+            isinstance(x.shape[1], int) and statically_known_true(x.shape[0] == q.shape[0]) for x in (q, k, v)
+        )
+        and k.shape[1] == v.shape[1] <= q.shape[1]
+        # Where their lengths differ, torch aligns the queries with the first keys, and we with the last.
+        and (not is_causal or statically_known_true(q.shape[2] == k.shape[2]))
+    ):
+        keys = None if mask is None else mask.expand(len(q), 1, 1, k.shape[2])[:, 0, 0]
+        out = attention(*(x.transpose(1, 2) for x in (q, k, v)), keys, scale=scale, causal=is_causal)
+        return out.transpose(1, 2)
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, 0.0, -torch.inf).to(q.dtype)
+    return aten._scaled_dot_product_attention_math(
+        q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )[0]
+
+
+@_replaces(aten.convolution.default)
+def _convolution(x: Tensor, w: Tensor, bias: Tensor | None, *options: Any) -> Any:
+    """A short one along the tokens, channel by channel, is a few shifted products."""
+    stride, padding, dilation, is_transposed, _, groups = options
+    if (
+        x.ndim != 3
+        or is_transposed
+        or list(stride) != [1]
+        or not groups == x.shape[1] == len(w)
+        or w.shape[2] > _FEW
+    ):
+        return _in_f32(aten.convolution.default, x, w, bias, *options)
+    rows, taps = functional.pad(x.mT, (0, 0, padding[0], padding[0])), range(w.shape[2])
+    length = rows.shape[1] - taps[-1] * dilation[0]
+    terms = [rows.narrow(1, tap * dilation[0], length).float() * w[:, 0, tap].float() for tap in taps]
+    return reduce(torch.add, terms + ([] if bias is None else [bias.float()])).to(x.dtype).mT
+
+
+# Choosing and searching
+
+
+@_replaces(aten.topk.default)
+def _top_k(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    """IREE would sort whole rows, one thread each."""
+    if x.dtype not in _FLOATS or not _is_fixed(k, _WIDEST_ROUTE) or not k or not x.ndim:
+        return tuple(part.narrow(dim, 0, k) for part in torch.sort(x, dim=dim, descending=largest))
+    moved = x.movedim(dim, -1)
+    scores = moved.reshape(prod(moved.shape[:-1]), moved.shape[-1])
+    scores = scores if largest else -scores
+    if _is_fixed(scores.shape[1], _WIDEST_ROUTE):
+        ids = route(scores, k)[0].long()
+    else:
+        torch._check(scores.shape[1] >= k)
+        chosen = top_k_indices(scores, k).long()
+        ids = chosen.gather(1, route(scores.gather(1, chosen), k)[0].long())
+    ids = ids.reshape(*moved.shape[:-1], k).movedim(-1, dim)
+    return x.gather(dim, ids), ids
+
+
+@_replaces(aten.scatter.value)
+def _mark(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    """IREE's scatter takes one element at a time."""
+    dim %= x.ndim
+    if not all(
+        axis == dim or statically_known_true(x.shape[axis] == index.shape[axis]) for axis in range(x.ndim)
+    ):
+        return x.scatter(dim, index, x.new_full(index.shape, value))
+    places = torch.arange(x.shape[dim], device=x.device)
+    is_marked = (index.movedim(dim, -1)[..., None, :] == places[:, None]).any(-1)
+    return x.masked_fill(is_marked.movedim(-1, dim), value)
+
+
+@_replaces(aten.cummax.default)
+def _running_maximum(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    rows, places = x.movedim(dim, -1), torch.arange(x.shape[dim], device=x.device)
+    is_seen = places <= places[:, None]
+    most = torch.where(is_seen, rows[..., None, :], rows[..., :, None]).amax(-1)
+    where = torch.where(is_seen & (rows[..., None, :] == most[..., None]), places, 0).amax(-1)
+    return most.movedim(-1, dim), where.movedim(-1, dim)
+
+
+@_replaces(aten.searchsorted.Tensor)
+def _search(
+    ordered: Tensor,
+    x: Tensor,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: Any = None,
+    sorter: Any = None,
+) -> Tensor:
+    """By halving, over as many bits as the length can have."""
+    ordered, length = ordered if sorter is None else ordered.gather(-1, sorter), ordered.shape[-1]
+    found = torch.zeros_like(x, dtype=torch.int64)
+    for bit in reversed(range(length.bit_length() if isinstance(length, int) else 31)):
+        further = found + (1 << bit)
+        last = ordered[further - 1] if ordered.ndim == 1 else ordered.gather(-1, further - 1)
+        is_before = last <= x if right or side == "right" else last < x
+        found = torch.where(is_before & (further <= length), further, found)
+    return found.int() if out_int32 else found
+
+
+# Views
+
+
+@_replaces(aten.squeeze.dims)
+def _squeeze(x: Tensor, dims: Sequence[int]) -> Tensor:
+    gone = {dim % max(x.ndim, 1) for dim in dims}
+    return x.reshape(
+        [size for axis, size in enumerate(x.shape) if not (axis in gone and statically_known_true(size == 1))]
+    )
+
+
+@_replaces(aten.split_with_sizes.default)
+def _split(x: Tensor, lengths: Sequence[int], dim: int = 0) -> list[Tensor]:
+    starts = accumulate(lengths, initial=0)
+    return [x.narrow(dim, start, length) for start, length in zip(starts, lengths, strict=False)]
+
+
+# Indices. IREE checks none, so each is brought into range.
+
+
+_clamping = threading.local()
+
+
+def _with_clamped(op: Any, clamp: Rule, *arguments: Any, **keywords: Any) -> Any:
+    """`op` itself, after `clamp` has replaced its first arguments."""
+    if getattr(_clamping, "is_done", False):
+        return NotImplemented
+    clamped = clamp(*arguments)
+    _clamping.is_done = True
+    try:
+        return op(*clamped, *arguments[len(clamped) :], **keywords)
+    finally:
+        _clamping.is_done = False
+
+
+def _clamp_along(x: Tensor, dim: int, index: Tensor, *_: Any) -> tuple[Any, ...]:
+    return x, dim, index.clamp(0, x.shape[dim] - 1 if x.ndim else 0)
+
+
+def _clamp_each(x: Tensor, indices: Sequence[Tensor | None], *_: Any) -> tuple[Any, ...]:
+    clamped, axis = [], 0
+    for index in indices:
+        is_mask = index is not None and index.dtype == torch.bool
+        clamped.append(index if index is None or is_mask else index.clamp(-x.shape[axis], x.shape[axis] - 1))
+        axis += index.ndim if index is not None and is_mask else 1
+    return x, clamped
+
+
+_CLAMPS: dict[Any, Rule] = {
+    aten.embedding.default: lambda table, ids, *_: (table, ids.clamp(0, len(table) - 1)),
+    **dict.fromkeys([aten.index.Tensor, aten.index_put.default], _clamp_each),
+    **dict.fromkeys([aten.gather.default, aten.index_select.default], _clamp_along),
+    **dict.fromkeys([aten.scatter.src, aten.scatter_add.default, aten.scatter_reduce.two], _clamp_along),
+}
+_RULES |= {op: partial(_with_clamped, op, clamp) for op, clamp in _CLAMPS.items()}
+
+
+# Precision. torch computes 16-bit ops in f32, where IREE would round each constant and partial sum.
+
+
+def _in_f32(op: Any, *arguments: Any, **keywords: Any) -> Any:
+    tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+    narrow = {tensor.dtype for tensor in tensors}
+    if len(narrow) != 1 or not narrow <= set(_NARROW) or keywords.get("dtype") not in (None, *narrow):
+        return NotImplemented
+    wide = [argument.float() if isinstance(argument, Tensor) else argument for argument in arguments]
+    result = op(*wide, **{key: value for key, value in keywords.items() if key != "dtype"})
+    return result.to(*narrow) if isinstance(result, Tensor) else (result[0].to(*narrow), *result[1:])
+
+
+def _scaled_in_f32(op: Any, x: Tensor, other: Any, **keywords: Any) -> Any:
+    return NotImplemented if isinstance(other, Tensor) and not keywords else _in_f32(op, x, other, **keywords)
+
+
+@_replaces(aten._softmax.default)
+def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
+    return x.float().softmax(dim) if half_to_float else _in_f32(aten._softmax.default, x, dim, False)
+
+
+for _op in (aten.add, aten.sub, aten.mul, aten.div):
+    _RULES |= {overload: partial(_scaled_in_f32, overload) for overload in (_op.Tensor, _op.Scalar)}
+for _op in (
+    *(aten.sigmoid.default, aten.gelu.default, aten._log_softmax.default, aten.native_layer_norm.default),
+    *(aten.sum.dim_IntList, aten.mean.dim, aten.mean.default, aten.var.correction, aten.cumsum.default),
+):
+    _RULES[_op] = partial(_in_f32, _op)

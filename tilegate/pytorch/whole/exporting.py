@@ -1,0 +1,96 @@
+"""Exports a model, with a symbol for each dynamic size."""
+
+import copy
+import inspect
+import traceback
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import chain, count
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+
+from tilegate import progress, tracing
+from tilegate.dialect import sizes
+from tilegate.dialect.errors import CompileError
+from tilegate.dialect.symbolic import symbols_in
+from tilegate.dialect.types import ArrayType
+from tilegate.pytorch.patching import patch
+from tilegate.pytorch.whole import attention, decompositions
+from tilegate.pytorch.whole.nodes import users_frame
+from tilegate.runtime import arrays
+from tilegate.runtime.errors import InputError
+
+_FIRST_EXAMPLE = 13
+"""torch would fix a size whose example is 0 or 1."""
+
+
+def argument_types(model: nn.Module, arguments: Sequence[Any]) -> dict[str, ArrayType]:
+    names = tracing.parameter_names(model.forward, len(arguments))
+    if not names:
+        raise InputError("arguments: got none; expected a Spec or an example array for each input")
+    return {
+        name: tracing.array_type(arrays.spec_of(name, given))
+        for name, given in zip(names, arguments, strict=True)
+    }
+
+
+def export(model: nn.Module, arguments: Sequence[Any], types: Mapping[str, ArrayType]) -> ExportedProgram:
+    symbols = sorted(
+        {name for array in types.values() for size in array.formulas for name in symbols_in(size)}
+    )
+    values = dict(zip(symbols, count(_FIRST_EXAMPLE, 2)))
+    device = next((tensor.device for tensor in chain(model.parameters(), model.buffers())), "cpu")
+    examples, dynamic = [], torch.export.ShapesCollection()
+    for given, array in zip(arguments, types.values(), strict=True):
+        shape = [sizes.evaluate(size, values) for size in array.shape]
+        examples.append(torch.empty(shape, dtype=_dtype(given, array), device=device))
+        dynamic[examples[-1]] = {
+            axis: Dim.DYNAMIC for axis, size in enumerate(array.shape) if not isinstance(size, int)
+        }
+    try:
+        with torch.no_grad(), warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # of torch, about its own code
+            progress.note("exporting")
+            exported = torch.export.export(
+                _with_our_operators(model), tuple(examples), dynamic_shapes=dynamic, strict=False
+            )
+            progress.note("decomposing")
+            return exported.run_decompositions(decompositions.table())
+    except Exception as problem:
+        raise _failure(model, problem) from problem
+
+
+def _dtype(given: Any, array: ArrayType) -> torch.dtype:
+    """Our types have no sign, but an example's bytes may be unsigned."""
+    is_unsigned = str(getattr(given, "dtype", "")).endswith("uint8")
+    return torch.uint8 if is_unsigned else arrays.torch_dtype(array.dtype.name)
+
+
+def _with_our_operators(model: nn.Module) -> nn.Module:
+    """A Transformers model is changed in a copy, which shares its weights."""
+    if not attention.transformers_in(model):
+        return model
+    shared: dict[int, Tensor] = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
+    twin = copy.deepcopy(model, shared)
+    with suppress(InputError):  # it has nothing to replace
+        patch(twin)
+    attention.install(twin)
+    return twin
+
+
+def _failure(model: nn.Module, problem: Exception) -> CompileError:
+    frames = traceback.extract_tb(problem.__traceback__)
+    place = users_frame((frame.filename, frame.lineno) for frame in frames if frame.name == "forward")
+    code = getattr(inspect.unwrap(model.forward), "__code__", None)
+    place = place or (code and (code.co_filename, code.co_firstlineno))
+    cause = "\n    ".join(line[:300] for line in str(problem).strip().splitlines()[:4])
+    return CompileError(
+        f"torch.export cannot follow {type(model).__name__}",
+        at=place and "{}:{}".format(*place),
+        note=f"{type(problem).__name__}: {cause}",
+        help="sizes and branches may depend on shapes but not on values, and a named size must be free to vary",
+    )

@@ -1,0 +1,138 @@
+"""Each group of ATen ops as a function of `linalg` ops, by IREE's importer and its torch pipeline."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from iree.compiler import ir
+from iree.compiler.extras.fx_importer import FxImporter
+from torch.fx import Graph, Node
+
+from tilegate.dialect.core import body_of, create, error_at, name_of, walk
+from tilegate.dialect.dtypes import i64
+from tilegate.dialect.errors import CompileError
+from tilegate.dialect.types import ArrayType
+from tilegate.lowering.tools import run_tool
+from tilegate.pytorch.whole.nodes import error_in, place_of, value_of
+from tilegate.pytorch.whole.partition import Group
+
+_KEEP_SIGNATURE = "iree.abi.stub"
+_HELP = "write it with other ops, or leave it outside the compiled module"
+
+
+class Functions:
+    """Groups that are alike, as those of a model's layers are, get one function."""
+
+    def __init__(self) -> None:
+        self._importer = FxImporter(context=ir.Context.current, config_check=False)
+        self._names: dict[str, str] = {}
+
+    def name_for(self, group: Group, arrays: dict[Node, ArrayType], sizes: dict[Node, str]) -> str:
+        """`arrays` are the inputs and then the result. The function takes the arrays first."""
+        *read, _ = arrays
+        graph = _as_graph([*read, *sizes], group.nodes)
+        ops = [(node.target, node.args, node.kwargs) for node in graph.nodes if node.op != "placeholder"]
+        dtypes = [value_of(node).dtype for node in read]
+        key = repr((list(arrays.values()), dtypes, list(sizes.values()), ops))
+        if key not in self._names:
+            self._names[key] = name = f"{_label(group.nodes[-1])}_{len(self._names)}"
+            with location_of(group.nodes[-1]):
+                self._add(name, graph, list(arrays.values()), len(sizes))
+        return self._names[key]
+
+    def write(self) -> None:
+        """All of them, at the insertion point."""
+        if not self._names:
+            return
+        module = self._run(self._importer.module_op, "torch-to-iree")
+        for op in walk(module):
+            if name_of(op).startswith("torch.") and not name_of(op).startswith(
+                ("torch.constant", "torch.prim.List")
+            ):
+                name = op.attributes["name"].value if name_of(op) == "torch.operator" else name_of(op)
+                raise error_at(op, f"IREE cannot compile {name.removeprefix('torch.')}", help=_HELP)
+        module = self._run(module, "func.func(torch-finalizing-backend-type-conversion, canonicalize, cse)")
+        for function in body_of(module).operations:
+            del function.clone().attributes[_KEEP_SIGNATURE]
+
+    def _run(self, module: ir.OpView, passes: str) -> ir.OpView:
+        try:
+            bytecode = run_tool(
+                "iree-opt", module, [f"--pass-pipeline=builtin.module({passes})", "--emit-bytecode"]
+            )
+        except CompileError as problem:
+            if refused := re.match(r"(.*?): IREE.*failed to legalize operation 'torch\.(\S+)'", str(problem)):
+                raise CompileError(f"IREE cannot compile {refused[2]}", at=refused[1], help=_HELP) from None
+            raise
+        return ir.Module.parse(bytecode).operation.opview
+
+    def _add(self, name: str, graph: Graph, arrays: Sequence[ArrayType], sizes: int) -> None:
+        """The importer's function is on torch's types, so ours wraps it."""
+        try:
+            inner = self._importer.import_stateless_graph(
+                graph, func_name=f"{name}_aten", func_visibility="private"
+            )
+        except (NotImplementedError, KeyError, TypeError, ValueError, ir.MLIRError) as problem:
+            last = list(graph.nodes)[-2]
+            raise error_in(
+                last, "IREE cannot import the ops that lead here", str(problem)[:300], _HELP
+            ) from None
+        theirs, (*read, written) = inner.attributes["function_type"].value, arrays
+        parameters = [array.plain for array in read] + [i64.mlir] * sizes
+        signature = ir.TypeAttr.get(ir.FunctionType.get(parameters, [written.plain]))
+        with ir.InsertionPoint(self._importer.module.body):
+            function = create(
+                "func.func",
+                regions=1,
+                sym_name=name,
+                function_type=signature,
+                **{_KEEP_SIGNATURE: ir.UnitAttr.get()},
+            )
+        body = function.regions[0].blocks.append(*parameters)
+        with ir.InsertionPoint(body):
+            casts = ["torch_c.from_builtin_tensor"] * len(read) + ["torch_c.from_i64"] * sizes
+            given = [
+                create(cast, [value], [kind]).result
+                for cast, value, kind in zip(casts, body.arguments, theirs.inputs, strict=True)
+            ]
+            result = create(
+                "func.call", given, theirs.results, callee=ir.FlatSymbolRefAttr.get(f"{name}_aten")
+            ).result
+            create("func.return", create("torch_c.to_builtin_tensor", [result], [written.plain]).results)
+
+
+def location_of(node: Node) -> ir.Location:
+    place = place_of(node)
+    return ir.Location.file(*place, 0) if place else ir.Location.current
+
+
+def _as_graph(inputs: Sequence[Node], nodes: Sequence[Node]) -> Graph:
+    """Its nodes are named by their order, and know only their values' types and the user's line."""
+    graph, copies = Graph(), dict[Node, Any]()
+    for number, node in enumerate([*inputs, *nodes]):
+        if number < len(inputs):
+            copies[node] = graph.placeholder(f"v{number}")
+        else:
+            _refuse_the_unknowable(node)
+            arguments, keywords = torch.fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
+            copies[node] = graph.create_node(node.op, node.target, arguments, keywords, f"v{number}")
+        copies[node].meta["val"] = value_of(node)
+        if place := place_of(node):
+            copies[node].meta["stack_trace"] = 'File "{}", line {},'.format(*place)
+    graph.output([copies[nodes[-1]]])
+    return graph
+
+
+def _refuse_the_unknowable(node: Node) -> None:
+    if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+        raise error_in(node, f"{node.target} draws random numbers", help="call model.eval() first")
+    if node.target is torch.ops.aten.as_strided.default:
+        raise error_in(node, f"{node.target} depends on how torch lays memory out", help=_HELP)
+
+
+def _label(node: Node) -> str:
+    """The class of the module whose code it is, and the op."""
+    owners = [str(kind) for _, kind in node.meta.get("nn_module_stack", {}).values()]
+    op = getattr(node.target, "__name__", "").partition(".")[0].strip("_")
+    return re.sub(r"[^A-Za-z0-9_]", "", "_".join([owner.rpartition(".")[2] for owner in owners[-1:]] + [op]))

@@ -1,0 +1,66 @@
+"""Decides which arrays are stored, and groups the ops that compute each of them."""
+
+import operator
+from typing import NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+
+from tilegate.pytorch.whole import views
+from tilegate.pytorch.whole.nodes import is_ours, value_of
+from tilegate.runtime.spec import NUMPY_DTYPES, dtype_name
+
+
+class Group(NamedTuple):
+    inputs: list[Node]
+    """Stored arrays, in any shape, and sizes."""
+    nodes: list[Node]
+    """In order. The last is the result."""
+
+
+def is_given(node: Node) -> bool:
+    """Whether it is an argument, or comes from one of our operators."""
+    return (
+        node.op == "placeholder"
+        or is_ours(node)
+        or (node.target is operator.getitem and is_given(node.args[0]))
+    )
+
+
+def is_size(node: Node) -> bool:
+    return isinstance(value_of(node), torch.SymInt | int) and not isinstance(value_of(node), bool)
+
+
+def partition(graph: Graph) -> dict[Node, Group]:
+    """An array is stored if one of our operators or the caller reads it, or if two groups would compute it."""
+    stored: set[Node] = set()
+    needed_by: dict[Node, set[Node]] = {node: set() for node in graph.nodes}
+    for node in reversed(graph.nodes):
+        if is_ours(node) or node.op == "output":
+            stored.update(views.source_of(source) for source in node.all_input_nodes if not is_size(source))
+        elif not is_given(node) and not is_size(node):
+            if len(needed_by[node]) > 1 and _is_worth_storing(node):
+                stored.add(node)
+            for source in node.all_input_nodes:
+                needed_by[source] |= {node} if node in stored else needed_by[node]
+    order = {node: place for place, node in enumerate(graph.nodes)}
+    return {node: _group(node, stored, order) for node in stored if not is_given(node)}
+
+
+def _is_worth_storing(node: Node) -> bool:
+    value = value_of(node)
+    can_be = isinstance(value, torch.Tensor) and dtype_name(value.dtype) in NUMPY_DTYPES
+    return can_be and node.target not in views.CHEAP
+
+
+def _group(result: Node, stored: set[Node], order: dict[Node, int]) -> Group:
+    inputs: dict[Node, None] = {}
+    nodes, pending = {result}, [result]
+    while pending:
+        for source in pending.pop().all_input_nodes:
+            if is_size(source) or views.source_of(source) in stored or is_given(views.source_of(source)):
+                inputs[source] = None
+            elif source not in nodes:
+                nodes.add(source)
+                pending.append(source)
+    return Group(list(inputs), sorted(nodes, key=order.__getitem__))

@@ -1,0 +1,194 @@
+"""Writes @main: our operators as they are, and a call for each group of other ops."""
+
+import inspect
+import json
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from iree.compiler import ir
+from torch import nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
+
+from tilegate import progress
+from tilegate.dialect import graph
+from tilegate.dialect.core import MAIN, body_of, create, new_context, to_attribute
+from tilegate.dialect.errors import CompileError
+from tilegate.dialect.types import ArrayType
+from tilegate.lowering.signature import CONDITIONS, NAME, RETURNS_TUPLE, WEIGHT
+from tilegate.passes.decompose.rules import reshaped
+from tilegate.pytorch import library
+from tilegate.pytorch.whole import exporting, views
+from tilegate.pytorch.whole.functions import Functions, location_of
+from tilegate.pytorch.whole.nodes import error_in, is_ours, is_update, value_of
+from tilegate.pytorch.whole.partition import Group, is_given, is_size, partition
+from tilegate.pytorch.whole.symbols import Symbols
+from tilegate.pytorch.whole.weights import LiveWeights, take_as_stored, tied_keys
+from tilegate.runtime.errors import InputError
+from tilegate.runtime.spec import NUMPY_DTYPES, dtype_name
+
+
+def import_model(model: nn.Module, arguments: Sequence[Any]) -> tuple[ir.OpView, LiveWeights]:
+    """The "graph" stage, whose last arguments are weights, and where to find those."""
+    types = exporting.argument_types(model, arguments)
+    exported = exporting.export(model, arguments, types)
+    progress.note("importing")
+    own = LiveWeights(model, {})
+    weights = LiveWeights(model, {key: t for key, t in exported.constants.items() if key not in own})
+    code = getattr(inspect.unwrap(model.forward), "__code__", None)
+    with (
+        new_context(),
+        ir.Location.file(code.co_filename, code.co_firstlineno, 0) if code else ir.Location.unknown(),
+    ):
+        module = ir.Module.create().operation.opview
+        with ir.InsertionPoint(body_of(module)):
+            _Translation(exported, types, weights).write()
+    return module, weights
+
+
+class _Translation:
+    def __init__(
+        self, exported: ExportedProgram, types: Mapping[str, ArrayType], weights: LiveWeights
+    ) -> None:
+        self.exported, self.graph, self.functions = exported, exported.graph, Functions()
+        specs = dict(
+            zip(self.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs, strict=True)
+        )
+        inputs = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
+        self.symbols = Symbols(list(map(value_of, inputs)), list(types.values()))
+        self.declared = dict(zip(inputs, types.values(), strict=True))
+        self.parameters: dict[Node, dict[str, Any]] = {
+            node: {NAME: name} for node, name in zip(inputs, types, strict=True)
+        }
+        stored = self._take_weights(
+            {node: spec.target for node, spec in specs.items() if node not in inputs}, weights
+        )
+        views.simplify(self.graph)
+        for node in filter(lambda node: node.users, stored):
+            if dtype_name(value_of(node).dtype) not in NUMPY_DTYPES:
+                got = f"{stored[node][NAME]}: got a weight of {value_of(node).dtype}"
+                raise InputError(f"{got}; expected float32, bfloat16, float16, integers or booleans")
+            self.parameters[node] = stored[node]
+        self.values: dict[Node, Any] = {}
+
+    def _take_weights(self, keys: Mapping[Node, str], weights: LiveWeights) -> dict[Node, dict[str, Any]]:
+        """One argument for each tensor, however many keys it has."""
+        tied, firsts, attributes = tied_keys(weights), dict[str, Node](), {}
+        for node, key in keys.items():
+            node.replace_all_uses_with(firsts.setdefault(tied[key][0], node)) if tied[key][
+                0
+            ] in firsts else firsts.update({tied[key][0]: node})
+        for key, node in firsts.items():
+            attributes[node] = {
+                NAME: key,
+                WEIGHT: {"aliases": tied[key][1:], "axes": take_as_stored(node, weights[key])},
+            }
+        return attributes
+
+    def write(self) -> None:
+        self._refuse_data_dependence()
+        groups, conditions = partition(self.graph), self.symbols.conditions()
+        main = create("func.func", regions=1, sym_name=MAIN, arg_attrs=list(self.parameters.values()))
+        types = [(self.declared.get(node) or self.symbols.type_of(node)).mlir for node in self.parameters]
+        body = main.regions[0].blocks.append(*types)
+        self.values |= zip(self.parameters, body.arguments, strict=True)
+        with ir.InsertionPoint(body):
+            for node in self.graph.nodes:
+                with location_of(node):
+                    if node in groups:
+                        self.values[node] = self._call(groups[node])
+                    elif is_ours(node):
+                        self.values[node] = self._operator(node)
+                    elif node.target is operator.getitem and is_given(node):
+                        self.values[node] = self.values[node.args[0]][node.args[1]]
+            results = self._results()
+            create("func.return", results)
+        main.attributes["function_type"] = ir.TypeAttr.get(
+            ir.FunctionType.get(types, [r.type for r in results])
+        )
+        if conditions:
+            main.attributes[CONDITIONS] = to_attribute(conditions)
+        if len(results) == 1 and self.exported.call_spec.out_spec.type in (tuple, list):
+            main.attributes[RETURNS_TUPLE] = to_attribute(True)
+        with ir.InsertionPoint(main):
+            self.functions.write()
+
+    def _refuse_data_dependence(self) -> None:
+        for node in self.graph.nodes:
+            if (
+                node.op == "call_function"
+                and isinstance(node.target, torch._ops.HigherOrderOperator)
+                and not is_ours(node)
+            ):
+                raise error_in(
+                    node, f"{node.target} cannot be compiled", help="use plain ops, such as torch.where"
+                )
+            for size in getattr(value_of(node), "shape", [value_of(node)] if is_size(node) else ()):
+                self.symbols.size(size, node)
+
+    def _array(self, node: Node) -> ir.Value:
+        return reshaped(self.values[views.source_of(node)], self.symbols.type_of(node).shape)
+
+    def _call(self, group: Group) -> ir.Value:
+        sizes = {node: str(self.symbols.size(value_of(node), node)) for node in group.inputs if is_size(node)}
+        read = [node for node in group.inputs if node not in sizes]
+        types = {node: self.symbols.type_of(node) for node in [*read, group.nodes[-1]]}
+        callee = ir.FlatSymbolRefAttr.get(self.functions.name_for(group, types, sizes))
+        operands, result = list(map(self._array, read)), types[group.nodes[-1]].mlir
+        return create(
+            graph.Call.OPERATION_NAME, operands, [result], callee=callee, sizes=list(sizes.values()) or None
+        ).result
+
+    def _operator(self, node: Node) -> list[Any]:
+        """What the custom op returns, and after that the arrays that it has updated."""
+        target, (inputs, arguments), updated = (
+            node.target,
+            node.args[:2] if len(node.args) > 1 else (None, None),
+            [],
+        )
+        if is_update(node):
+            target, inputs, arguments, updated = (
+                node.args[0],
+                node.kwargs["inputs"],
+                node.kwargs["arguments"],
+                node.kwargs["_all_bases"],
+            )
+            if any(key.endswith(("_size", "_slice_dim")) for key in node.kwargs):
+                raise error_in(node, f"{target} updates a view", help="give it a whole array")
+        names, _, options = json.loads(arguments)
+        given = dict(zip(names, map(self._array, [*inputs, *updated]), strict=True))
+        try:
+            op = library.graph_op(target).apply(given, **options)
+        except ValueError as problem:
+            raise error_in(node, str(problem)) from None
+        results = dict(zip(op.output_types, op.results, strict=True))
+        fresh = [value for name, value in results.items() if name not in given]
+        unused = [None] * (len(value_of(node)) - len(results))
+        return [*fresh, *unused, *(results[name] for name in names if name in results)]
+
+    def _results(self) -> list[ir.Value]:
+        results = []
+        for node, spec in zip(
+            self.graph.output_node().args[0], self.exported.graph_signature.output_specs, strict=True
+        ):
+            if spec.kind == OutputKind.USER_OUTPUT and isinstance(node, Node):
+                self.symbols.type_of(node)
+                results.append(self._array(node))
+            elif spec.kind != OutputKind.USER_OUTPUT and not (
+                spec.kind == OutputKind.USER_INPUT_MUTATION and _is_updated(node)
+            ):
+                help = "return the new value; only tilegate's operators may update an argument"
+                raise error_in(node, f"the model changes {spec.target} in place", help=help)
+        if not results:
+            raise CompileError("the model returns no tensor")
+        return results
+
+
+def _is_updated(node: Node) -> bool:
+    """Whether it is an argument that only our operators have changed."""
+    if node.target is not operator.getitem or not is_update(update := node.args[0]):
+        return node.op == "placeholder"
+    return _is_updated(update.kwargs["_all_bases"][node.args[1] - len(value_of(update))])

@@ -1,0 +1,54 @@
+"""The weights of a live model."""
+
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Node
+
+from tilegate.pytorch.whole.nodes import value_of
+
+
+class LiveWeights(Mapping[str, Tensor]):
+    """Looks each one up in its module anew, since moving or loading a model can replace its tensors."""
+
+    def __init__(self, model: nn.Module, constants: Mapping[str, Tensor]) -> None:
+        """`constants` are the other tensors that the model's code uses."""
+        self._places: dict[str, tuple[Mapping[str, Any], str]] = {key: (constants, key) for key in constants}
+        for prefix, module in model.named_modules(remove_duplicate=False):
+            for table in (module._parameters, module._buffers):
+                names = (name for name, tensor in table.items() if tensor is not None)
+                self._places |= {f"{prefix}.{name}".removeprefix("."): (table, name) for name in names}
+
+    def __getitem__(self, key: str) -> Tensor:
+        table, name = self._places[key]
+        return table[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+
+def tied_keys(weights: Mapping[str, Tensor]) -> dict[str, list[str]]:
+    """For each key, all that its tensor has, in the model's order."""
+    groups: dict[int, list[str]] = {}
+    for key, tensor in weights.items():
+        groups.setdefault(id(tensor), []).append(key)
+    return dict(chain.from_iterable(((key, keys) for key in keys) for keys in groups.values()))
+
+
+def take_as_stored(placeholder: Node, weight: Tensor) -> list[int]:
+    """Makes the graph take a transposed weight as it lies in memory, and returns the order of its axes."""
+    axes = sorted(range(weight.ndim), key=lambda axis: -weight.stride(axis))
+    if weight.is_contiguous() or not weight.permute(axes).is_contiguous():
+        return list(range(weight.ndim))
+    graph, back = placeholder.graph, [axes.index(axis) for axis in range(weight.ndim)]
+    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+        view = graph.call_function(torch.ops.aten.permute.default, (placeholder, back))
+    placeholder.replace_all_uses_with(view, lambda user: user is not view)
+    view.meta["val"], placeholder.meta["val"] = value_of(placeholder), value_of(placeholder).permute(axes)
+    return axes
