@@ -101,7 +101,7 @@ def evaluate(
                 return arithmetic[name](visit(left), visit(right))
         raise ValueError(f"cannot evaluate {ast.unparse(node)!r} in the size {size}")
 
-    return visit(ast.parse(str(size), mode="eval").body)
+    return size if isinstance(size, int) else visit(ast.parse(str(size), mode="eval").body)
 
 
 def _grouped(size: Size) -> str:

@@ -42,32 +42,33 @@ class Commands:
         allocations = [op for op in ops if name_of(op) == "stream.resource.alloca"]
         regions = [op for op in ops if name_of(op) == "stream.cmd.execute"]
         others = [op for op in ops if not name_of(op).startswith((*_SCALAR_WORK, *_BOOKKEEPING))]
-        if len(others) > len(allocations[:1] + regions[:1]):
+        if len(others) > len(allocations + regions[:1]):
             at = next((op for op in others if op not in allocations + regions), call)
             raise error_at(
                 at,
                 f"the host would have to step in here ({name_of(at)})",
                 help="keep sizes and branches independent of the values in tensors",
             )
-        self._scratch = allocations[0].operands[0] if allocations else None
+        self._scratch = [allocation.operands[0] for allocation in allocations]
         self._commands = [command for region in regions for command in _in_order(region)]
-        # Which operand, or else the scratch memory, each captured resource is.
         self._resources = {
-            inner: buffers.index(source) if (source := producer(outer).operands[0]) in buffers else -1
+            inner: len(buffers) + allocations.index(op)
+            if (op := producer(outer)) in allocations
+            else buffers.index(op.operands[0])
             for region in regions
             for inner, outer in zip(body_of(region).arguments, region.operands, strict=False)
         }
         self._values: dict[ir.Value, ir.Value] = {}
 
-    def emit_scalars(self, symbols: Sequence[ir.Value]) -> ir.Value | None:
-        """Emits the arithmetic that later commands use, and returns the bytes of scratch that they need."""
+    def emit_scalars(self, symbols: Sequence[ir.Value]) -> list[ir.Value]:
+        """Emits the arithmetic that later commands use, and returns the bytes of each piece of scratch."""
         self._values = dict(zip(self._symbols, symbols, strict=True))
         for op in self._scalars:
             self._values.update(zip(op.results, self._copy(op).results, strict=True))
-        return None if self._scratch is None else self._values[self._scratch]
+        return [self._values[length] for length in self._scratch]
 
     def emit(self, resources: Sequence[ir.Value]) -> None:
-        """`resources` are the operands, the result and the scratch memory."""
+        """`resources` are the operands, the result and the pieces of scratch."""
         self._values.update({inner: resources[place] for inner, place in self._resources.items()})
         for command in self._commands:
             self._copy(command)

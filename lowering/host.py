@@ -5,6 +5,8 @@ program is one list of commands, in order: IREE neither allocates nor schedules.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial, reduce
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from iree.compiler import ir
@@ -19,10 +21,10 @@ from tilegate.lowering.executables import name_device, wrap_kernels
 from tilegate.lowering.indices import Indices
 from tilegate.lowering.plan import Step, plan_launches, steps_of
 from tilegate.lowering.standalone import build_standalone_entry
-from tilegate.lowering.workspace import slot_bytes
+from tilegate.lowering.workspace import WORKSPACE_ALIGNMENT, slot_bytes
 from tilegate.passes.manager import compiler_pass
 from tilegate.runtime import saved
-from tilegate.runtime.plan import CORES, ENTRY, SCRATCH, SPARE_BYTES, Dispatch, Plan
+from tilegate.runtime.plan import CORES, ENTRY, SCRATCH, Dispatch, Plan
 
 _READ, _READ_AND_WRITE = 1, 3  # #stream.resource_access
 
@@ -66,18 +68,20 @@ def _function(name: str, parameters: list[ir.Type], results: list[ir.Type], **at
 def _build_scratch_entry(names: Sequence[str], commands: Mapping[graph.Call, Commands]) -> None:
     body = _function(SCRATCH, [ir.IndexType.get()] * len(names), [ir.IndexType.get()])
     with ir.InsertionPoint(body):
+        indices = Indices(dict(zip(names, body.arguments, strict=True)))
         create(
-            "util.return", [_scratch_bytes(Indices(dict(zip(names, body.arguments, strict=True))), commands)]
+            "util.return", [reduce(partial(indices.apply, "addi"), _scratch(indices, commands), indices[0])]
         )
 
 
-def _scratch_bytes(indices: Indices, commands: Mapping[graph.Call, Commands]) -> ir.Value:
-    """Calls run one at a time, so they all have the same memory for what they compute on the way."""
-    most = indices[0]
-    for each in dict.fromkeys(commands.values()):
-        if (needed := each.emit_scalars(list(indices.symbols.values()))) is not None:
-            most = indices.apply("maxsi", most, needed)
-    return most
+def _scratch(indices: Indices, commands: Mapping[graph.Call, Commands]) -> list[ir.Value]:
+    """The bytes of each piece of memory for what calls compute on the way. They all have the same ones."""
+    needs = [each.emit_scalars(list(indices.symbols.values())) for each in dict.fromkeys(commands.values())]
+    unit = indices[WORKSPACE_ALIGNMENT]
+    longest = (
+        reduce(partial(indices.apply, "maxsi"), piece, unit) for piece in zip_longest(*needs, fillvalue=unit)
+    )
+    return [create("util.align", [length, unit], [unit.type]).result for length in longest]
 
 
 def _build_entry(
@@ -99,12 +103,13 @@ def _build_entry(
         execute = stream.CmdExecuteOp(timepoint, resources, lengths)
         region = execute.regions[0].blocks.append(*(resource.type for resource in resources))
         inside = list(map(Memory, region.arguments, lengths))
+        scratch = inside[max(places.values()) + 1 :]
         dispatches, calls = zip(plan.dispatches, scalars, strict=True), iter(plan.calls)
         with ir.InsertionPoint(region):
             for step in steps:
                 if isinstance(step, graph.Call):
-                    used = [*(inside[places[number]] for number in next(calls).buffers), inside[-1]]
-                    commands[step].emit([memory.resource for memory in used])
+                    used = [inside[places[number]] for number in next(calls).buffers]
+                    commands[step].emit([memory.resource for memory in used + scratch])
                     continue
                 dispatch, (blocks, *constants) = next(dispatches)
                 with step.location:
@@ -124,8 +129,8 @@ def _import_all(
     buffers, workspace = plan.buffers, given.pop(plan.own)
     whole = [*range(plan.own), *range(len(buffers) - len(plan.weights), len(buffers))]
     pieces = [_import(buffer, indices[buffers[n].bytes]) for n, buffer in zip(whole, given, strict=True)]
-    offset, scratch = indices[0], indices.apply("addi", _scratch_bytes(indices, commands), SPARE_BYTES)
-    for length in [*(indices[length] for length in slot_bytes(plan)), scratch]:
+    offset = indices[0]
+    for length in [*(indices[length] for length in slot_bytes(plan)), *_scratch(indices, commands)]:
         part = create("hal.buffer.subspan", [workspace, offset, length], [workspace.type]).result
         pieces.append(_import(part, length))
         offset = indices.apply("addi", offset, length)

@@ -17,7 +17,7 @@ CORES = "_cores"
 GPU_BINDINGS = 16
 """The most buffers that IREE binds to one GPU kernel."""
 SPARE_BYTES = 256
-"""What the workspace ends in, so that neither it nor the scratch memory is ever empty."""
+"""What the workspace ends in, so that it is never empty."""
 
 Size = int | str
 

@@ -119,7 +119,7 @@ def _keys_in(source: Mapping[str, Any], plan: Plan, name: str = "weights") -> li
     if missing := [key for key, keys in found.items() if not keys]:
         raise InputError(
             f"{name} lacks {len(missing)} of the model's {len(found)} weights, such as {missing[0]}; a "
-            "checkpoint has other keys and fewer buffers than its model, so use Module.save(path, weights=...)"
+            "checkpoint has other keys and fewer buffers than its model, so use save(path, weights=...)"
         )
     return [keys[0] for keys in found.values()]
 

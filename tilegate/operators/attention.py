@@ -37,6 +37,6 @@ def attention(
 
 
 def _as_bytes(mask: Array) -> Array:
-    if dtype_name(getattr(mask, "dtype", None)) != "bool":
+    if dtype_name(getattr(mask, "dtype", None)) != "i1":
         return mask
     return mask.view(sys.modules["torch"].int8 if hasattr(mask, "detach") else np.int8)

@@ -50,7 +50,7 @@ def prepare_indexer(module: nn.Module) -> Callable[[], None] | None:
 
 
 def replace_dense_indexer(module: nn.Module) -> None:
-    """For one pass without a cache: the older indexer chooses `min(k, tokens)` rows, which no kernel takes."""
+    """Only without a cache. The older indexer chooses `min(k, tokens)` rows, which no kernel takes."""
     if (rotation := _INDEXER_ROTATIONS.get(type(module).__name__)) and not forwards.is_installed(module):
         rotate = getattr(sys.modules[type(module).__module__], rotation)
         forwards.install(module, partial(_choose_unmasked_rows, module, rotate))
@@ -153,7 +153,7 @@ def _project(
     q_resid: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The indexer's queries, keys and weights. The model's two scales are positive, and so change no choice."""
+    """Queries, keys and weights. The model's two scales are positive, and so change no choice."""
     rotary = module.qk_rope_head_dim
     q = module.wq_b(q_resid).unflatten(2, (module.n_heads, module.head_dim))
     keys = module.k_norm(module.wk(hidden_states))[:, :, None].to(q.dtype)

@@ -33,7 +33,7 @@ def install(model: nn.Module) -> None:
     AttentionMaskInterface.register(_NAME, _mask)
     for part in transformers_in(model):
         part.config.use_cache = False
-        if part._supports_attention_backend:
+        if part._can_set_attn_implementation():
             part.config._attn_implementation = _NAME
             part.register_forward_pre_hook(_note_positions, with_kwargs=True)
     for module in model.modules():

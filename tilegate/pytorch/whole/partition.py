@@ -32,7 +32,7 @@ def is_size(node: Node) -> bool:
 
 
 def partition(graph: Graph) -> dict[Node, Group]:
-    """An array is stored if one of our operators or the caller reads it, or if two groups would compute it."""
+    """An array is stored if an operator of ours or the caller reads it, or if two groups would compute it."""
     stored: set[Node] = set()
     needed_by: dict[Node, set[Node]] = {node: set() for node in graph.nodes}
     for node in reversed(graph.nodes):

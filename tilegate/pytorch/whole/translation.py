@@ -130,7 +130,8 @@ class _Translation:
                 self.symbols.size(size, node)
 
     def _array(self, node: Node) -> ir.Value:
-        return reshaped(self.values[views.source_of(node)], self.symbols.type_of(node).shape)
+        array = self.symbols.type_of(node)
+        return reshaped(self.values[views.source_of(node)], array.shape, array.dtype)
 
     def _call(self, group: Group) -> ir.Value:
         sizes = {node: str(self.symbols.size(value_of(node), node)) for node in group.inputs if is_size(node)}

@@ -9,7 +9,13 @@ from tilegate.pytorch.whole.nodes import is_update, value_of
 aten = ops.aten
 
 _SAME = {aten.alias.default, aten.clone.default, aten.detach.default, aten.lift_fresh_copy.default}
-_RESHAPES = {aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default, aten.squeeze.dim}
+_RESHAPES = {
+    aten.view.default,
+    aten._unsafe_view.default,
+    aten.unsqueeze.default,
+    aten.squeeze.dim,
+    aten.view.dtype,
+}
 _PARTS = {aten.slice.Tensor, aten.select.int, aten.expand.default, aten._to_copy.default}
 """These change nothing if they keep the type and the number of elements."""
 CHEAP = _RESHAPES | _PARTS | {aten.permute.default}
@@ -46,7 +52,7 @@ def source_of(node: Node) -> Node:
 def _is_identity(node: Node) -> bool:
     if node.target in _SAME:
         return True
-    if not is_reshape(node):
+    if not is_reshape(node) or node.target is aten.view.dtype:
         return False
     old, new = value_of(node.args[0]).shape, value_of(node).shape
     return len(old) == len(new) and all(statically_known_true(a == b) for a, b in zip(old, new, strict=True))
