@@ -92,5 +92,5 @@ def _failure(model: nn.Module, problem: Exception) -> CompileError:
         f"torch.export cannot follow {type(model).__name__}",
         at=place and "{}:{}".format(*place),
         note=f"{type(problem).__name__}: {cause}",
-        help="sizes and branches may depend on shapes but not on values, and named sizes must be free to vary",
+        help="no size or branch may depend on a tensor's values, and each named size must be free to vary",
     )
