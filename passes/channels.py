@@ -60,8 +60,9 @@ def _add_arrivals(channel: tile.Channel, scope: Scope, target: Target) -> None:
         channel.free_arrivals += any(isinstance(op, tile.Release) for op in uses)
         return
     commits = [op for op in uses if isinstance(op, tile.Commit)]
-    for op in commits:  # waiting for no background copies costs nothing, and keeps the count alike
+    for op in commits:  # announcing no background copies or no stores costs little, and keeps the count alike
         op.has_async_copies = any(other.has_async_copies for other in commits)
+        op.has_stores = any(other.has_stores for other in commits)
     # One thread announces tensor copies, and each thread its own background copies and its stores.
     counts = {
         bool(op.tensor_bytes) + scope.warps * target.lanes * (op.has_async_copies + op.has_stores)

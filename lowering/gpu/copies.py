@@ -1,14 +1,17 @@
 """Lowers copies that run in the background, and the tensor maps that some of them need."""
 
+from math import gcd
+
 from iree.compiler import ir
 
 from tilegate.dialect import tile
 from tilegate.dialect.control import when
 from tilegate.dialect.dtypes import i32, i64
-from tilegate.dialect.layout import COLUMNS, ROWS, Layout
+from tilegate.dialect.layout import COLUMNS, ROWS, Layout, SharedLayout
+from tilegate.dialect.sizes import ceil_div
 from tilegate.dialect.tile import SharedView
 from tilegate.dialect.types import dtype_of, shape_of
-from tilegate.dialect.values import Operand, Value, as_value, clamp, maximum, minimum, where
+from tilegate.dialect.values import Operand, Value, aligned_run, as_value, clamp, maximum, minimum, where
 from tilegate.lowering.gpu import blackwell, hopper, llvm, nvidia
 from tilegate.lowering.gpu.addresses import SharedAddresses, WindowAddresses, byte_strides, slot_pointer
 from tilegate.lowering.gpu.channels import barrier_of
@@ -42,14 +45,18 @@ def _async_copy(op: tile.Copy, thread: Thread) -> None:
 
 @lowers(tile.Prefetch)
 def _prefetch(op: tile.Prefetch, thread: Thread) -> None:
-    layout, (rows, columns) = Layout.parse(op.threads), shape_of(op.source)
-    addresses = WindowAddresses(tile.window_of(op.source), layout, thread)
-    last = columns * addresses.element_bytes - 1
+    """Threads that have the same rows share out their lines. A row need not start on a line."""
+    layout, (rows, columns), window = Layout.parse(op.threads), shape_of(op.source), tile.window_of(op.source)
+    addresses = WindowAddresses(window, layout, thread)
+    piece = gcd(aligned_run(window) * addresses.element_bytes, SharedLayout.PIECE_BYTES)
+    last = columns * addresses.element_bytes - piece
+    lines, sharers = ceil_div(last, nvidia.LINE_BYTES) + 1, layout.threads // layout.span(ROWS)
     for row in layout.offsets(ROWS, rows):
         pointer, is_inside = addresses.row(row)
-        with provided(both(is_inside, thread.holds_first_copy(layout))):
-            for offset in (*range(0, last, nvidia.LINE_BYTES), last):  # a row need not start on a line
-                nvidia.prefetch(llvm.advance(pointer, offset))
+        for first in range(0, lines, sharers):
+            line = thread.number // layout.span(ROWS) + first
+            with provided(both(is_inside, line < lines if first + sharers > lines else None)):
+                nvidia.prefetch(llvm.advance(pointer, minimum(line * nvidia.LINE_BYTES, last)))
 
 
 def _tensor_copy(op: tile.Copy, thread: Thread) -> None:
@@ -60,6 +67,9 @@ def _tensor_copy(op: tile.Copy, thread: Thread) -> None:
         corner, axis = list(map(thread.scalar, window.indices)), window.row_axis or 0
         own_rows = thread.backend.block_id() % op.sharers * rows if op.sharers > 1 else 0
         corner[axis] += own_rows
+        for index, extent in enumerate(thread.buffer(window.buffer).extents):
+            if isinstance(extent, Value):  # a map's axes are at least 1 long, so step past an empty one
+                corner[index] = where(extent == 0, 1, corner[index])
         if window.stop is not None:
             first = corner[axis]
             stop = minimum(thread.scalar(window.stop), thread.buffer(window.buffer).extents[axis])

@@ -62,7 +62,8 @@ def _lower_kernel(kernel: ir.OpView, target: Target, backend: Backend, memory: s
         number = backend.thread_id()
         # Reading it from one lane tells the assembler that the whole warp agrees on it.
         warp = backend.read_lane(number // target.lanes, as_value(0))
-        thread = Thread(target, backend, shared_memory, number, warp, facts["warps"])
+        registers = launch_registers(facts["warps"], target)
+        thread = Thread(target, backend, shared_memory, number, warp, facts["warps"], registers)
         sizes = map(Value, list(body.arguments)[len(buffers) :])
         for buffer, pointer, shape in zip(buffers, body.arguments, extents, strict=False):
             thread.lowered[buffer] = Buffer(
@@ -128,7 +129,7 @@ def _branch(roles: Sequence[tile.Role], index: int, thread: Thread) -> None:
 def _lower_role(role: tile.Role, barrier: int, first_warp: int, thread: Thread) -> None:
     lanes = thread.target.lanes
     with role.location:
-        is_increase = role.registers >= launch_registers(thread.warps, thread.target)
+        is_increase = role.registers >= thread.launch_registers
         if role.registers:
             hopper.set_registers(role.registers, is_increase=is_increase)
         number = (thread.number - first_warp * lanes) % (role.warps * lanes)

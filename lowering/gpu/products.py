@@ -1,6 +1,8 @@
 """Lowers matrix products, of one warp at a time or of a whole warpgroup."""
 
 from collections.abc import Sequence
+from itertools import product
+from math import gcd
 
 from iree.compiler import ir
 
@@ -17,6 +19,8 @@ from tilegate.lowering.gpu.addresses import slot_pointer
 from tilegate.lowering.gpu.backend import Registers
 from tilegate.lowering.gpu.thread import Thread, lowers
 from tilegate.lowering.gpu.transfers import load_shared
+from tilegate.passes.layouts.products import MOST_WARPGROUP_COLUMNS
+from tilegate.passes.registers import BESIDE_PRODUCTS
 
 
 @lowers(tile.Mma)
@@ -110,9 +114,13 @@ def _warpgroup_product(op: tile.Mma, thread: Thread) -> Registers:
     dtype, layout, shape = dtype_of(op.lhs), layout_of(op.result), shape_of(op.result)
     unit, group_warps = thread.target.matrix_instruction(dtype), thread.target.warpgroup_warps
     rows, steps = _corners(layout, shape, ROWS, unit.m), range(0, shape_of(op.lhs)[COLUMNS], unit.k)
+    # Whatever a role's budget, each instruction must fit the registers that a thread starts with.
+    fits = shape[COLUMNS] // 2 + BESIDE_PRODUCTS <= thread.launch_registers
+    width = shape[COLUMNS] if fits else gcd(shape[COLUMNS], MOST_WARPGROUP_COLUMNS // 2)
+    columns = range(0, shape[COLUMNS], width)
     sum_offsets = [
         (row, first + column)
-        for first in range(0, shape[COLUMNS], unit.n)
+        for first in range(0, width, unit.n)
         for row, column in unit.accumulator.registers((unit.m, unit.n))
     ]
     rhs = Descriptors(op.rhs, thread)
@@ -134,18 +142,20 @@ def _warpgroup_product(op: tile.Mma, thread: Thread) -> Registers:
         lefts = ([lhs.at((row, k))] for row in rows for k in steps)
 
     sums = {
-        row: hopper.pin(_pick(thread.registers(op.addend), (row, 0), sum_offsets)) if op.addend else []
-        for row in rows
+        corner: hopper.pin(_pick(thread.registers(op.addend), corner, sum_offsets)) if op.addend else []
+        for corner in product(rows, columns)
     }
     hopper.begin_products()
-    for row in rows:
-        for k in steps:
-            sums[row] = hopper.warpgroup_product(
-                dtype, shape[COLUMNS], next(lefts), rhs.at((k, 0)), sums[row], transposes
+    for (row, k), left in zip(product(rows, steps), lefts, strict=True):
+        for column in columns:
+            sums[row, column] = hopper.warpgroup_product(
+                dtype, width, left, rhs.at((k, column)), sums[row, column], transposes
             )
     hopper.group_products()
     total = {
-        (row + r, c): value for row in rows for (r, c), value in zip(sum_offsets, sums[row], strict=True)
+        (row + r, column + c): value
+        for (row, column), values in sums.items()
+        for (r, c), value in zip(sum_offsets, values, strict=True)
     }
     return total if op.is_async else _await([total], 0)[0]
 

@@ -46,6 +46,8 @@ class Thread:
     """Counted within the role."""
     warp: Value
     warps: int
+    launch_registers: int
+    """What it has before any role trades some."""
     role: int = 0
     lowered: dict[ir.Value, Any] = field(default_factory=dict)
     tensor_memory: Value | None = None

@@ -120,7 +120,10 @@ class Inference:
         if isinstance(op, tile.Scalar):
             return [self.rules.coalesced(op.source)]
         if isinstance(op, tile.Store):
-            return [self.layouts.get(op.source) or self.rules.coalesced(_narrowest_end(op))] * 2
+            free = (
+                self.rules.bytewise(op.source) if _widens_bytes(op) else self.rules.coalesced(op.destination)
+            )
+            return [self.layouts.get(op.source) or free] * 2
         if isinstance(op, tile.Copy | tile.Prefetch) and op.threads:
             return [Layout.parse(op.threads)]
         if name_of(op) == "scf.for":
@@ -167,15 +170,15 @@ class Inference:
         return copy
 
 
-def _narrowest_end(store: tile.Store) -> ir.Value:
-    """Bytes that are widened on their way into shared memory set the layout, so that their loads are wide."""
+def _widens_bytes(store: tile.Store) -> bool:
+    """Whether it stores into shared memory what it loads as bytes."""
     op = producer(store.source)
     while op is not None and tile.is_elementwise(op):
         op = producer(op.operands[0])
     reads_bytes = (
         isinstance(op, tile.Load) and space_of(op.source) == "window" and dtype_of(op.source).bits == 8
     )
-    return op.source if op and reads_bytes and space_of(store.destination) == "shared" else store.destination
+    return reads_bytes and space_of(store.destination) == "shared"
 
 
 def _loop_inputs(loop: ir.OpView) -> tuple[list[ir.Value], list[ir.Value]]:

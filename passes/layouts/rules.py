@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import gcd
+from math import gcd, prod
 
 from iree.compiler import ir
 
@@ -27,6 +27,12 @@ class Rules:
         if space_of(value) == "shared" and SharedView.of(value).is_transposed:
             return Layout.blocked((columns, rows), run, self.target.lanes, self.scope.warps).transposed
         return Layout.blocked((rows, columns), run, self.target.lanes, self.scope.warps)
+
+    def bytewise(self, value: ir.Value) -> Layout:
+        """The layout that loads a tile of bytes with the widest accesses that leave no thread idle."""
+        shape, threads = shape_of(value), self.target.lanes * self.scope.warps
+        run = gcd(self.target.vector_bytes, max(1, prod(shape) // threads))
+        return Layout.blocked(shape, run, self.target.lanes, self.scope.warps)
 
     def working_layout(self, op: ir.OpView, offered: Layout | None) -> Layout | None:
         """The layout in which `op` computes, if an operand comes in `offered`."""
