@@ -8,7 +8,7 @@ import tilegate as tg
 from tilegate import reference
 
 from .checks import RMS_LIMIT, assert_close, assert_same_bits, bf16, f16, f32, normal
-from .places import Cpu, Interpreter
+from .places import Cpu, Interpreter, Simulator
 
 
 class Layer(NamedTuple):
@@ -56,6 +56,11 @@ def check(run, inputs):
 @pytest.mark.parametrize("layer", [SLIDING, WIDE], ids=str)
 def test_a_few_queries_after_many_keys(run, layer):
     check(run, layer.inputs(1, 3, 170))
+
+
+@pytest.mark.parametrize("lengths", [(1, 50, 170), (1, 3, 0)])
+def test_hoppers_threads_with_and_without_keys(lengths):
+    check(Simulator("sm_90a"), SLIDING.inputs(*lengths))
 
 
 @every_kind

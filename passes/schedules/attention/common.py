@@ -107,11 +107,14 @@ class AttentionSchedule(Schedule[Attention]):
         sequences, queries, _ = self.types["q"].shape
         return sequences * self.kv_heads * ceil_div(queries // self.kv_heads, self.rows)
 
-    def tiles_of_a_head(self, buffers: Buffers) -> tl.Value:
-        return ceil_div(buffers["q"].size(1) // self.kv_heads, self.rows)
+    def tile_count(self, buffers: Buffers) -> tl.Value:
+        return buffers["q"].size(0) * self.kv_heads * self._tiles_of_a_head(buffers)
 
     def queries(self, buffers: Buffers, number: tl.Value) -> Queries:
-        """A sequence's last tiles come first, as they see the most keys."""
-        tiles, tile = self.tiles_of_a_head(buffers), number // self.kv_heads
-        first = (tiles - 1 - tile % tiles) * self.rows
-        return Queries(self.op, buffers, tile // tiles, number % self.kv_heads, first, self.rows)
+        """The last tiles of all sequences come first, as they see the most keys."""
+        sequences, rest = buffers["q"].size(0), number // self.kv_heads
+        first = (self._tiles_of_a_head(buffers) - 1 - rest // sequences) * self.rows
+        return Queries(self.op, buffers, rest % sequences, number % self.kv_heads, first, self.rows)
+
+    def _tiles_of_a_head(self, buffers: Buffers) -> tl.Value:
+        return ceil_div(buffers["q"].size(1) // self.kv_heads, self.rows)

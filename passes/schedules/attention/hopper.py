@@ -86,7 +86,7 @@ class HopperAttention(AttentionSchedule):
         def number(round: tl.Value) -> tl.Value:
             return round * blocks + tl.where(round % 2 == 0, block, blocks - 1 - block)
 
-        tiles = buffers["q"].size(0) * self.kv_heads * self.tiles_of_a_head(buffers)
+        tiles = self.tile_count(buffers)
         whole_rounds = tiles // blocks
         rounds = tl.where(number(whole_rounds) < tiles, whole_rounds + 1, whole_rounds)
         for round in tl.loop(0, rounds, carrying=[item]):
