@@ -5,15 +5,16 @@ finds a threshold. Running counts of the keys above it and equal to it then give
 position its place.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
+from math import isqrt
 from operator import add
 from typing import NamedTuple
 
 from tilegate.dialect import kernels
 from tilegate.dialect import language as tl
 from tilegate.dialect.dtypes import f32, i32
-from tilegate.dialect.sizes import Size, ceil_div
+from tilegate.dialect.sizes import Size, ceil_div, round_up
 from tilegate.passes.schedules.schedule import Schedule
 
 NO_KEY = -(2**31)
@@ -23,6 +24,8 @@ FIRST_TRIAL = 2 << 23
 MOST_TRIALS = 128
 """A trial halves the bracket's keys, or follows one that left at most 3/4 of its scores."""
 THREADS = 256
+LINE = 32
+"""Scores to a line of the cache."""
 RUN = 4
 """Neighbouring scores that one thread holds."""
 REGISTER_CHUNKS, MOST_PARKED_BYTES = 12, 80 * 1024
@@ -37,6 +40,8 @@ SEGMENT = kernels.FindThresholds.SEGMENT
 
 Step = Callable[[tl.Value, tl.Value], tl.Value]
 """Takes a chunk of keys into a running result."""
+Held = tl.Value | tl.Matrix
+"""A chunk of keys in registers or in shared memory."""
 
 
 class Mark(NamedTuple):
@@ -60,7 +65,7 @@ class Row:
         self, scores: tl.Buffer, row: tl.Value, start: tl.Value, stop: tl.Value, threads: int
     ) -> None:
         self.scores, self.row, self.start, self.stop, self.chunk = scores, row, start, stop, RUN * threads
-        self.held: list[tl.Value | tl.Matrix] = []
+        self.held: list[Held] = []
         self.streams = True
 
     def keys(self, first: tl.Value, count: int) -> tl.Value:
@@ -73,6 +78,9 @@ class Row:
     def hold(self, count: int, *, is_all: bool) -> None:
         """Keeps the first keys at hand for all later passes."""
         self.streams = not is_all
+        if count:  # the assembler keeps only a few of the loads below under way
+            lines = tl.iota(round_up(ceil_div(count, LINE), THREADS), tl.ROWS) * LINE + self.start
+            tl.prefetch(self.scores[self.row, tl.where(lines < self.stop, lines, -1), 0])
         for index, keys in enumerate(self._chunks(self.start, ceil_div(count, self.chunk))):
             memory = tl.shared("keys", keys.shape, i32) if index >= REGISTER_CHUNKS else None
             if memory:
@@ -90,28 +98,37 @@ class Row:
         high, reach_high = tl.Variable(_over_threads("max", largest) + 1), tl.Variable(0)
         guess = tl.Variable(tl.maximum(high, low + FIRST_TRIAL) - FIRST_TRIAL)
         state = [low, reach_low, high, reach_high, guess]
-        for _ in tl.loop(0, MOST_TRIALS, carrying=state):
-            is_open = (reach_low > k) & (low + 1 < high)
-            for _ in tl.loop(0, is_open.to(i32), carrying=state):
-                trial, between = tl.clamp(guess, low + 1, high - 1), (reach_low - reach_high).to(f32)
-                count = self._count_from(trial)
-                low.set(tl.where(count >= k, trial, low))
-                high.set(tl.where(count >= k, high, trial))
-                reach_low.set(tl.where(count >= k, count, reach_low))
-                reach_high.set(tl.where(count >= k, reach_high, count))
-                still_between = (reach_low - reach_high).to(f32)
-                interpolated = ((reach_low - k).to(f32) + 0.5) / (still_between + 1.0)
-                share = tl.where(still_between <= 0.75 * between, interpolated, 0.5)
-                guess.set(low + (share * (high - low).to(f32, unsigned=True) * 0.5).to(i32) * 2)
+        for _ in _while(lambda: (reach_low > k) & (low + 1 < high), MOST_TRIALS, state):
+            trial, between = tl.clamp(guess, low + 1, high - 1), (reach_low - reach_high).to(f32)
+            count = self._count_from(trial)
+            low.set(tl.where(count >= k, trial, low))
+            high.set(tl.where(count >= k, high, trial))
+            reach_low.set(tl.where(count >= k, count, reach_low))
+            reach_high.set(tl.where(count >= k, reach_high, count))
+            still_between = (reach_low - reach_high).to(f32)
+            interpolated = ((reach_low - k).to(f32) + 0.5) / (still_between + 1.0)
+            share = tl.where(still_between <= 0.75 * between, interpolated, 0.5)
+            guess.set(low + (share * (high - low).to(f32, unsigned=True) * 0.5).to(i32) * 2)
         return low, tl.where(reach_low > k, k - reach_high, k)
 
-    def tally(self, first: tl.Value, count: int, threshold: tl.Value) -> tl.Value:
-        """How many of `count` keys are larger than the threshold, plus `TIE` for each equal one."""
-        start = tl.full((1, self.chunk), 0)
-        tallies = self._fold(
-            lambda total, keys: total + _tally(keys, threshold), start, first, first + count, count
-        )
-        return _over_threads("sum", tallies)
+    def tallies(
+        self, threshold: tl.Value, carrying: list[tl.Variable]
+    ) -> Iterator[tuple[tl.Operand, tl.Value]]:
+        """Each segment, with its count of keys above the threshold, plus `TIE` for each equal one."""
+        chunks = SEGMENT // self.chunk
+
+        def tally(segment: tl.Operand, held: Sequence[Held]) -> tl.Value:
+            def step(total: tl.Value, keys: tl.Value) -> tl.Value:
+                return total + _tally(keys, threshold)
+
+            first = self.start + segment * SEGMENT
+            return _over_threads("sum", self._fold(step, 0, first, held, SEGMENT - len(held) * self.chunk))
+
+        held_segments = len(self.held) // chunks
+        for segment in range(held_segments):
+            yield segment, tally(segment, self.held[segment * chunks :][:chunks])
+        for later in tl.loop(held_segments, ceil_div(self.stop - self.start, SEGMENT), carrying=carrying):
+            yield later, tally(later, [])
 
     def collect(
         self, positions: tl.Buffer, token: tl.Value, first: tl.Value, stop: tl.Value, mark: Mark
@@ -135,7 +152,11 @@ class Row:
             positions[token, tl.Span(place, COLLECTED)].store(tl.as_value(-1))
 
     def _chunks(self, first: tl.Value, count: int) -> Iterator[tl.Value]:
-        return (self.keys(first + index * self.chunk, self.chunk) for index in range(count))
+        """Counting needs no order, so the keys are shuffled as it takes for their loads to coalesce."""
+        threads = self.chunk // RUN
+        for index in range(count):
+            starts = [first + (index * RUN + part) * threads for part in range(RUN)]
+            yield tl.interleave([self.keys(start, threads) for start in starts], tl.COLUMNS)
 
     def _count_from(self, least: tl.Value) -> tl.Value:
         """Threads count in f32, where a comparison and its addition take different units."""
@@ -143,19 +164,31 @@ class Row:
         return _over_threads("sum", counts.to(i32))
 
     def _fold_all(self, step: Step, initial: float) -> tl.Value:
-        result = tl.full((1, self.chunk), initial)
-        for keys in self.held:
-            result = step(result, keys.load() if isinstance(keys, tl.Matrix) else keys)
-        rest = self.start + len(self.held) * self.chunk
-        stop, chunks = (self.stop, STREAMED_CHUNKS) if self.streams else (rest, 1)
-        return self._fold(step, result, rest, stop, chunks * self.chunk)
+        rest = self.stop - self.start - len(self.held) * self.chunk if self.streams else 0
+        return self._fold(step, initial, self.start, self.held, rest)
 
-    def _fold(self, step: Step, initial: tl.Value, start: tl.Value, stop: tl.Value, at_once: int) -> tl.Value:
-        result = tl.Variable(initial)
-        for first in tl.loop(start, stop, at_once, carrying=[result]):
-            for keys in self._chunks(first, at_once // self.chunk):
+    def _fold(
+        self, step: Step, initial: float, first: tl.Value, held: Sequence[Held], rest: tl.Operand
+    ) -> tl.Value:
+        """Over the keys from `first` on: those that are `held`, and then `rest` more from memory."""
+        result = tl.Variable(tl.full((1, self.chunk), initial))
+        for keys in held:
+            result.set(step(result, keys.load() if isinstance(keys, tl.Matrix) else keys))
+        chunks = STREAMED_CHUNKS if isinstance(rest, tl.Value) else max(1, int(rest) // self.chunk)
+        first += len(held) * self.chunk
+        for at in tl.loop(first, first + rest, chunks * self.chunk, carrying=[result]):
+            for keys in self._chunks(at, chunks):
                 result.set(step(result, keys))
         return result
+
+
+def _while(goes_on: Callable[[], tl.Value], most: int, carrying: list[tl.Variable]) -> Iterator[None]:
+    """A loop of up to `most` turns. Once it is over, it skips the rest in large steps."""
+    step = isqrt(most - 1) + 1
+    for _ in tl.loop(0, most, step, carrying=carrying):
+        for _ in tl.loop(0, tl.where(goes_on(), step, 0), carrying=carrying):
+            for _ in tl.loop(0, goes_on().to(i32), carrying=carrying):
+                yield
 
 
 def _tally(keys: tl.Value, threshold: tl.Value) -> tl.Value:
@@ -189,10 +222,9 @@ class FindThresholds(Schedule[kernels.FindThresholds]):
         row.hold(held, is_all=held == self.op.longest)
         threshold, ties_taken = row.threshold(self.op.k)
         larger, ties = tl.Variable(0), tl.Variable(0)
-        for segment in tl.loop(0, ceil_div(row.stop - row.start, SEGMENT), carrying=[larger, ties]):
+        for segment, tally in row.tallies(threshold, carrying=[larger, ties]):
             for index, field in enumerate(Mark(threshold, ties_taken, larger, ties)):
                 marks[token, segment, index].store(field)
-            tally = row.tally(row.start + segment * SEGMENT, SEGMENT, threshold)
             larger.set(larger + tally % TIE)
             ties.set(ties + tally // TIE)
 
