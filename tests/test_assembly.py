@@ -34,6 +34,12 @@ LAYERS = {
         tg.Spec(("S", 1, 576), "bf16"),
         tokens(1, 2048, dtype="i32"),
     ),
+    "sparse_mla_decode": (
+        lambda q, cache, indices: tg.sparse_mla_decode(q, cache, indices, 0.135),
+        tokens(1, 128, 576),
+        tg.Spec(("P", 64, 1, 656), "i8"),
+        tokens(1, 2048, dtype="i32"),
+    ),
     "attention": (
         lambda q, k, v: tg.attention(q, k, v, causal=True),
         *(tg.Spec(("B", "T", heads, 256), "bf16") for heads in (16, 2, 2)),

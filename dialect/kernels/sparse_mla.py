@@ -21,8 +21,8 @@ class PlanPieces(KernelOp, name="kernel.plan_pieces"):
     """Cuts the tokens' lists into pieces, so that `shares` blocks have like amounts to do.
 
     A row of `pieces` is a token, its first slot, its stop, and a row of the partial results, or
-    -1 for a whole list. `live` counts those rows. `cuts` has each token's first partial result
-    and how many it has.
+    -1 for a whole list. A row of `cuts` is a token whose list is cut, its first partial result, and
+    how many it has. `live` counts the rows of both.
     """
 
     shares = Attribute[str]()
@@ -33,8 +33,8 @@ class PlanPieces(KernelOp, name="kernel.plan_pieces"):
         tokens = inputs["indices"].shape[0]
         return {
             "pieces": ArrayType((tokens + sizes.parse(options["shares"]), 4), i32),
-            "live": ArrayType((1,), i32),
-            "cuts": ArrayType((tokens, 2), i32),
+            "live": ArrayType((2,), i32),
+            "cuts": ArrayType((tokens, 3), i32),
         }
 
 

@@ -55,7 +55,7 @@ def _decode(op: graph.SparseMlaDecode, target: Target) -> Sequence[ir.Value]:
         **options,
     )
     attended = dict(zip(attention.output_types, attention.results, strict=True))
-    out, lse = kernels.MergePieces.apply({"cuts": cuts} | sink | attended).results
+    out, lse = kernels.MergePieces.apply({"cuts": cuts, "live": live} | sink | attended).results
     return [reshaped(out, op.output_types["out"].shape), lse]
 
 

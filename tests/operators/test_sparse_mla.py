@@ -1,12 +1,16 @@
+import re
 from typing import NamedTuple
 
 import numpy as np
 import pytest
+import torch
 
 from tilegate import reference
+from tilegate.bench.calls import split_call
+from tilegate.compat import flash_mla
 
 from .checks import assert_close, assert_same_bits, bf16, f16, f32, normal
-from .places import Cpu, Interpreter
+from .places import Cpu, Gpu, Interpreter, tile_stage
 
 # FlashMLA's limit on the whole bf16 output, 1 - cosine < 7e-6, as a relative RMS error.
 RMS_LIMIT = {bf16: 3.7e-3, f16: 3.7e-3 / 8, f32: 1e-5}
@@ -146,7 +150,10 @@ def test_any_lists_are_right_and_give_the_same_bits_twice(run, attention):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_any_shape_is_right(seed):
+@pytest.mark.parametrize(
+    "place", [Interpreter(), pytest.param(Gpu(), marks=pytest.mark.gpu)], ids=["hopper", "cuda"]
+)
+def test_any_shape_is_right(place, seed):
     rng = np.random.default_rng(seed)
     d_qk = int(rng.choice([512, 576, rng.integers(1, 700)]))
     d_v = 512 if d_qk in (512, 576) else int(rng.integers(1, d_qk + 1))
@@ -154,13 +161,36 @@ def test_any_shape_is_right(seed):
     inputs = attention.inputs(int(rng.integers(1, 8)), seed=seed)
     inputs["indices"][rng.random(inputs["indices"].shape) < rng.random()] = rng.choice(INVALID)
     inputs["topk_length"] -= rng.integers(0, attention.topk, len(inputs["q"]), np.int32)
-    check(Interpreter(), inputs)
+    check(place, inputs)
 
 
 def test_strided_views():
     inputs = HOPPER.inputs(3)
     views = {name: np.stack([inputs[name]] * 2, axis=1)[:, 1] for name in ("q", "kv", "indices")}
     assert_same_bits(Cpu()("sparse_mla", **inputs | views), check(Cpu(), inputs))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_flash_mlas_entry_point_on_views_with_poison_all_around(device):
+    inputs = HOPPER.inputs(3)
+    inputs["indices"][..., 100:] = [-1, 300] * 142
+    q, kv = (torch.tensor(inputs[name].astype(f32), dtype=torch.bfloat16) for name in ("q", "kv"))
+    q = torch.nn.functional.pad(q, (0, 8), value=np.nan).to(device)[..., :-8]
+    kv = torch.nn.functional.pad(kv, (0, 0, 0, 0, 1, 1), value=np.nan).to(device)[1:-1]
+    indices, *extras = (
+        torch.tensor(inputs[name], device=device) for name in ("indices", "attn_sink", "topk_length")
+    )
+
+    def run(*_, **__):
+        out, *statistics = flash_mla.flash_mla_sparse_fwd(q, kv, indices, 0.5, 512, *extras)
+        return out.float().cpu().numpy().astype(bf16), *(each.cpu().numpy() for each in statistics)
+
+    check(run, inputs)
+
+
+def test_no_gathered_rows_or_scores_reach_device_memory():
+    (launch,) = re.findall(r"tile.launch.*", str(tile_stage(split_call("sparse_mla", HOPPER.inputs(1))[0])))
+    assert re.findall(r"tensor<(\S+?),", launch.split("->")[-1]) == ["?x64x512xbf16", "?x64xf32", "?x64xf32"]
 
 
 def test_a_row_past_two_to_the_31_elements_on_the_cpu():

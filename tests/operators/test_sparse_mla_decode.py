@@ -165,6 +165,22 @@ def test_hoppers_threads_on_whole_and_cut_lists(decoding):
     check(simulated("sm_90a"), inputs)
 
 
+def two_kinds_of_cache(requests):
+    """Two groups of heads, over an FP8 cache of unaligned pages and a plain one."""
+    decoding, rng = Decoding(72, 512, 584, page_size=2, topk=100), np.random.default_rng(1)
+    return decoding.inputs(requests) | decoding._replace(row_bytes=None).one_list(rng, requests, 5, "extra_")
+
+
+def test_hoppers_threads_on_two_kinds_of_cache():
+    check(simulated("sm_90a"), two_kinds_of_cache(1))
+
+
+def test_more_requests_than_a_gpu_has_cores(gpu):
+    for inputs in V3.inputs(300), two_kinds_of_cache(300):
+        inputs["topk_length"][:] = np.random.default_rng(0).integers(0, 300, 300)
+        assert_same_bits(check(gpu, inputs), gpu("sparse_mla_decode", **inputs))
+
+
 @every_cache
 def test_any_lists_are_right_and_give_the_same_bits_twice(run, decoding):
     for seed, requests in enumerate([1, 3]):

@@ -9,16 +9,19 @@ from tilegate.dialect import tile
 from .checks import bf16, f32
 from .places import Interpreter, compiled, tile_stage
 from .test_sparse_mla import HOPPER, Attention, check
+from .test_sparse_mla_decode import PLAIN, V3, V4
 
 WIDE = Attention(64, 576, 512, 2048, bf16)
 BARE = {"attn_sink": None, "topk_length": None}
 
 
-def facts_of(inputs):
-    module = tile_stage(split_call("sparse_mla", inputs)[0])
+def facts_of(inputs, operator="sparse_mla"):
+    module = tile_stage(split_call(operator, inputs)[0])
     with module.context:
-        (kernel,) = tile.kernels(module)
-        return tile.kernel_facts(kernel)
+        (facts,) = (
+            facts for facts in map(tile.kernel_facts, tile.kernels(module)) if "q" in facts["buffers"]
+        )
+        return facts
 
 
 # Hand-written kernels take 64 or 128 heads, rows of 512 or 576 with 512 values, and either a
@@ -48,6 +51,13 @@ def test_each_side_of_each_boundary_runs(attention, change, schedule):
     inputs = attention.inputs(1) | change
     assert facts_of(inputs)["schedule"] == schedule
     check(Interpreter(), inputs)
+
+
+@pytest.mark.parametrize(
+    ("decoding", "schedule"), [(PLAIN, "hopper"), (V3, "hopper_fp8"), (V4, "hopper_few_heads")], ids=str
+)
+def test_decoding_has_a_schedule_for_fp8_rows(decoding, schedule):
+    assert facts_of(decoding.inputs(1), "sparse_mla_decode")["schedule"] == schedule
 
 
 @pytest.mark.parametrize("rows", [32767, 32768])

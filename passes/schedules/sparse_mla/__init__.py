@@ -5,6 +5,7 @@ from tilegate.passes.schedules.schedule import Table
 from tilegate.passes.schedules.sparse_mla.few_heads import FewHeadsMla
 from tilegate.passes.schedules.sparse_mla.formats import WriteCache
 from tilegate.passes.schedules.sparse_mla.hopper import HopperMla
+from tilegate.passes.schedules.sparse_mla.hopper_fp8 import HopperFp8Mla
 from tilegate.passes.schedules.sparse_mla.indexer import LightningScores, ScoreAndSelect
 from tilegate.passes.schedules.sparse_mla.pieces import MergePieces, PlanPieces
 from tilegate.passes.schedules.sparse_mla.portable import PortableMla
@@ -12,7 +13,7 @@ from tilegate.passes.schedules.sparse_mla.top_k import CollectPositions, FindThr
 
 SCHEDULES: Table = {
     kernels.SparseMla: (HopperMla, FewHeadsMla, PortableMla),
-    kernels.SparseMlaPieces: (HopperMla, FewHeadsMla, PortableMla),
+    kernels.SparseMlaPieces: (HopperMla, FewHeadsMla, HopperFp8Mla, PortableMla),
     kernels.PlanPieces: (PlanPieces,),
     kernels.MergePieces: (MergePieces,),
     kernels.WriteCache: (WriteCache,),

@@ -1,24 +1,46 @@
 """How a cache's rows reach shared memory."""
 
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import count
 from math import inf
 from typing import TypeAlias
 
 from tilegate.dialect import language as tl
-from tilegate.dialect.dtypes import DType
+from tilegate.dialect.dtypes import DType, f32
 from tilegate.passes.schedules.sparse_mla.formats import PANEL, Fp8Format, Views
 
-BATCH, BATCHES_AHEAD = 2, 2
-"""Panels to a batch, and how many batches wait in registers."""
+DEQUANTIZING_WARPS = 8
+"""Two to a scheduler, which fill each other's waits. Their registers hold all the bytes of 64 rows."""
 
 
 def score_mask(rows: tl.Value) -> tl.Value:
     """A row to add to the scores. Invalid slots gather zeros, so it cannot meet a NaN."""
     return tl.where(rows.T >= 0, 0.0, -inf)
+
+
+class Masks:
+    """The `score_mask` of each block of rows, on its way to the role that scores them."""
+
+    STAGES = 4
+
+    def __init__(self, slots: int) -> None:
+        self.ring, self.channel = (
+            tl.Ring("masks", self.STAGES, (1, slots), f32),
+            tl.Channel("masks", self.STAGES),
+        )
+
+    def send(self, block: tl.Value, rows: tl.Value) -> None:
+        with self.channel.filling(block):
+            self.ring[block].store(score_mask(rows))
+
+    def receive(self, block: tl.Value) -> tl.Value:
+        self.channel.wait(block)
+        mask = self.ring[block].load()
+        self.channel.release(block)
+        return mask
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +49,7 @@ class Delivery:
 
     channel: tl.Channel
     item: tl.Value
-    rows: tl.Matrix
+    rows: tl.Value
     first: int
     destination: tl.Matrix
     mask: tl.Matrix | None = None
@@ -36,10 +58,12 @@ class Delivery:
     def width(self) -> int:
         return self.destination.shape[tl.COLUMNS]
 
-    def commit(self) -> None:
-        if self.mask:
-            self.mask.store(score_mask(self.rows.load()))
-        self.channel.commit(self.item)
+    @contextmanager
+    def filling(self) -> Iterator[None]:
+        with self.channel.filling(self.item):
+            yield
+            if self.mask:
+                self.mask.store(score_mask(self.rows))
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,10 +84,9 @@ class PlainCache:
 
     def deliver(self, deliveries: Sequence[Delivery]) -> None:
         for each in deliveries:
-            source = self.kv[each.rows.load(), 0, tl.Span(each.first, each.width)]
-            each.channel.acquire(each.item)
-            each.channel.copy(each.item, source, each.destination)
-            each.commit()
+            source = self.kv[each.rows, 0, tl.Span(each.first, each.width)]
+            with each.filling():
+                each.channel.copy(each.item, source, each.destination)
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,8 +106,8 @@ class Fp8Cache:
         """`columns` are those of whole rows."""
         destination = tl.shared(label, (rows.shape[tl.ROWS], columns.size), dtype)
         fetch = self.format.gather(self.views, rows)
-        for first in range(0, self.format.channels, PANEL):
-            destination[:, first : first + PANEL].store(fetch(first)())
+        for first in range(0, self.format.channels, self.format.run):
+            destination[:, first : first + self.format.run].store(fetch(first)())
         self._copy_rotary(rows, destination, tl.copy)
         return destination
 
@@ -93,29 +116,21 @@ class Fp8Cache:
             tl.prefetch(window)
 
     def deliver(self, deliveries: Sequence[Delivery]) -> None:
-        """Panels go in batches, and each batch is loaded while the one before it is converted.
+        """They are parts of the same rows, whose loads all start before the first wait for room."""
+        fetch = self.format.gather(self.views, deliveries[0].rows)
+        runs = [list(map(fetch, self._channels(each))) for each in deliveries]
+        for each, fetched in zip(deliveries, runs, strict=True):
+            with each.filling():
+                if each.first + each.width > self.format.channels:
+                    self._copy_rotary(each.rows, each.destination, partial(each.channel.copy, each.item))
+                for first, channels in zip(count(0, self.format.run), fetched):
+                    each.destination[:, first : first + self.format.run].store(channels())
 
-        Acquiring before each batch keeps the assembler from moving its successor's loads past it.
-        """
-        batches = [(each, batch) for each in deliveries for batch in self._batches(each)]
-        coming = (
-            list(map(self.format.gather(self.views, each.rows.load()), batch)) for each, batch in batches
+    def _channels(self, delivery: Delivery) -> range:
+        """Where its runs of FP8 start."""
+        return range(
+            delivery.first, min(delivery.first + delivery.width, self.format.channels), self.format.run
         )
-        started = deque(islice(coming, BATCHES_AHEAD))
-        for each, batch in batches:
-            is_last = batch == self._batches(each)[-1]
-            each.channel.acquire(each.item)
-            if is_last and each.first + each.width > self.format.channels:
-                self._copy_rotary(each.rows.load(), each.destination, partial(each.channel.copy, each.item))
-            for channel, fetched in zip(batch, started.popleft(), strict=True):
-                each.destination[:, channel - each.first : channel - each.first + PANEL].store(fetched())
-            if is_last:
-                each.commit()  # before further loads start, as it waits for them all
-            started.extend(islice(coming, 1))
-
-    def _batches(self, delivery: Delivery) -> list[range]:
-        channels = range(delivery.first, min(delivery.first + delivery.width, self.format.channels), PANEL)
-        return [channels[index : index + BATCH] for index in range(0, len(channels), BATCH)]
 
     def _copy_rotary(
         self, rows: tl.Value, destination: tl.Matrix, copy: Callable[[tl.Matrix, tl.Matrix], None]

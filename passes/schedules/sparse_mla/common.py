@@ -12,7 +12,7 @@ from tilegate.dialect.sizes import Size, ceil_div
 from tilegate.passes.schedules import softmax
 from tilegate.passes.schedules.schedule import LOG2_E, Schedule, why_not_hopper
 from tilegate.passes.schedules.sparse_mla.caches import Cache, Fp8Cache, PlainCache
-from tilegate.passes.schedules.sparse_mla.formats import FORMATS, Views
+from tilegate.passes.schedules.sparse_mla.formats import FORMATS, Fetched, Views
 
 Buffers: TypeAlias = Mapping[str, tl.Buffer]
 
@@ -22,7 +22,7 @@ VALUE_WIDTH = 512
 KEY_WIDTHS = (512, 576)
 
 
-def list_prefixes(buffers: Buffers) -> list[str]:
+def list_prefixes(buffers: Mapping[str, object]) -> list[str]:
     return [prefix for prefix in ("", "extra_") if f"{prefix}indices" in buffers]
 
 
@@ -36,27 +36,42 @@ class Listing:
 
     cache: Cache
     indices: tl.Buffer
-    token: tl.Value
+    query: "Query"
     length: tl.Value
     start: tl.Value
     stop: tl.Value
 
     def rows(self, first_slot: tl.Value, slots: int) -> tl.Value:
         """A column with the cache row of each slot, which is negative for an invalid one."""
-        rows = tl.as_index(self.indices[self.token, 0, tl.Span(first_slot, slots)].load().T)
-        is_listed = tl.iota(slots, tl.ROWS) + first_slot < self.length
-        return tl.where(is_listed & (rows < self.cache.size), rows, -1)
+        return self._fetch(first_slot, slots)()
 
-    def turns(self, slots: int, item: tl.Variable) -> Iterator[tl.Matrix]:
+    def turns(self, slots: int, item: tl.Variable) -> Iterator[tl.Value]:
         """A loop that carries `item`. Each turn's `rows` are read a turn ahead, and wait in shared memory."""
         rows = tl.shared("listed rows", (slots, 1), i32)
-        self.cache.prefetch(self.rows(self.start, 2 * slots))
-        rows.store(self.rows(self.start, slots))
+        first_rows, second_rows = (self._fetch(self.start + turn * slots, slots) for turn in (0, 1))
+        rows.store(first_rows())
+        self._prefetch(second_rows())
         for first in tl.loop(self.start, self.stop, slots, carrying=[item]):
-            following, later = (self.rows(first + turns * slots, slots) for turns in (1, 2))
-            yield rows
-            rows.store(following)
-            self.cache.prefetch(later)
+            following, later = (self._fetch(first + turns * slots, slots) for turns in (1, 2))
+            yield rows.load()
+            self._prefetch(later())
+            rows.store(following())
+
+    def _prefetch(self, rows: tl.Value) -> None:
+        """The token's groups of heads run side by side, so each asks for a share of the rows."""
+        groups = ceil_div(self.query.buffers["q"].extent(1), self.query.heads.size)
+        group = self.query.heads.start // self.query.heads.size
+        self.cache.prefetch(tl.where(tl.iota(rows.shape[tl.ROWS], tl.ROWS) % groups == group, rows, -1))
+
+    def _fetch(self, first_slot: tl.Value, slots: int) -> Fetched:
+        indices = self.indices[self.query.token, 0, tl.Span(first_slot, slots)].load().T
+
+        def valid_rows() -> tl.Value:
+            rows, stop = tl.as_index(indices), tl.minimum(self.length, self.stop)
+            is_listed = tl.iota(slots, tl.ROWS) + first_slot < stop
+            return tl.where(is_listed & (rows < self.cache.size), rows, -1)
+
+        return valid_rows
 
 
 class Query:
@@ -69,7 +84,7 @@ class Query:
         """Even an empty list has one slot, so that no schedule needs a path without any."""
         length, indices = self._length("", self.token), self.buffers["indices"]
         start, stop = tl.as_value(0), tl.maximum(length, 1)
-        return [Listing(PlainCache(self.buffers["kv"]), indices, self.token, length, start, stop)]
+        return [Listing(PlainCache(self.buffers["kv"]), indices, self, length, start, stop)]
 
     def turns(self, slots: int) -> tl.Value:
         """How often all the listings' loops turn, at `slots` a time."""
@@ -115,7 +130,7 @@ class Piece(Query):
             end = length if prefix else tl.maximum(length, 1)
             start = tl.maximum(self.start - before, 0) // STRETCH * STRETCH
             stop, indices = tl.minimum(self.stop - before, end), self.buffers[f"{prefix}indices"]
-            listings.append(Listing(self._cache(prefix), indices, self.token, length, start, stop))
+            listings.append(Listing(self._cache(prefix), indices, self, length, start, stop))
             before = before + ceil_div(end, STRETCH) * STRETCH
         return listings
 

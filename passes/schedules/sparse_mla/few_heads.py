@@ -11,14 +11,14 @@ from tilegate.dialect import language as tl
 from tilegate.dialect.dtypes import f32
 from tilegate.dialect.sizes import round_up
 from tilegate.passes.schedules import softmax
-from tilegate.passes.schedules.sparse_mla.caches import Delivery
+from tilegate.passes.schedules.sparse_mla.caches import DEQUANTIZING_WARPS, Delivery, Masks
 from tilegate.passes.schedules.sparse_mla.common import VALUE_WIDTH, Buffers, PersistentMla
 
 MOST_HEADS, HEAD_STEP = 32, 8
 SLOTS = 64
 SMALL_BUFFERS = 6 * 1024
 """Shared memory kept for masks, statistics and barriers."""
-DEQUANTIZING_REGISTERS = 128
+DEQUANTIZING_REGISTERS = 88
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +27,8 @@ class Stage:
 
     buffers: Buffers
     parts: tl.Ring
-    masks: tl.Ring
     has_part: tl.Channel
+    masks: Masks
     odds: tl.Ring
     fades: tl.Ring
     has_odds: tl.Channel
@@ -64,8 +64,8 @@ class FewHeadsMla(PersistentMla):
         stage = Stage(
             buffers,
             parts=tl.Ring("rows", self.stages, (SLOTS, self.part_width), dtype),
-            masks=tl.Ring("masks", self.stages, (1, SLOTS), f32),
             has_part=tl.Channel("rows", self.stages),
+            masks=Masks(SLOTS),
             odds=tl.Ring("odds", 2, (self.heads, SLOTS), dtype),
             fades=tl.Ring("fades", 2, (1, self.heads), f32),
             has_odds=tl.Channel("odds", 2),
@@ -76,16 +76,19 @@ class FewHeadsMla(PersistentMla):
             self.score(stage)
         with tl.role("sum", warps=4):
             self.sum_values(stage)
-        with tl.role("gather", warps=4, registers=DEQUANTIZING_REGISTERS if self.dequantizes else None):
+        warps, registers = (DEQUANTIZING_WARPS, DEQUANTIZING_REGISTERS) if self.dequantizes else (4, None)
+        with tl.role("gather", warps, registers):
             self.gather(stage)
 
     def gather(self, stage: Stage) -> None:
         block = tl.Variable(0)
         for _, query in self.own_queries(stage.buffers, block):
+            tl.prefetch(query.queries(tl.Span(0, self.types["q"].extent(2))))
             for listing in query.listings():
                 for rows in listing.turns(SLOTS, block):
+                    stage.masks.send(block, rows)
                     listing.cache.deliver([
-                        Delivery(stage.has_part, item, rows, first, stage.parts[item], stage.masks[item])
+                        Delivery(stage.has_part, item, rows, first, stage.parts[item])
                         for item, first in self.parts_of(block)
                     ])  # fmt: skip
                     block.set(block + 1)
@@ -96,23 +99,25 @@ class FewHeadsMla(PersistentMla):
         exchange = tl.shared("scores", (self.heads, SLOTS), f32)
         for turn, query in self.own_queries(stage.buffers, start):
             queries = tl.staged("queries", query.queries(tl.Span(0, q.extent(2))), q.dtype)
-            peak, mass, _ = softmax.start(self.heads, 1)
+            peak, _, masses = softmax.start(self.heads, SLOTS)
             stop = start + query.turns(SLOTS)
-            for block in tl.loop(start, stop, carrying=[peak, mass]):
+            for block in tl.loop(start, stop, carrying=[peak, masses]):
+                mask = stage.masks.receive(block).T
                 products: list[tl.Value] = []
                 for item, first in self.parts_of(block):
                     stage.has_part.wait(item)
                     factor = queries[:, first : first + self.part_width].T
                     products = [tl.mma(stage.parts[item], factor, *products, is_async=True)]
-                exchange.T.store(self.scores(tl.finish(*products)[0], stage.masks[item].T.load()))
+                exchange.T.store(self.scores(tl.finish(*products)[0], mask))
                 scores = exchange.load()
                 new_peak = softmax.raise_peak(peak, scores)
                 fade, odds = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak)
                 with stage.has_odds.filling(block):
                     stage.odds[block].store(odds)
                     stage.fades[block].T.store(fade)
-                mass.set(softmax.add_mass(mass, fade, odds))
+                masses.set(masses * fade + odds)  # summed across threads only at the end
                 peak.set(new_peak)
+            mass = tl.reduce("sum", masses, tl.COLUMNS)
             with stage.has_normalizer.filling(turn):
                 stage.normalizer.T.store(query.normalizer(peak, mass))
             query.store_statistics(peak, mass)

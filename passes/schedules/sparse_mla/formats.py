@@ -1,5 +1,6 @@
 """The two layouts of an FP8 cache: how their rows are read, and how new ones are written."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from tilegate.dialect.sizes import Size
 from tilegate.passes.schedules.schedule import Schedule
 
 PANEL = 64
-"""Channels that are dequantised at a time. A row's last panel is its rotary part, kept in bf16."""
+"""A row's last so many channels are its rotary part, kept in bf16."""
 NOWHERE = -(2**30)
 
 MANTISSA_BITS, EXPONENT_BIAS = 23, 127
@@ -21,7 +22,7 @@ LEAST_SCALE_EXPONENT = EXPONENT_BIAS - 13
 """2^-13 is the least power of two above 1e-4."""
 
 Fetched: TypeAlias = Callable[[], tl.Value]
-"""A panel whose loads have started. Calling it waits for them and gives its channels."""
+"""A tile whose loads have started. Calling it waits for them and finishes it."""
 
 
 class Views(NamedTuple):
@@ -62,7 +63,12 @@ class Fp8Format(ABC):
 
     @abstractmethod
     def gather(self, cache: Views, rows: tl.Value) -> Callable[[int], Fetched]:
-        """What fetches the panel of `rows` that starts at a given channel."""
+        """What fetches the `run` of `rows` that starts at a given channel."""
+
+    @property
+    def run(self) -> int:
+        """Channels that are dequantised at a time."""
+        return PANEL
 
 
 class ScalesInRows(Fp8Format):
@@ -89,14 +95,11 @@ class ScalesInRows(Fp8Format):
         return [cache.rotary[rows, tl.Span(self.ROTARY // bf16.bytes, PANEL)]]
 
     def gather(self, cache: Views, rows: tl.Value) -> Callable[[int], Fetched]:
-        scales: dict[int, tl.Value] = {}
+        scale_of = functools.cache(lambda group: cache.scales[rows, self.SCALES // f32.bytes + group].load())
 
         def fetch(channel: int) -> Fetched:
-            group = channel // self.group
-            if group not in scales:
-                scales[group] = cache.scales[rows, self.SCALES // f32.bytes + group].load()
-            codes = cache.kv[rows, tl.Span(channel, PANEL)].load()
-            return lambda: (codes.to(f32) * scales[group]).to(bf16)
+            scale, codes = scale_of(channel // self.group), cache.kv[rows, tl.Span(channel, PANEL)].load()
+            return lambda: (codes.to(f32) * scale).to(bf16)
 
         return fetch
 
@@ -108,12 +111,12 @@ class ScalesAfterRows(Fp8Format):
     DATA_BYTES, SCALE_BYTES = 576, 8
 
     @property
-    def unit(self) -> int:
+    def run(self) -> int:
         """The tokens are not evenly spaced, so they are gathered in units that divide every distance."""
         return gcd(self.page_bytes, PANEL)
 
     def views(self) -> dict[str, tuple[DType, int]]:
-        return {"kv": (e4m3, self.unit), "kv_scales": (i8, self.SCALE_BYTES), "kv_rotary": (bf16, self.unit)}
+        return {"kv": (e4m3, self.run), "kv_scales": (i32, self.SCALE_BYTES), "kv_rotary": (bf16, self.run)}
 
     def starts(self, token: tl.Value) -> tuple[tl.Value, tl.Value, tl.Value]:
         start = token * self.DATA_BYTES
@@ -127,32 +130,29 @@ class ScalesAfterRows(Fp8Format):
         page, (data, scales, _) = rows // self.page_size, self.starts(rows % self.page_size)
         return [
             tl.where(rows >= 0, page * (self.page_bytes // unit) + start // unit, NOWHERE)
-            for start, unit in ((data, self.unit), (scales, self.SCALE_BYTES))
+            for start, unit in ((data, self.run), (scales, self.SCALE_BYTES))
         ]
 
     def windows(self, cache: Views, rows: tl.Value) -> list[tl.Matrix]:
         first_unit, scale_row = self.locate(rows)
-        data = [cache.kv[first_unit + byte // self.unit, 0] for byte in range(0, self.DATA_BYTES, 2 * PANEL)]
+        data = [cache.kv[first_unit + byte // self.run, 0] for byte in range(0, self.DATA_BYTES, 2 * PANEL)]
         return [*data, cache.scales[scale_row, 0]]
 
     def gather(self, cache: Views, rows: tl.Value) -> Callable[[int], Fetched]:
         first_unit, scale_row = self.locate(rows)
+        scale_word = functools.cache(lambda index: cache.scales[scale_row, index].load())
 
         def fetch(channel: int) -> Fetched:
-            first, *others = (window.load() for window in self.units(cache.kv, first_unit, channel))
-            codes = tl.concatenate([first, *others], tl.COLUMNS) if others else first
-            exponent = cache.scales[scale_row, channel // self.group].load()
-            return lambda: (codes.to(f32) * _power_of_two(exponent.to(i32, unsigned=True))).to(bf16)
+            codes = cache.kv[first_unit + channel // self.run, tl.Span(0, self.run)].load()
+            index, byte = divmod(channel // self.group, i32.bytes)
+            word = scale_word(index)
+            return lambda: (codes.to(f32) * _power_of_two(word >> 8 * byte & 0xFF)).to(bf16)
 
         return fetch
 
     def rotary(self, cache: Views, rows: tl.Value) -> list[tl.Matrix]:
-        return self.units(cache.rotary, self.locate(rows)[0], self.channels)
-
-    def units(self, view: tl.Buffer, first_unit: tl.Value, byte: int) -> list[tl.Matrix]:
-        """Those of the panel that starts at `byte`."""
-        first, width = byte // self.unit, view.extent(1)
-        return [view[first_unit + (first + i), tl.Span(0, width)] for i in range(PANEL // width)]
+        first, width = self.locate(rows)[0] + self.channels // self.run, cache.rotary.extent(1)
+        return [cache.rotary[first + unit, tl.Span(0, width)] for unit in range(PANEL // width)]
 
 
 FORMATS: dict[int, type[Fp8Format]] = {576: ScalesInRows, 512: ScalesAfterRows}

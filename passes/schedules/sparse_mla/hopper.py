@@ -6,7 +6,6 @@ A role scores one of them and hands its peak and its odds to the other, so that 
 overlaps the other's products.
 """
 
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 from tilegate.dialect import language as tl
@@ -17,8 +16,6 @@ from tilegate.passes.schedules.sparse_mla.common import VALUE_WIDTH, Buffers, Pe
 
 HEADS = SLOTS = 64
 HALF = VALUE_WIDTH // 2
-DEQUANTIZING_REGISTERS = 88
-"""All that the other two roles can spare."""
 
 
 class Half:
@@ -30,7 +27,7 @@ class Half:
         self.channel, self.part, self.slots, self.mask = tl.Channel(label), part, slots, mask
         self.keys, self.values = rows[:, part], rows[:, part.start : part.start + HALF]
 
-    def delivery(self, round: tl.Value, listed: tl.Matrix) -> Delivery:
+    def delivery(self, round: tl.Value, listed: tl.Value) -> Delivery:
         return Delivery(self.channel, round, listed[self.slots, :], self.part.start, self.keys, self.mask)
 
 
@@ -76,15 +73,17 @@ class Stage:
 
 class HopperMla(PersistentMla):
     name = "hopper"
-    whole_blocks: int
-    """Whether a block's halves are refilled together, and not in the order in which they come free."""
+
+    def why_it_cannot_run(self) -> str | None:
+        no_room = "it has no registers left to dequantise FP8 rows"
+        return super().why_it_cannot_run() or (no_room if self.dequantizes else None)
 
     def why_it_should_not_run(self) -> str | None:
         heads = self.types["q"].extent(1)
         return f"it would pad {heads} heads to {HEADS}" if heads <= HEADS // 2 else None
 
     def tiling(self) -> dict[str, int]:
-        return {"heads": HEADS, "slots": SLOTS, "whole_blocks": int(self.dequantizes)}
+        return {"heads": HEADS, "slots": SLOTS}
 
     def program(self, **buffers: tl.Buffer) -> None:
         dtype, key_width = buffers["q"].dtype, buffers["q"].extent(2)
@@ -104,14 +103,12 @@ class HopperMla(PersistentMla):
                     stage.has_queries.wait(turn)
                     attend(stage, query, turn, first.get(), first + rounds - 1)
                     first.set(first + rounds)
-        with tl.role("gather", warps=4, registers=DEQUANTIZING_REGISTERS if self.dequantizes else None):
+        with tl.role("gather", warps=4):
             self.gather(stage)
 
     def refills(self, stage: Stage) -> list[Half]:
-        """A query's output leaves through the last two, which the next query needs last."""
-        even, odd = stage.even, stage.odd
-        middle = [even.right, odd.right] if self.whole_blocks else [odd.right, even.right]
-        return [even.left, *middle, odd.left]
+        """In the order in which they come free. A query's output leaves through the last two."""
+        return [stage.even.left, stage.odd.right, stage.even.right, stage.odd.left]
 
     def gather(self, stage: Stage) -> None:
         round, whole_row = tl.Variable(0), tl.Span(0, stage.queries.shape[tl.COLUMNS])
@@ -165,12 +162,6 @@ class HopperMla(PersistentMla):
     def attend_odd(self, stage: Stage, query: Query, turn: tl.Value, first: tl.Value, last: tl.Value) -> None:
         even, odd = stage.even, stage.odd
         peak, mass, total = softmax.start(HEADS, HALF)
-        kept = self.refills(stage)[-2]
-
-        def release(half: Half, round: tl.Value) -> None:
-            with tl.when(round != last) if half is kept else nullcontext():
-                half.channel.release(round)
-
         for round in tl.loop(first, last + 1, carrying=[peak, mass, total]):
             (products,) = tl.finish(stage.score(odd.left, round, stage.score(odd.right, round)))
             with tl.when(round == last):
@@ -191,10 +182,11 @@ class HopperMla(PersistentMla):
             even.has_odds.wait(round)
             attended = tl.mma(even.odds, even.right.values, partial, is_async=True)
             tl.finish(pending=1)
-            release(odd.right, round)
+            odd.right.channel.release(round)
             total.set(*tl.finish(attended))
-            release(even.right, round)
+            with tl.when(round != last):
+                even.right.channel.release(round)
         whole_mass = stage.whole_mass(turn, odd, even, mass)
-        query.store(total * query.normalizer(peak, whole_mass), HALF, staging=kept.values)
+        query.store(total * query.normalizer(peak, whole_mass), HALF, staging=even.right.values)
         query.store_statistics(peak, whole_mass)
-        kept.channel.release(last)
+        even.right.channel.release(last)

@@ -1,19 +1,26 @@
 """Decoding's plan of pieces, and the merge of their partial results."""
 
+from collections.abc import Sequence
 from functools import reduce
 from math import inf
 from operator import mul
 
-from tilegate.dialect import kernels
+from tilegate.dialect import kernels, sizes
 from tilegate.dialect import language as tl
+from tilegate.dialect.dtypes import i32
 from tilegate.dialect.sizes import Size, ceil_div
 from tilegate.passes.schedules import softmax
 from tilegate.passes.schedules.schedule import Schedule, power_of_two_above
 from tilegate.passes.schedules.sparse_mla.common import STRETCH, Buffers, list_prefixes, sinks
 
+MERGERS_PER_CORE = 8
+
 
 class PlanPieces(Schedule[kernels.PlanPieces]):
-    """Each token gets the whole shares that are its part of all the work, and at least one piece."""
+    """Each token gets the whole shares that are its part of all the work, and at least one piece.
+
+    Every block works out the whole plan, and block i writes each token's i-th piece.
+    """
 
     warps = 1
     tokens: int
@@ -22,7 +29,9 @@ class PlanPieces(Schedule[kernels.PlanPieces]):
         return {"tokens": 64}
 
     def blocks(self) -> Size:
-        return 1
+        lists = (self.types[f"{prefix}indices"] for prefix in list_prefixes(self.types))
+        longest = sum(ceil_div(indices.extent(2), STRETCH) for indices in lists)
+        return sizes.minimum(sizes.parse(self.op.shares), longest)
 
     def stretches(self, buffers: Buffers, first: tl.Value) -> tl.Value:
         """The work of the tokens from `first` on; none for those past the last."""
@@ -34,29 +43,30 @@ class PlanPieces(Schedule[kernels.PlanPieces]):
         return tl.where(tokens < buffers["indices"].size(0), total, 0)
 
     def program(self, pieces: tl.Buffer, live: tl.Buffer, cuts: tl.Buffer, **lists: tl.Buffer) -> None:
-        tokens = cuts.size(0)
+        tokens, index = cuts.size(0), tl.block_id()
         shares = pieces.size(0) - tokens
-        longest = sum(
-            ceil_div(lists[f"{prefix}indices"].extent(2), STRETCH) for prefix in list_prefixes(lists)
-        )
-        all_work, planned, partials = (tl.Variable(tl.full((1, 1), 0)) for _ in range(3))
+        all_work, planned, partials, cut_tokens = (tl.Variable(tl.full((1, 1), 0)) for _ in range(4))
         for first in tl.loop(0, tokens, self.tokens, carrying=[all_work]):
             all_work.set(all_work + tl.reduce("sum", self.stretches(lists, first), tl.ROWS))
 
-        for first in tl.loop(0, tokens, self.tokens, carrying=[planned, partials]):
+        for first in tl.loop(0, tokens, self.tokens, carrying=[planned, partials, cut_tokens]):
             work, token = self.stretches(lists, first), tl.iota(self.tokens, tl.ROWS) + first
             count = tl.clamp(work * shares // all_work, 1, work)
-            cut = tl.where(count > 1, count, 0)
-            first_piece, first_partial = _take(planned, count), _take(partials, cut)
-            for column, field in enumerate((first_partial, cut)):
-                cuts[token, column].store(field)
-            for index in tl.loop(0, tl.minimum(shares, longest)):
-                start, stop = (work * i // tl.maximum(count, 1) * STRETCH for i in (index, index + 1))
-                row = tl.where(index < count, first_piece + index, -1)
-                partial = tl.where(count > 1, first_partial + index, -1)
-                for column, field in enumerate((token, start, stop, partial)):
-                    pieces[row, column].store(field)
-        live[tl.Span(0, 1)].store(planned)
+            is_cut = count > 1
+            first_piece, first_partial = _take(planned, count), _take(partials, tl.where(is_cut, count, 0))
+            start, stop = (work * i // tl.maximum(count, 1) * STRETCH for i in (index, index + 1))
+            piece = token, start, stop, tl.where(is_cut, first_partial + index, -1)
+            _write(pieces, first_piece + index, index < count, piece)
+            cut = token, first_partial, count
+            _write(cuts, _take(cut_tokens, is_cut.to(i32)), is_cut & (index == 0), cut)
+        with tl.when(index == 0):
+            for place, total in enumerate((planned, cut_tokens)):
+                live[tl.Span(place, 1)].store(total)
+
+
+def _write(table: tl.Buffer, rows: tl.Value, is_wanted: tl.Value, fields: Sequence[tl.Value]) -> None:
+    for column, field in enumerate(fields):
+        table[tl.where(is_wanted, rows, -1), column].store(field)
 
 
 def _take(taken: tl.Variable, counts: tl.Value) -> tl.Value:
@@ -69,39 +79,37 @@ def _take(taken: tl.Variable, counts: tl.Value) -> tl.Value:
 class MergePieces(Schedule[kernels.MergePieces]):
     """A softmax over the pieces, whose scores are their log-sums and whose values are their outputs."""
 
-    heads: int
     columns: int
     pieces: int
     """How many are loaded at once."""
 
     def tiling(self) -> dict[str, int]:
-        return {"heads": 4, "pieces": 4, "columns": power_of_two_above(self.types["out"].extent(2))}
-
-    @property
-    def head_groups(self) -> int:
-        return ceil_div(self.types["out"].extent(1), self.heads)
+        return {"pieces": 8, "columns": power_of_two_above(self.types["out"].extent(2))}
 
     def blocks(self) -> Size:
-        return self.types["out"].shape[0] * self.head_groups
+        tokens, heads, _ = self.types["out"].shape
+        return sizes.minimum(tokens * heads, sizes.CORES * MERGERS_PER_CORE)
 
-    def program(self, cuts: tl.Buffer, out: tl.Buffer, lse: tl.Buffer, **buffers: tl.Buffer) -> None:
-        token, drafts = tl.block_id() // self.head_groups, lse.extent(2)
-        heads, columns = (
-            tl.Span(tl.block_id() % self.head_groups * self.heads, self.heads),
-            tl.Span(0, self.columns),
-        )
-        partial_out, partial_lse = buffers["partial_out"], buffers["partial_lse"]
-        first, count = cuts.read(token, 0), cuts.read(token, 1)
-        with tl.when(count > 0):
-            peak, mass, total = softmax.start(self.heads, self.columns)
-            for done in tl.loop(0, count, self.pieces, carrying=[peak, mass, total]):
-                some = [tl.where(done + i < count, first + done + i, -1) for i in range(self.pieces)]
-                scores = [tl.where(piece < 0, -inf, partial_lse[piece, heads].load().T) for piece in some]
-                values = [partial_out[piece, heads, columns].load() for piece in some]
-                new_peak = reduce(tl.maximum, scores, peak.get())
-                fade, odds = tl.exp2(peak - new_peak), [tl.exp2(score - new_peak) for score in scores]
-                total.set(sum(map(mul, values, odds), total * fade))
-                mass.set(sum(odds, mass * fade))
-                peak.set(new_peak)
-            out[token, heads, columns].store(total * softmax.normalizer(peak, mass, sinks(buffers, heads)))
-            lse[token // drafts, heads, token % drafts].store(softmax.statistics(peak, mass)[1])
+    def program(self, cuts: tl.Buffer, live: tl.Buffer, **buffers: tl.Buffer) -> None:
+        heads = buffers["out"].extent(1)
+        for number in tl.loop(tl.block_id(), live.read(1) * heads, tl.block_count()):
+            token, first, count = (cuts.read(number // heads, column) for column in range(3))
+            self.merge(buffers, token, number % heads, first, first + count)
+
+    def merge(
+        self, buffers: Buffers, token: tl.Value, head: tl.Value, start: tl.Value, stop: tl.Value
+    ) -> None:
+        columns, lse = tl.Span(0, self.columns), buffers["lse"]
+        peak, mass, total = softmax.start(1, self.columns)
+        for first in tl.loop(start, stop, self.pieces, carrying=[peak, mass, total]):
+            some = [tl.where(first + i < stop, first + i, -1) for i in range(self.pieces)]
+            scores = [tl.where(piece < 0, -inf, buffers["partial_lse"].read(piece, head)) for piece in some]
+            values = [buffers["partial_out"][piece, head, columns].load() for piece in some]
+            new_peak = reduce(tl.maximum, scores, peak.get())
+            fade, odds = tl.exp2(peak - new_peak), [tl.exp2(score - new_peak) for score in scores]
+            total.set(sum(map(mul, values, odds), total * fade))
+            mass.set(sum(odds, mass * fade))
+            peak.set(new_peak)
+        normalizer = softmax.normalizer(peak, mass, sinks(buffers, tl.Span(head, 1)))
+        buffers["out"][token, head, columns].store(total * normalizer)
+        lse[token // lse.extent(2), head, token % lse.extent(2)].store(softmax.statistics(peak, mass)[1])
