@@ -17,6 +17,7 @@ from tilegate.bench.cases import Arguments, Call, Case, Expected, Peers, spread
 PEER_HEADS = 64
 """What servers pad fewer heads to."""
 PAGE_SIZE = 64
+ROTARY = 64
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class SparseMla(Case):
 
 @dataclass(frozen=True)
 class Decode(Case):
-    """One token of each request, over its own rows of a cache of 656 bytes a token."""
+    """One token of each request, over its own rows of an FP8 cache."""
 
     operator = "sparse_mla_decode"
     narrow_limit = 3.7e-3
@@ -64,21 +65,26 @@ class Decode(Case):
     rows: int
     heads: int
     topk: int
+    d_qk: int = 576
 
     def _draw(self) -> Arguments:
-        rows = self.requests * self.rows
-        parts = (
-            self._normal(rows, 512).to(torch.float8_e4m3fn),
-            torch.rand(rows, 4) + 0.5,
-            self._normal(rows, 64),
-        )
         own_rows = torch.rand(self.requests, 1, self.rows).topk(self.topk).indices
         return {
-            "q": self._normal(self.requests, 1, self.heads, 576),
-            "cache": torch.cat([part.view(torch.uint8) for part in parts], 1).view(-1, PAGE_SIZE, 1, 656),
+            "q": self._normal(self.requests, 1, self.heads, self.d_qk),
+            "cache": self._cache((self.requests * self.rows // PAGE_SIZE, PAGE_SIZE)),
             "indices": (own_rows + self.rows * torch.arange(self.requests)[:, None, None]).int(),
-            "sm_scale": 576**-0.5,
+            "sm_scale": self.d_qk**-0.5,
         }
+
+    def _cache(self, pages: tuple[int, int]) -> Tensor:
+        codes = self._normal(*pages, self.d_qk - ROTARY).to(torch.float8_e4m3fn).view(torch.uint8)
+        rotary = self._normal(*pages, ROTARY).view(torch.uint8)
+        if self.d_qk == 576:
+            return torch.cat([codes, (torch.rand(*pages, 4) + 0.5).view(torch.uint8), rotary], 2)[:, :, None]
+        exponents = torch.randint(126, 129, (*pages, 8), dtype=torch.uint8)
+        return torch.cat([torch.cat([codes, rotary], 2).flatten(1), exponents.flatten(1)], 1).view(
+            *pages, 1, -1
+        )
 
     def expected(self, arguments: Arguments) -> list[Expected]:
         requests = spread(self.requests)
@@ -88,7 +94,7 @@ class Decode(Case):
         return [Expected(requests, values) for values in reference.sparse_mla_decode(**arguments | sliced)]
 
     def work(self, arguments: Arguments) -> tuple[float, str]:
-        return 2e-12 * self.requests * self.heads * self.topk * (576 + 512), "TFLOP/s"
+        return 2e-12 * self.requests * self.heads * self.topk * (self.d_qk + 512), "TFLOP/s"
 
 
 @dataclass(frozen=True)
@@ -136,7 +142,11 @@ def gather_only(q: Tensor, kv: Tensor, indices: Tensor, sm_scale: float) -> Call
 
 
 def flash_mla_decode(q: Tensor, cache: Tensor, indices: Tensor, sm_scale: float) -> Call:
-    library = _flash_mla()
+    library, page_bytes = _flash_mla(), cache[0].numel()
+    if cache.shape[3] == 584:  # it needs such pages a multiple of 576 bytes apart
+        cache = torch.nn.functional.pad(cache.flatten(1), (0, -page_bytes % 576))[:, :page_bytes].view(
+            cache.shape
+        )
     plan, _ = library.get_mla_metadata()
     sparse = {"softmax_scale": sm_scale, "is_fp8_kvcache": True, "indices": indices}
     return partial(library.flash_mla_with_kvcache, q, cache, None, None, 512, plan, **sparse)
@@ -180,6 +190,8 @@ GPU_CASES: dict[str, Case] = {
     "M3": SparseMla(tokens=4096, rows=8192, heads=64, d_qk=512, topk=512),
     "M4": SparseMla(tokens=4096, rows=8192, heads=128, d_qk=512, topk=1024),
     "M5": Decode(requests=64, rows=8192, heads=128, topk=2048),
+    "M5-small": Decode(requests=4, rows=8192, heads=128, topk=2048),
+    "M5-584": Decode(requests=64, rows=8192, heads=128, topk=2048, d_qk=512),
     "M6": SparseMla(tokens=4096, rows=32768, heads=16, d_qk=576, topk=2048),
     "M7": SparseMla(tokens=4096, rows=8192, heads=128, d_qk=576, topk=2048, length=1024),
     "M8": TopK(rows=4096, columns=32768, k=2048),

@@ -4,10 +4,14 @@ from dataclasses import replace
 
 import torch
 
-from tilegate.bench import linear_attention, models, moe, sparse_mla
+from tilegate.bench import attention, linear_attention, models, moe, sparse_mla
 
-GPU_CASES = sparse_mla.GPU_CASES | linear_attention.GPU_CASES | moe.GPU_CASES | models.GPU_CASES
-GPU_PEERS = sparse_mla.GPU_PEERS | linear_attention.GPU_PEERS | moe.GPU_PEERS | models.GPU_PEERS
+GPU_CASES = (
+    sparse_mla.GPU_CASES | linear_attention.GPU_CASES | moe.GPU_CASES | attention.GPU_CASES | models.GPU_CASES
+)
+GPU_PEERS = (
+    sparse_mla.GPU_PEERS | linear_attention.GPU_PEERS | moe.GPU_PEERS | attention.GPU_PEERS | models.GPU_PEERS
+)
 CPU_PEERS = sparse_mla.CPU_PEERS | linear_attention.CPU_PEERS | moe.CPU_PEERS
 CPU_CASES = {
     f"{name}-{label}": replace(case, dtype=dtype)
