@@ -14,6 +14,7 @@ from tilegate.passes.manager import compiler_pass
 from tilegate.passes.scopes import Scope, scopes
 
 SWIZZLES = (128, 64, 32)
+WORD_BYTES = 4
 MOST_BOX_ROWS = 256
 GATHERED_ROWS = 4
 MOST_TENSOR_AXES = 5
@@ -59,18 +60,21 @@ def choose_copy_engines(module: ir.OpView, target: Target) -> None:
             elif target.has_async_copy and copy.is_inbound and _moves_whole_pieces(copy):
                 copy.engine = "async"
                 copy.threads = str(_copy_layout(copy, scope, target))
+            elif copy.channel is not None and _moves_whole_pieces(copy, WORD_BYTES):
+                # Single words are slow, but through registers the role would wait for each item's.
+                copy.engine = "async"
+                copy.threads = str(_copy_layout(copy, scope, target, WORD_BYTES))
             else:
                 with ir.InsertionPoint(copy), copy.location:
                     tl.Matrix(copy.destination).store(tl.Matrix(copy.source).load())
                 copy.erase()
 
 
-def _moves_whole_pieces(copy: tile.Copy) -> bool:
+def _moves_whole_pieces(copy: tile.Copy, piece_bytes: int = SharedLayout.PIECE_BYTES) -> bool:
     view, dtype = SharedView.of(copy.shared), dtype_of(copy.source)
-    piece = SharedLayout.PIECE_BYTES // dtype.bytes
     row_sizes = (aligned_run(copy.window), view.origin[COLUMNS], view.allocation.layout.shape[COLUMNS])
     is_verbatim = dtype == dtype_of(copy.destination) and not view.is_transposed
-    return is_verbatim and all(size % piece == 0 for size in row_sizes)
+    return is_verbatim and all(size * dtype.bytes % piece_bytes == 0 for size in row_sizes)
 
 
 def _suits_tensor_engine(copy: tile.Copy, scope: Scope, target: Target) -> bool:
@@ -103,9 +107,11 @@ def _suits_tensor_gather(copy: tile.Copy, target: Target) -> bool:
     )
 
 
-def _copy_layout(copy: tile.Copy, scope: Scope, target: Target) -> Layout:
+def _copy_layout(
+    copy: tile.Copy, scope: Scope, target: Target, piece_bytes: int = SharedLayout.PIECE_BYTES
+) -> Layout:
     """A team of lanes takes one cache line of a row; wider teams would each track more rows."""
     (rows, columns), element_bytes = shape_of(copy.source), dtype_of(copy.source).bytes
     line = SWIZZLES[0] // element_bytes
     shape = (rows, line if columns % line == 0 else columns)
-    return Layout.blocked(shape, SharedLayout.PIECE_BYTES // element_bytes, target.lanes, scope.warps)
+    return Layout.blocked(shape, piece_bytes // element_bytes, target.lanes, scope.warps)

@@ -40,7 +40,9 @@ def _async_copy(op: tile.Copy, thread: Thread) -> None:
     destination = SharedAddresses(SharedView.of(op.destination), layout, thread)
     with provided(thread.holds_first_copy(layout)):
         for run, source, is_inside in window_runs(op.window, layout, thread):
-            nvidia.copy_piece(destination.pointer(run[0]), source, is_inside)
+            nvidia.copy_piece(
+                destination.pointer(run[0]), source, is_inside, len(run) * dtype_of(op.source).bytes
+            )
 
 
 @lowers(tile.Prefetch)

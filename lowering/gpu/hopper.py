@@ -122,13 +122,14 @@ def drain_stores() -> None:
     nvvm.CpAsyncBulkWaitGroupOp(0, read=True)
 
 
-def descriptor_start(pointer: ir.Value, panel_bytes: int) -> Value:
+def descriptor_start(pointer: ir.Value, panel_bytes: int, moved: Operand) -> Value:
     """The low word of a factor's descriptor. Adding to it moves the start, in units of 16 bytes.
 
-    It is pinned, or every descriptor of a loop would be worked out ahead and kept in registers.
+    `moved` is added last, so that little else is left to do in each turn of a loop around a ring.
+    The sum is pinned, or every descriptor of a loop would be worked out ahead and kept in registers.
     """
     start = (llvm.address(pointer, i32) & 0x3FFFF) // 16 | panel_bytes // 16 << 16
-    return Value(*pin([start.ir]))
+    return Value(*pin([(start + moved).ir]))
 
 
 def descriptor(start: Value, swizzle_bytes: int, version: int) -> ir.Value:

@@ -134,15 +134,15 @@ def _matrix_shape() -> ir.Attribute:
     return ir.Attribute.parse("#nvvm.ld_st_matrix_shape<m = 8, n = 8>")
 
 
-def copy_piece(destination: ir.Value, source: ir.Value, is_inside: Value | None) -> None:
-    """Starts to copy 16 bytes, or to write zeros without reading.
+def copy_piece(destination: ir.Value, source: ir.Value, is_inside: Value | None, size: int) -> None:
+    """Starts to copy 4 or 16 bytes, or to write zeros without reading.
 
     Inline, since the dialect's op cannot ask L2 to fetch the rest of the line.
     """
-    size = SharedLayout.PIECE_BYTES
+    caches = "cg" if size == SharedLayout.PIECE_BYTES else "ca"  # only whole pieces can bypass L1
     read = as_value(size) if is_inside is None else where(is_inside, size, 0)
     operands = [llvm.address(destination, i32).ir, source, read.ir]
-    llvm.assembly(f"cp.async.cg.shared.global.L2::128B [$0], [$1], {size}, $2;", operands)
+    llvm.assembly(f"cp.async.{caches}.shared.global.L2::128B [$0], [$1], {size}, $2;", operands)
 
 
 def prefetch(pointer: ir.Value) -> None:

@@ -101,6 +101,16 @@ class Inference:
             if result in self.layouts and (earlier := unsettled.intersection(fed)):
                 self.layouts.update(dict.fromkeys(earlier, self.layouts[result]))
                 return True
+        return bool(unsettled) and self._follow_broadcasts(unsettled)
+
+    def _follow_broadcasts(self, unsettled: set[ir.Value]) -> bool:
+        """A loop's vector that scales a settled tile is held as that tile's rows or columns need it."""
+        for op in (op for op in self.anchored if op.result in self.working and tile.is_elementwise(op)):
+            for spread in map(producer, op.operands):
+                if isinstance(spread, tile.Broadcast) and spread.source in unsettled:
+                    (layout,) = filter(None, self.rules.operand_layouts(spread, self.working[op.result]))
+                    self.layouts[spread.source] = layout
+                    return True
         return False
 
     def _choose_freely(self) -> bool:
