@@ -92,7 +92,7 @@ def logical_shape(name: str, format: Format, arrays: Mapping[str, Any]) -> tuple
         expect(scales, _FLOATS, (*stack, rows), (*stack, rows, 1))
     elif format.name == "fp8_block":
         squares = [(*stack, -(-rows // BLOCK_ROWS), blocks)] if isinstance(rows, int) else []
-        expect(scales, _FLOATS, *squares, (*stack, rows, blocks))
+        expect(scales, [*_FLOATS, "i8"], *squares, (*stack, rows, blocks))
     else:
         expect(scales, [format.scale], (*stack, rows, blocks))
     if tensor_scale in arrays:

@@ -21,6 +21,16 @@ LAYERS = {
         tokens(8, dtype="i32"),
         tokens(8, dtype="f32"),
     ),
+    "moe in FP8": (
+        lambda *arrays: tg.moe(*arrays, activation_format="fp8_block", tiling={"rows": 128}),
+        tokens(7168),
+        *(
+            tg.Quantized("fp8_block", tg.Spec((32, *shape), "float8_e4m3fn"), tg.Spec((32, *blocks), "f32"))
+            for shape, blocks in [((4096, 7168), (32, 56)), ((7168, 2048), (56, 16))]
+        ),
+        tokens(8, dtype="i32"),
+        tokens(8, dtype="f32"),
+    ),
     "linear_attention": (
         lambda q, k, v, log_gate, beta, bounds: tg.linear_attention(q, k, v, log_gate, beta, True, bounds),
         *[tokens(16, 128)] * 2,

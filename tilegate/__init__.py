@@ -8,7 +8,7 @@ from tilegate.module import Module, compile, load
 from tilegate.operators.attention import attention
 from tilegate.operators.linear_attention import linear_attention, linear_attention_step
 from tilegate.operators.moe import gated_gemm, moe, route
-from tilegate.operators.prepared import from_trtllm
+from tilegate.operators.prepared import from_trtllm, to_trtllm_scales
 from tilegate.operators.quantized import Quantized, quantize
 from tilegate.operators.sparse_mla import (
     lightning_indexer,
@@ -41,6 +41,7 @@ __all__ = [
     "route",
     "sparse_mla",
     "sparse_mla_decode",
+    "to_trtllm_scales",
     "top_k_indices",
     "write_mla_cache",
 ]

@@ -1,5 +1,7 @@
 """Routing, the mixture-of-experts layer and its GEMM."""
 
+from collections.abc import Sequence
+
 from tilegate.dialect import expressions
 from tilegate.dialect.arguments import (
     FLOATS,
@@ -100,9 +102,10 @@ class GatedGemm(ArrayOp, name="tg.gated_gemm"):
             unused = f"activation_format: got {format.name!r}; expected None, since x is quantised already"
             require("x_format" not in options, unused)
         h = axes.array(f"{rows} I", dtype)
-        if format := _activation_format(options, "output_format", axes["I"]):
-            arrays = encoded("h", h.shape, format)
-            return arrays if format.block else arrays | {"h_scales": axes.array(rows, f32)}
+        _check_output_scale(axes, options)
+        if format := _activation_format(options, "output_format", axes["I"], ("fp8", *ACTIVATION_FORMATS)):
+            by_row = {"h_scales": axes.array(rows, f32)} if format.name == "fp8_row" else {}
+            return encoded("h", h.shape, format) | by_row
         return {"h": h}
 
     def promises(self) -> list[Promise]:
@@ -154,10 +157,25 @@ def _check_shared_expert(axes: Axes, options: Options) -> None:
         )
 
 
-def _activation_format(options: Options, key: str, depth: int) -> Format | None:
+def _check_output_scale(axes: Axes, options: Options) -> None:
+    scale, format = axes.inputs.get("output_scale"), options.get("output_format")
+    if scale is None:
+        require(format != "fp8", "output_scale: got None; expected an array of one number for 'fp8'")
+        return
+    problem = f"output_scale: got {scale}; expected"
+    takers = "only the output formats 'fp8', 'fp8_row' and 'nvfp4' take one"
+    require(format in ("fp8", "fp8_row", "nvfp4"), f"{problem} None, since {takers}")
+    shapes = [(), (1,), (axes["E"],)] if format == "fp8_row" else [(), (1,)]
+    count = f"1 or {axes['E']} floats" if format == "fp8_row" else "one float"
+    require(scale.dtype in FLOATS and scale.shape in shapes, f"{problem} {count} for {format!r}")
+
+
+def _activation_format(
+    options: Options, key: str, depth: int, names: Sequence[str] = ACTIVATION_FORMATS
+) -> Format | None:
     if key not in options:
         return None
-    format = format_named(key, options[key], ACTIVATION_FORMATS)
+    format = format_named(key, options[key], names)
     check_depth(key, format, depth)
     return format
 

@@ -42,12 +42,15 @@ def encoded(
 
 
 class Quantize(ArrayOp, name="tg.quantize"):
-    """w -> q, q_scales, [q_tensor_scale], [q_metadata]. Options: format, element, sparse."""
+    """w -> q, q_scales, [q_tensor_scale], [q_metadata]. Options: format, element, sparse, [scale_rule]."""
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
         format = format_named("format", options.get("format"))
         element = choice(options, "element", list(FP8_ELEMENTS) if format.scale == "f32" else ["e4m3"])
+        choice(
+            {"scale_rule": "ceil", **options}, "scale_rule", ["ceil", "floor"][: 1 + (format.scale == "i8")]
+        )
         flag(options, "sparse")
         is_sparse = options["sparse"]
         require(format.sparsity or not is_sparse, f"sparse: got True; expected False for {format.name!r}")

@@ -53,8 +53,8 @@ class PlanTiles(KernelOp, name="kernel.plan_tiles"):
     """Cuts rows that are sorted by group into tiles that each lie within one group.
 
     Only the length of the input `rows` matters. A row of `tiles` holds a tile's group, its first
-    row and its group's end; `live` counts the rows in use. With `covers_rest`, rows past the last
-    group get tiles of a group of their own.
+    row, its group's end and its number within the group; `live` counts the rows in use. With
+    `covers_rest`, rows past the last group get tiles of a group of their own.
     """
 
     row_tile = Attribute[int]()
@@ -91,7 +91,8 @@ class GroupedGemm(KernelOp, name="kernel.grouped_gemm"):
     """x, w, [tiles, live, route_map, token_scales, bias, row_bias, alpha, beta, limit] -> y, [y_scales].
 
     Without `tiles` the groups are equal. Row p multiplies row `route_map[p] // top_k` of x, times
-    `token_scales[route_map[p]]`. x and w may be quantised, and are multiplied as `dtype`.
+    `token_scales[route_map[p]]`. x and w may be quantised, and are multiplied as `dtype`. Before it
+    is rounded to `y_format`, y is divided by the optional input `output_scale`, of one or each group.
     """
 
     dtype = Attribute[str]()
@@ -116,7 +117,8 @@ class GroupedGemm(KernelOp, name="kernel.grouped_gemm"):
         weight_rows = inputs["w"].shape[2 if options.get("transposed") else 1]
         shape = (rows, weight_rows // (2 if has_gate(options.get("activation")) else 1))
         if "y_format" in options:
-            return encoded("y", shape, FORMATS[options["y_format"]])
+            by_row = {"y_scales": ArrayType((rows, 1), f32)} if options["y_format"] == "fp8_row" else {}
+            return encoded("y", shape, FORMATS[options["y_format"]]) | by_row
         return {"y": ArrayType(shape, BY_NAME[options["dtype"]])}
 
 
@@ -146,6 +148,6 @@ def _tile_table(groups: int, rows: sizes.Size, row_tile: int) -> Results:
     """The most tiles arise when every group starts one with a single row."""
     started = sizes.minimum(groups, rows)
     return {
-        "tiles": ArrayType((started + (rows - started) // row_tile, 3), i32),
+        "tiles": ArrayType((started + (rows - started) // row_tile, 4), i32),
         "live": ArrayType((1,), i32),
     }

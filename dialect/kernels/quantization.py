@@ -15,7 +15,10 @@ from tilegate.dialect.types import ArrayType
 
 
 class FindScales(KernelOp, name="kernel.find_scales"):
-    """For each region of x, the divisor that brings its largest magnitude to `largest`."""
+    """For each region of x, the divisor that brings its largest magnitude to `largest`.
+
+    If regions are rows, the optional input `rows` lists those that hold numbers, among -1s.
+    """
 
     region = Attribute[list[int]]()
     largest = Attribute[float]()
@@ -27,11 +30,12 @@ class FindScales(KernelOp, name="kernel.find_scales"):
 
 
 class Encode(KernelOp, name="kernel.encode"):
-    """x, [divisors] -> y, [y_scales], [y_metadata]. Each divisor covers a `region` of x."""
+    """x, [divisors, rows] -> y, [y_scales], [y_metadata], with the inputs of `FindScales` and its result."""
 
     format = Attribute[str]()
     element = Attribute[str]("e4m3")
     sparse = Attribute[bool](False)
+    scale_rule = Attribute[str]("ceil")
     region = Attribute[list[int]]([])
 
     @classmethod

@@ -42,5 +42,12 @@ from tilegate.dialect.tile.shapes import (
     Slice,
     Transpose,
 )
-from tilegate.dialect.tile.tensor_memory import Accumulate, LoadSums, ReserveTensorMemory, Sums, SumsOp
+from tilegate.dialect.tile.tensor_memory import (
+    Accumulate,
+    LoadSums,
+    ReserveTensorMemory,
+    Sums,
+    SumsOp,
+    scale_columns,
+)
 from tilegate.dialect.tile.transfers import Copy, DescribeTensor, Load, Prefetch, Read, Store

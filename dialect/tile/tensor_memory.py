@@ -1,15 +1,19 @@
 """Blackwell's tensor memory, where products sum without passing through registers."""
 
-from math import prod
-
 from iree.compiler import ir
 
 from tilegate.dialect.core import Attribute, Op, Operand, parent_of, producer, require
 from tilegate.dialect.dtypes import e4m3, f32, i1, i8
-from tilegate.dialect.layout import COLUMNS, ROWS
+from tilegate.dialect.layout import COLUMNS, ROWS, ScaleLayout
+from tilegate.dialect.sizes import ceil_div
 from tilegate.dialect.tile.launches import KERNEL_ATTRIBUTE
 from tilegate.dialect.tile.operands import is_index
 from tilegate.dialect.types import MemoryType, dtype_of, shape_of, space_of
+
+
+def scale_columns(rows: int) -> int:
+    """A column holds four scales of each of 32 rows, and columns are filled in pairs."""
+    return 2 * ceil_div(rows, 64)
 
 
 class Sums(Op, name="tile.sums"):
@@ -71,8 +75,8 @@ class Accumulate(SumsOp, name="tile.accumulate"):
 
     @property
     def scale_columns(self) -> int:
-        """Tensor memory keeps four scales of 32 rows in one column."""
-        return sum(prod(shape_of(scales)) for scales in self.scales) // self.sums.ROWS
+        shapes = map(shape_of, self.scales)
+        return sum(blocks // ScaleLayout.CHUNK_COLUMNS * scale_columns(rows) for rows, blocks in shapes)
 
     def check(self) -> None:
         (m, k), (depth, n), dtype = shape_of(self.lhs), shape_of(self.rhs), dtype_of(self.lhs)

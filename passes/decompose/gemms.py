@@ -65,10 +65,21 @@ class Gemms:
             self.variants = [variant for variant in both if variant.only_if != 0]
 
     def multiply(
-        self, label: str, x: Stored, w: str, arrays: Arrays, y_format: str | None = None, **options: Any
+        self,
+        label: str,
+        x: Stored,
+        w: str,
+        arrays: Arrays,
+        y_format: str | None = None,
+        written: ir.Value | None = None,
+        **options: Any,
     ) -> Stored:
-        """x times the op's argument `w`. The epilogue makes `y_format`, unless a scale needs a whole row."""
-        weights, is_fused = Stored.argument(self.op, w).stacked, bool(y_format and FORMATS[y_format].block)
+        """x times the op's argument `w`, in `y_format`. If not all rows are computed, `written` lists them.
+
+        The epilogue quantises, unless a scale has to be found for a whole row.
+        """
+        weights = Stored.argument(self.op, w).stacked
+        is_fused = bool(y_format and (FORMATS[y_format].block or arrays.get("output_scale")))
         options |= {"x_format": x.format, "w_format": weights.format, "dtype": self.dtype.name}
         options |= {"y_format": y_format if is_fused else None, "pinned": self.pinned or None}
         results: dict[str, ir.Value] = {}
@@ -77,8 +88,8 @@ class Gemms:
             gemm = self._launch(inputs, options | variant.options(label))
             results = dict(zip(gemm.output_types, gemm.results, strict=True))
         if is_fused:
-            return Stored(results["y"], y_format, {"scales": results["y_scales"]})
-        return quantize_rows(results["y"], y_format)
+            return Stored(results.pop("y"), y_format, {key[2:]: array for key, array in results.items()})
+        return quantize_rows(results["y"], y_format, written)
 
     def activate(self, label: str, x: Stored, w: str, arrays: Arrays, **options: Any) -> Stored:
         """`multiply`, with the op's activation."""

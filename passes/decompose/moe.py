@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from iree.compiler import ir
 
 from tilegate.dialect import graph, kernels
+from tilegate.dialect.symbolic import element_count
 from tilegate.dialect.targets import Target
 from tilegate.dialect.types import ArrayType
 from tilegate.passes.decompose.gemms import Gemms, Variant, has_few_rows
@@ -32,7 +33,9 @@ def _moe(op: graph.Moe, target: Target) -> Sequence[ir.Value]:
         "bias": given.get("gate_up_bias"),
         "token_scales": reshaped(given["weights"], (pairs,)) if weighs_input else None,
     }
-    hidden = gemms.activate("experts_up", x, "w_gate_up", up, top_k=top_k, y_format=format)
+    hidden = gemms.activate(
+        "experts_up", x, "w_gate_up", up, top_k=top_k, y_format=format, written=order["row_of_pair"]
+    )
     rows = gemms.multiply("experts_down", hidden, "w_down", {"bias": given.get("down_bias")})
     # Summing each token's rows in the order of its choices gives the same bits on every run.
     combine = {
@@ -80,6 +83,8 @@ def _gated_gemm(op: graph.GatedGemm, target: Target) -> Sequence[ir.Value]:
         _plan_tiles(variant, given["group_sizes"], rows, covers_rest=True)
     x = x if x.format else quantize_rows(x.values, op.options.get("activation_format"))
     arrays = {key: given.get(key) for key in ("route_map", "bias", "row_bias", "token_scales")}
+    if scale := given.get("output_scale"):
+        arrays["output_scale"] = reshaped(scale, (element_count(ArrayType.of(scale).shape),))
     h = gemms.activate(
         "grouped_gemm", x, "w", arrays, covers_rest=True, y_format=op.options.get("output_format")
     )

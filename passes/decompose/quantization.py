@@ -53,18 +53,17 @@ class Stored:
         return {name: self.values} | {f"{name}_{part}": array for part, array in self.companions.items()}
 
 
-def quantize_rows(x: ir.Value, format: str | None) -> Stored:
-    """Activations [T, K]. No scale spans two rows, so no token affects another."""
+def quantize_rows(x: ir.Value, format: str | None, rows: ir.Value | None = None) -> Stored:
+    """Activations [T, K], or those that `rows` lists. No scale spans two tokens."""
     if format is None:
         return Stored(x)
     if FORMATS[format].block:
         values, scales = kernels.Encode.apply({"x": _stacked(x)}, format=format).results
         return Stored(_unstacked(values), format, {"scales": _unstacked(scales)})
     region = [1, ArrayType.of(x).extent(1)]
-    divisors = kernels.FindScales.apply({"x": _stacked(x)}, region=region, largest=LARGEST[e4m3]).result
-    values = kernels.Encode.apply(
-        {"x": _stacked(x), "divisors": divisors}, format=format, region=region
-    ).result
+    given = {"x": _stacked(x), "rows": rows}
+    divisors = kernels.FindScales.apply(given, region=region, largest=LARGEST[e4m3]).result
+    values = kernels.Encode.apply(given | {"divisors": divisors}, format=format, region=region).result
     return Stored(_unstacked(values), format, {"row_scales": _unstacked(divisors)})
 
 

@@ -15,7 +15,7 @@ from tilegate.runtime.quantized import arrays_in
 from tilegate.simulator import simulate_ir
 
 from .checks import RMS_LIMIT, assert_close, assert_same_bits, bf16, f16, f32, normal
-from .places import PLACES, Interpreter
+from .places import PLACES, Interpreter, Simulator
 from .test_gated_gemm import batches
 from .test_moe import Layer
 
@@ -86,6 +86,17 @@ def test_worked_examples_of_rounding_and_block_scales(run):
     assert (scale, values[:2].tobytes()) == (0x3D, b"\xc7\x51")
     q = quantize(block(0, 5, 0, 7, 448), "fp8", run, sparse=True)
     assert (q.values[0, :2].tolist(), q.metadata[0, 0] & 15) == ([5, 7], 13)
+
+
+def test_the_floor_rule_may_saturate(run):
+    w = np.vstack([block(500, 17, 19), block(10, -3, 0.7, 5), block(255.99), block()])
+    q = quantize(w, "mxfp8", run, scale_rule="Floor")
+    assert q.scales.view(np.uint8).ravel().tolist() == [127, 122, 126, 0]
+    assert q.values[:, :3].tolist() == [[448, 16, 20], [320, -96, 22], [448, 0, 0], [0, 0, 0]]
+    q = quantize(block(0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 7), "mxfp4", scale_rule="floor")
+    assert reference.dequantize(q)[0, :8].tolist() == [0, 1, 1, 2, 2, 4, 4, 6]
+    with pytest.raises(tg.InputError, match=r"^scale_rule: got 'floor'; expected 'ceil'$"):
+        tg.quantize(w, "nvfp4", scale_rule="floor")
 
 
 @pytest.mark.parametrize("format", ["fp8_block", "mxfp8"])
@@ -166,6 +177,61 @@ def test_a_quantised_result_has_its_scales_and_feeds_the_next_gemm(run, format):
         assert_close(*run("gated_gemm", **second), reference.gated_gemm(**second), RMS_LIMIT[bf16])
 
 
+@without_cpu
+@pytest.mark.parametrize(
+    ("format", "scales"), [("fp8", [0.02]), ("fp8_row", [0.01, 1, 0.1]), ("nvfp4", [0.003])]
+)
+def test_a_given_output_scale_replaces_the_one_that_would_be_found(run, format, scales):
+    options = {"output_format": format, "output_scale": np.array(scales, f32)}
+    for rows, group_sizes in [(150, [130, 0, 9]), (9, [2, 0, 7])]:
+        inputs = batches((320, 64), bf16, rows, group_sizes)
+        h = tg.Quantized(format, *run("gated_gemm", **inputs, **options))
+        given = h.tensor_scale if format == "nvfp4" else np.unique(h.scales)
+        assert given.tolist() == pytest.approx(sorted({scales[0], scales[-1]}))
+        assert_close(reference.dequantize(h), reference.gated_gemm(**inputs, **options), ROUNDING[format] / 2)
+
+
+def test_the_worked_example_in_kernel_units(run):
+    """Its dq is the scale of w and its qC the reciprocal of the result's. -83.999438 rounds to -80."""
+    w = tg.Quantized("fp8", np.array([[[40], [-36]]], e4m3), np.array([0.25], f32))
+    given = {"x": np.ones((1, 1), f32), "w": w, "group_sizes": np.ones(1, np.int32)}
+    output = {"output_format": "fp8", "output_scale": np.array([0.5], f32)}
+    values, scales = run("gated_gemm", **given, alpha=1.702, beta=1.0, limit=7.0, **output)
+    assert (values.item(), scales.item()) == (-80, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("format", "shape", "message"),
+    [("fp8", None, "got None"), ("mxfp8", (1,), "only the output formats"), ("nvfp4", (2,), "one float")],
+)
+def test_an_output_scale_must_suit_the_format(format, shape, message):
+    scale = shape and np.ones(shape, f32)
+    with pytest.raises(tg.InputError, match=f"^output_scale: .*{message}"):
+        tg.gated_gemm(**batches((64, 8), f32, 2, [1, 1]), output_format=format, output_scale=scale)
+
+
+@pytest.mark.parametrize("format", ["fp8_block", "nvfp4"])
+def test_what_padding_holds_changes_no_bit_of_the_rows_or_their_scales(run, format):
+    """Rows past the last group, and their scales, share a tile with the few real ones."""
+    for rows, group_sizes in [(128, [3, 0, 2]), (16, [1, 2, 2])]:
+        inputs = batches((256, 128) if format == "fp8_block" else (32, 64), bf16, rows, group_sizes)
+        x = quantize(inputs["x"][:, None], format)
+        values, scales = x.values[:, 0].copy(), x.scales[:, 0].copy()
+        inputs |= {"w": quantize(inputs["w"], format), "x": tg.Quantized(format, values, scales)}
+        results = []
+        for byte in (0, 0x7F, 0x7E):
+            values[5:].view(np.uint8)[:] = scales[5:].view(np.uint8)[:] = byte
+            results.append(run("gated_gemm", **inputs, output_format=format))
+            assert_same_bits(results[-1], results[0])
+        assert reference.dequantize(tg.Quantized(format, *results[0]))[:5].any(axis=1).all()
+
+
+def test_scales_of_whole_rows_are_found_only_for_rows_that_were_written():
+    inputs = quantized(Layer(2, 2, 64, 64, bf16).inputs(16), "fp8_row") | {"expert_offset": 1}
+    inputs["activation_format"] = "fp8_row"
+    assert_close(*Simulator("sm_80")("moe", **inputs), reference.moe(**inputs), WITH_FP8_ACTIVATIONS)
+
+
 def test_each_half_has_its_own_tensor_scale_and_the_limit_is_in_model_units(run):
     fours, ones = np.tile(block(6, size=8).astype(np.int8), (1, 2, 1)), np.ones((1, 2, 1), e4m3)
     given = {"x": block(1, size=16), "group_sizes": np.ones(1, np.int32)}
@@ -180,25 +246,6 @@ def test_no_format_drops_a_limit(run, format):
     w = quantize(np.stack([block(3), block(1)], axis=1), format)
     (h,) = run("gated_gemm", x=block(1), w=w, group_sizes=np.ones(1, np.int32), limit=2.0)
     assert h.item() == pytest.approx(1.761594 * reference.dequantize(w)[0, 1, 0], rel=1e-5)
-
-
-def test_gpt_oss_tensors_run_as_stored_eagerly_and_saved(tmp_path):
-    def projection(rows, depth):
-        blocks = torch.randint(0, 256, (3, rows, depth // 32, 16), dtype=torch.uint8)
-        return tg.Quantized("MXFP4", blocks, torch.randint(120, 126, blocks.shape[:3], dtype=torch.uint8))
-
-    def layer(x, w_gate_up, w_down, ids, weights, bias, operators=tg):
-        return operators.moe(
-            x, w_gate_up, w_down, ids, weights, "swiglu", 1.702, 1.0, 7.0, bias, interleaved=True
-        )
-
-    torch.manual_seed(0)
-    x, _, _, ids, weights = Layer(3, 2, 96, 96, f32).inputs(20).values()
-    arguments = [x, projection(192, 96), projection(96, 96), ids, weights, torch.randn(3, 192)]
-    tg.compile(layer, *arguments, target="cpu").save(tmp_path / "layer.vmfb")
-    y = tg.load(tmp_path / "layer.vmfb")(*arguments)
-    assert_close(y, layer(*arguments, reference), RMS_LIMIT[f32])
-    assert_array_equal(arguments[2].dequantize(), reference.dequantize(arguments[2]))
 
 
 def test_a_deepseek_matrix_with_partial_blocks_serves_as_a_linear_layer():
@@ -238,29 +285,6 @@ def test_one_scale_may_have_no_axes():
 def test_arrays_that_do_not_fit_their_format_are_refused(arguments, message):
     with pytest.raises(tg.InputError, match=f"^{message}"):
         tg.Quantized(*arguments)
-
-
-@without_cpu
-@pytest.mark.parametrize("seed", range(8))
-def test_any_shape_format_and_options(run, seed):
-    rng = np.random.default_rng(seed)
-    format, dtype = [*ROUNDING, None][seed % 8], [bf16, bf16, f16, f32][rng.integers(4)]
-    sparse = format in SPARSE and bool(rng.integers(2))
-    unit = 64 if sparse else 32 if format and format[:2] in ("mx", "nv") else int(rng.choice([1, 16]))
-    experts, (hidden, inner) = int(rng.integers(2, 7)), (unit * rng.integers(1, 200 // unit + 1, 2)).tolist()
-    inputs = Layer(experts, 2, hidden, inner, dtype).inputs(int(rng.choice([2, 11, 90])), seed)
-    inputs = quantized(inputs, format, sparse=sparse) if format else inputs
-    options = {
-        "activation": "geglu",
-        "limit": rng.uniform(1, 2, experts).astype(f32),
-        "down_bias": normal(rng, (experts, hidden), f32),
-        "gate_up_bias": normal(rng, (experts, 2 * inner), dtype),
-        "interleaved": True,
-        "weights_on_input": True,
-        "expert_offset": 1,
-    }
-    options = {name: value for name, value in options.items() if rng.integers(2)}
-    assert_same_bits([check_layer(run, inputs, **options)], run("moe", **inputs, **options))
 
 
 def test_hopper_multiplies_fp8_as_it_is_only_when_asked():

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import tilegate as tg
 from tilegate import reference
 
 from .checks import RMS_LIMIT, assert_close, bf16, f16, f32, normal
@@ -51,3 +52,13 @@ def test_route_map_gathers_rows_and_its_stale_entries_are_never_followed(run, sh
     inputs["x"][[0, 49]] = np.nan
     inputs["route_map"] = np.array([*rng.integers(1, 49, 201), -1, 2**31 - 1, -(2**31), 0, 50], np.int32)
     check(run, inputs | {"bias": normal(rng, (4, shape[0]), f32)})
+
+
+def test_offsets_past_two_to_the_31_elements_on_the_cpu():
+    """Pages of zeros that nobody touches take no memory. The GPUs' test is among those of model sizes."""
+    experts, last = 2**31 // (256 * 512) + 2, batches((256, 512), bf16, 3, [3])
+    x, w = np.zeros((2**31 // 512 + 3, 512), bf16), np.zeros((experts, 256, 512), bf16)
+    x[-3:], w[-1] = last["x"], last["w"][0]
+    group_sizes = np.pad(last["group_sizes"], (experts - 1, 0))
+    h = tg.gated_gemm(x, w, group_sizes, route_map=np.arange(len(x) - 3, len(x)))
+    assert_close(h, reference.gated_gemm(**last), RMS_LIMIT[bf16])

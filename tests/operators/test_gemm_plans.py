@@ -10,12 +10,12 @@ from tilegate import reference
 from tilegate.dialect import kernels
 from tilegate.dialect.core import find
 from tilegate.dialect.dtypes import i32
-from tilegate.dialect.sizes import round_up
 from tilegate.dialect.targets import SM_90A
 from tilegate.dialect.types import ArrayType
 from tilegate.driver import lower
 from tilegate.interpreter import interpret
 from tilegate.passes.memory import Chunk, first_fit, place
+from tilegate.passes.schedules.moe.footprint import Footprint, Side
 from tilegate.passes.select import schedule_named
 from tilegate.tracing import Traced
 
@@ -46,7 +46,17 @@ def sort_in_one_launch(ids, **sort):
     return kernels.SortPairs.apply({"ids": ids}, row_tile=4, **sort).results
 
 
-@pytest.mark.parametrize("sort", [sort_in_four_launches, sort_in_one_launch])
+@pytest.mark.parametrize(
+    ("sort", "target"),
+    [
+        (sort_in_four_launches, "cpu"),
+        *((sort, "interpreter") for sort in (sort_in_four_launches, sort_in_one_launch)),
+        *(
+            pytest.param(sort, "sm_90a", marks=pytest.mark.gpu(target="sm_90a"))
+            for sort in (sort_in_four_launches, sort_in_one_launch)
+        ),
+    ],
+)
 @pytest.mark.parametrize(
     ("experts", "offset", "tokens", "slots", "batches", "limits", "most"),
     [
@@ -62,15 +72,20 @@ def sort_in_one_launch(ids, **sort):
         (2, 2, [0, 1, 2, 3, 4, 1, 3], [-1, 0, 1, 8, 2, -1, 9, 3, 4, -1], [0, 0, 1], [4, 5, 10], 4),
     ],
 )
-def test_worked_routing_tables(sort, experts, offset, tokens, slots, batches, limits, most):
+def test_worked_routing_tables(sort, target, experts, offset, tokens, slots, batches, limits, most):
     """TensorRT-LLM pads each group to whole tiles. Our rows are packed, so they are renumbered here."""
 
     def program(ids):
         return list(map(Traced, sort(ids._value, experts=experts, expert_offset=offset, block_pairs=128)))
 
-    pair_of_row, row_of_pair, tiles, live = interpret(lower(program, IDS, target="sm_90a", stage="tile"), IDS)
+    if target == "interpreter":
+        tables = interpret(lower(program, IDS, target="sm_90a", stage="tile"), IDS)
+    else:
+        tables = tg.compile(program, IDS, target=target)(IDS)
+    pair_of_row, row_of_pair, tiles, live = tables
     assert (len(tiles), live.tolist()) == (most, [len(batches)])
-    groups, starts, stops = tiles[: len(batches)].T
+    groups, starts, stops, places = tiles[: len(batches)].T
+    assert places.tolist() == [batches[:tile].count(group) for tile, group in enumerate(batches)]
     rows = [range(start, min(start + 4, stop)) for start, stop in zip(starts, stops, strict=True)]
     slot_of_row = {row: 4 * tile + place for tile, some in enumerate(rows) for place, row in enumerate(some)}
     assert (pair_of_row[: len(tokens)] // 2).tolist() == tokens
@@ -128,7 +143,7 @@ def test_the_largest_and_the_smallest_legal_tiling_fit_the_hardware():
     [
         ({"rows": 100}, "expected 16, 32, 64 or 128, since warps share", "rows = 128"),
         ({"columns": 256}, "expected 64 or 128, since .* at most 256 rows of weights", "columns = 128"),
-        ({"columns": 128, "stages": 7}, "expected 2, 3 or 4, since .* 49152 B", "stages = 4"),
+        ({"columns": 128, "stages": 7}, "expected 2, 3 or 4, since .* 49168 B", "stages = 4"),
         ({"rows": 16, "stages": 3}, "this schedule has no such option", "pin columns, warps or depth"),
     ],
 )
@@ -137,40 +152,36 @@ def test_an_illegal_tiling_is_refused_with_its_rule_and_the_nearest_legal_value(
         gemm_at("kernels", pins)
 
 
-def blackwell_chunks(bits, tile, stages, vectors, scale_block):
-    """What TensorRT-LLM's kernels keep in shared memory, in bytes, and in tensor memory, in columns."""
+def trtllm(bits, tile, stages, words, scale_block=0):
+    """Its kernels stage a whole tile of the result. `words` are the lengths of its vectors."""
     (a, b, c), (m, n, k) = bits, tile
-    shared = [
-        Chunk(round_up(size // 8, 1024), 1024) for size in (stages * m * k * a, stages * n * k * b, m * n * c)
-    ]
-    scales = [stages * k // (4 * scale_block) * 2 * -(-rows // 64) for rows in (m, n)] if scale_block else []
-    return shared + [Chunk(4 * count, 16) for count in vectors], [
-        Chunk(n, 2),
-        *(Chunk(size, 4) for size in scales),
-    ]
+    return Footprint((Side(m, a), Side(n, b)), k, (m, n, c), stages, words, scale_block=scale_block)
 
 
 @pytest.mark.parametrize(
     ("kernel", "shared", "tensor"),
     [
-        (((16, 16, 16), (128, 128, 64), 4, [128], 0), [0, 65536, 131072, 163840, 164352], [0, 128]),
-        (((8, 8, 8), (128, 16, 256), 6, [16, 64], 0), [0, 196608, 221184, 223232, 223296, 223552], [0, 16]),
+        (trtllm((16, 16, 16), (128, 128, 64), 4, [128]), ([0, 65536, 131072, 163840], 164352), ([0], 128)),
         (
-            ((4, 4, 4), (128, 8, 512), 4, [128, 32], 16),
-            [0, 131072, 139264, 140288, 140800, 140928],
-            [0, 8, 136, 200],
+            trtllm((8, 8, 8), (128, 16, 256), 6, [16, 4 * 16]),
+            ([0, 196608, 221184, 223232, 223296], 223552),
+            ([0], 16),
         ),
         (
-            ((8, 8, 16), (128, 32, 256), 3, [128, 128], 32),
-            [0, 98304, 122880, 131072, 131584, 132096],
-            [0, 32, 56, 68],
+            trtllm((4, 4, 4), (128, 8, 512), 4, [128, 4 * 8], 16),
+            ([0, 131072, 139264, 140288, 140800], 140928),
+            ([0, 8, 136], 200),
+        ),
+        # Beside 8-bit numbers, a 4-bit one fills a byte.
+        (
+            trtllm((8, 8, 16), (128, 32, 256), 3, [128, 4 * 32], 32),
+            ([0, 98304, 122880, 131072, 131584], 132096),
+            ([0, 32, 56], 68),
         ),
     ],
 )
 def test_worked_memory_plans(kernel, shared, tensor):
-    for chunks, expected in zip(blackwell_chunks(*kernel), (shared, tensor), strict=True):
-        offsets = first_fit(chunks, range(len(chunks)))
-        assert [*offsets, offsets[-1] + chunks[-1].size] == expected
+    assert (kernel.shared(), kernel.tensor(sum_slots=1, scale_slots=kernel.stages)) == (shared, tensor)
 
 
 def test_alignment_gaps_are_counted_and_memory_is_reused():

@@ -66,6 +66,14 @@ def test_every_step_of_the_preparation_is_undone(kind, scale_layout, shuffle):
     assert_array_equal(w.scales, scales)
 
 
+@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
+@pytest.mark.parametrize("layout", ["R8c4", "R128c4"])
+def test_the_scales_of_a_result_are_tiled_with_zeros_for_padding(kind, layout):
+    for shape in [(131, 6), (2, 64, 8), (0, 4)]:
+        scales = np.random.default_rng(0).integers(1, 255, shape, np.uint8)
+        assert_array_equal(tg.to_trtllm_scales(kind(scales), layout), tiled(scales, layout))
+
+
 def test_unquantised_weights_with_k_outermost():
     w = np.random.default_rng(0).standard_normal((2, 32, 24)).astype(ml_dtypes.bfloat16)
     prepared = reordered_and_shuffled(w, 16).transpose(0, 2, 1).copy()

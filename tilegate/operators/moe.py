@@ -102,6 +102,7 @@ def gated_gemm(
     row_bias: Array | None = None,
     activation_format: str | None = None,
     output_format: str | None = None,
+    output_scale: Array | None = None,
     tiling: Mapping[str, int] | None = None,
 ) -> Array | Quantized:
     """Multiplies each group of rows by its own matrix, then applies `activation`.
@@ -110,7 +111,8 @@ def gated_gemm(
     result is W / 2 wide under a gated activation, or else W. With `route_map`, it has that many
     rows, and row p reads x[route_map[p]]. Rows past the last group are zero. token_scales [T]
     multiplies the rows of x, and row_bias has W numbers for each row of the result. With
-    `output_format` the result is a `Quantized`, which a later call takes as x.
+    `output_format` the result is a `Quantized`, which a later call takes as x. `output_scale` is
+    then the scale of "fp8", the tensor scale of "nvfp4", or each group's scale in "fp8_row".
     """
     constants, options = _gemm_options(activation, alpha, beta, limit, interleaved, tiling)
     dynamic = {"x": "T", "route_map": "P", "token_scales": "T", "row_bias": "T" if route_map is None else "P"}
@@ -122,13 +124,21 @@ def gated_gemm(
         "GatedGemm",
         {"x": x, "w": w, "group_sizes": group_sizes},
         {"route_map": route_map, "bias": bias, "token_scales": token_scales, "row_bias": row_bias}
+        | {"output_scale": output_scale}
         | constants,
         dynamic,
         activation_format=as_name(activation_format),
         output_format=as_name(output_format),
         **options,
     )
-    return h if output_format is None else Quantized(output_format, *h)
+    if output_format is None:
+        return h
+    if as_name(output_format) == "fp8":
+        return Quantized("fp8", h, output_scale)
+    values, scales = h
+    return Quantized(
+        output_format, values, scales, output_scale if as_name(output_format) == "nvfp4" else None
+    )
 
 
 def _gemm_options(

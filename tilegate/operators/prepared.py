@@ -1,7 +1,9 @@
-"""Weights that were prepared for TensorRT-LLM's batched GEMM kernels."""
+"""Weights and scales as TensorRT-LLM's batched GEMM kernels take them."""
 
 from math import prod
 from typing import Any
+
+import numpy as np
 
 from tilegate.dialect.formats import BLOCK_ROWS, FORMATS
 from tilegate.operators.calls import Array, as_name
@@ -78,6 +80,21 @@ def from_trtllm(
     return Quantized(
         format, restore(values), scales, tensor_scale, None if metadata is None else restore(metadata)
     )
+
+
+def to_trtllm_scales(scales: Array, scale_layout: str) -> Array:
+    """Block scales [..., rows, blocks] as a flat copy in the layout "R8c4" or "R128c4", padded with zeros."""
+    layout = as_name(scale_layout)
+    _expect(layout in ("r8c4", "r128c4"), "scale_layout", scale_layout, "'R8c4' or 'R128c4'")
+    _expect(
+        len(getattr(scales, "shape", ())) > 1, "scales", getattr(scales, "shape", scales), "two or more axes"
+    )
+    rows, columns, tall = prod(scales.shape[:-1]), scales.shape[-1], _SCALE_TILE_ROWS[layout]
+    down, across = -(-rows // tall), -(-columns // 4)
+    shape = (down * tall, across * 4)
+    padded = scales.new_zeros(shape) if hasattr(scales, "new_zeros") else np.zeros(shape, scales.dtype)
+    padded[:rows, :columns] = scales.reshape(rows, columns)
+    return padded.reshape(down, max(tall // 32, 1), min(tall, 32), across, 4).swapaxes(1, 3).reshape(-1)
 
 
 def _unshuffled(array: Array, rows: int) -> Array:

@@ -48,15 +48,19 @@ class Quantized(QuantizedArrays):
         return f"<tilegate.Quantized {describe(self.shape, kind)}>"
 
 
-def quantize(w: Array, format: str, *, element: str = "e4m3", sparse: bool = False) -> Quantized:
+def quantize(
+    w: Array, format: str, *, element: str = "e4m3", sparse: bool = False, scale_rule: str = "ceil"
+) -> Quantized:
     """w [E, W, K] or [W, K], rounded to `format` on its own device.
 
     The formats are "fp8" (a scale for each matrix), "fp8_row", "fp8_block" (128 x 128), "mxfp8",
     "mxfp4", "nvfp4" and "mxint4". The first three may have the `element` "e5m2". `sparse` keeps the
-    larger half of every four FP8 elements, or of every four pairs of FP4 elements.
+    larger half of every four FP8 elements, or of every four pairs of FP4 elements. The scales of
+    "mxfp8" and "mxfp4" are the least at which nothing saturates, or, if `scale_rule` is "floor",
+    those of the OCP standard.
     """
     options = {"format": as_name(format), "element": as_name(element), "sparse": as_flag(sparse)}
-    values, scales, *others = call("Quantize", {"w": w}, {}, {}, **options)
+    values, scales, *others = call("Quantize", {"w": w}, {}, {}, **options, scale_rule=as_name(scale_rule))
     metadata = others.pop() if sparse else None
     return Quantized(format, values, scales, others[0] if others else None, metadata)
 

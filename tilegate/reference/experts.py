@@ -112,6 +112,7 @@ def gated_gemm(
     row_bias: Any = None,
     activation_format: str | None = None,
     output_format: str | None = None,
+    output_scale: Any = None,
     tiling: Any = None,
 ) -> np.ndarray:
     """`activation(rows @ w[e].T + bias[e])` for each group e of rows. Rows past the last group are zero."""
@@ -128,7 +129,13 @@ def gated_gemm(
             h[start:stop] = activate(
                 sums if row_bias is None else sums + as_array(row_bias[start:stop]), expert
             )
-    return round_activations(h, output_format)
+    if output_scale is None:
+        return round_activations(h, output_format)
+    scales = np.broadcast_to(as_array(output_scale).ravel(), w.shape[0]).repeat(
+        as_array(group_sizes, np.int64)
+    )
+    scales = np.pad(scales, (0, len(h) - len(scales)), constant_values=1)[:, None]
+    return round_activations(h / scales, "nvfp4" if str(output_format).lower() == "nvfp4" else "fp8") * scales
 
 
 def moe(

@@ -60,7 +60,8 @@ def dequantize(w: Any, index: Any = ...) -> np.ndarray:
     numbers = stored if is_fp8 else (_INT4 if w.format == "mxint4" else _E2M1)[_nibbles(stored)]
     if w.format in ("fp8", "fp8_row"):
         return numbers * _per_row(part(w.scales), shape)
-    scales = 2.0 ** (_bytes(part(w.scales)) - 127.0) if "mxfp" in w.format else as_array(part(w.scales))
+    are_exponents = w.format != "nvfp4" and w.scales.itemsize == 1
+    scales = 2.0 ** (_bytes(part(w.scales)) - 127.0) if are_exponents else as_array(part(w.scales))
     if scales.shape[-2] != shape[-2]:
         scales = scales.repeat(128, axis=-2)[..., : shape[-2], :]
     block = 128 if w.format == "fp8_block" else shape[-1] // scales.shape[-1]
@@ -74,10 +75,12 @@ def _nearest(values: np.ndarray, dtype: Any) -> np.ndarray:
 
 
 def round_activations(x: Any, format: str | None) -> np.ndarray:
-    """What is left of x [T, K] once it is quantised, with scales for each row."""
+    """What is left of x [T, K] once it is quantised, with scales for each row, or in "fp8" with none."""
     x = as_array(x)
     if format is None:
         return x
+    if format.lower() == "fp8":
+        return _nearest(x, ml_dtypes.float8_e4m3fn)
     block = _BLOCKS.get(format.lower(), x.shape[1])
     padded = np.pad(x, [(0, 0), (0, -x.shape[1] % block)])
     blocks = padded.reshape(-1, block)

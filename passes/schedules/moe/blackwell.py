@@ -8,6 +8,7 @@ from tilegate.dialect import sizes, tile
 from tilegate.dialect.formats import FORMATS, Format
 from tilegate.dialect.sizes import Size
 from tilegate.passes.schedules.moe.common import Buffers, GemmSchedule, Work
+from tilegate.passes.schedules.moe.footprint import BARRIER_WORDS, BOOKKEEPING_WORDS, Footprint, Side
 from tilegate.passes.schedules.moe.tiling import Rule, Rules
 
 ROWS = tile.Sums.ROWS
@@ -15,7 +16,6 @@ STEP_BYTES = 128
 SUM_SLOTS = 2
 FINISHED_COLUMNS = 64
 """Output columns that pass through registers at a time."""
-BARRIER_ALLOWANCE = 1024
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,6 @@ class BlackwellGemm(GemmSchedule):
     @property
     def format(self) -> Format | None:
         return FORMATS.get(self.op.options.get("w_format", ""))
-
-    @property
-    def has_block_scales(self) -> bool:
-        return bool(self.format and self.format.block)
 
     def why_it_cannot_run(self) -> str | None:
         x, w, y = (self.types[name] for name in "xwy")
@@ -61,19 +57,31 @@ class BlackwellGemm(GemmSchedule):
         return None
 
     def rules(self) -> Rules:
-        # Scales need columns of tensor memory too, and come 128 rows at a time.
-        widths = (
-            [128] if self.has_block_scales else [256, 128] if self.width * self.parts > 128 else [128, 256]
-        )
-        columns = Rule([width // self.parts for width in widths], "two tiles' sums fill tensor memory")
-        per_step = STEP_BYTES // self.types["w"].dtype.bytes * (self.format.per_byte if self.format else 1)
-        depth = Rule([per_step], f"a step is one swizzled row of {STEP_BYTES} B")
-        return {"columns": lambda: columns, "depth": lambda **_: depth, "stages": self._stages}
+        depth = STEP_BYTES // self.types["w"].dtype.bytes * (self.format.per_byte if self.format else 1)
+        widths = [256, 128] if self.width * self.parts > 128 else [128, 256]
+        legal = [
+            width // self.parts
+            for width in widths
+            if self.footprint(width, depth).tensor(SUM_SLOTS, 1).size <= self.target.tensor_memory_columns
+        ]
+        return {
+            "columns": lambda: Rule(legal, "two tiles' sums, and any scales, must fit into tensor memory"),
+            "depth": lambda **_: Rule([depth], f"a step is one swizzled row of {STEP_BYTES} B"),
+            "stages": lambda columns, depth: self.footprint(columns * self.parts, depth).stage_rule(
+                self.target
+            ),
+        }
 
-    def _stages(self, columns: int, depth: int) -> Rule:
-        room = self.target.shared_bytes - BARRIER_ALLOWANCE - ROWS * FINISHED_COLUMNS * self.dtype.bytes
-        stage = (ROWS + columns * self.parts) * (STEP_BYTES + self._scales_per_step(depth))
-        return Rule(range(room // stage, 1, -1), f"loads need two stages of {stage} B, and {room} B are free")
+    def footprint(self, weight_rows: int, depth: int) -> Footprint:
+        bits = 8 * STEP_BYTES // depth
+        return Footprint(
+            (Side(ROWS, bits), Side(weight_rows, bits)),
+            depth,
+            (ROWS, FINISHED_COLUMNS, self.dtype.bits),
+            words=[BOOKKEEPING_WORDS],
+            words_per_stage=BARRIER_WORDS + (ROWS + weight_rows) * self._scales_per_step(depth) // 4,
+            scale_block=self.format.block if self.format else 0,
+        )
 
     def _scales_per_step(self, depth: int) -> int:
         return depth // self.format.block if self.format and self.format.block else 0

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tilegate.dialect import language as tl
 from tilegate.dialect import sizes
@@ -105,7 +105,7 @@ class GemmSchedule(Schedule[GroupedGemm]):
     @property
     def output_block(self) -> int:
         """Columns that share a scale, and so must lie in one tile."""
-        return FORMATS[self.op.y_format].block if self.op.y_format else 1
+        return (FORMATS[self.op.y_format].block or 1) if self.op.y_format else 1
 
     @property
     def most_tiles(self) -> Size:
@@ -115,30 +115,48 @@ class GemmSchedule(Schedule[GroupedGemm]):
         return (table.shape[0] if table else equal_tiles) * column_tiles
 
     def work(self, buffers: Buffers) -> Iterator[Work]:
-        """Loops over this block's tiles. The blocks of a cluster get equally many, the last perhaps empty."""
+        """Loops over this block's tiles."""
+        for number, turn in self.turns(buffers):
+            yield self.tile(buffers, number, turn)
+
+    def turns(
+        self, buffers: Buffers, carrying: Sequence[tl.Variable] = ()
+    ) -> Iterator[tuple[tl.Value, tl.Value]]:
+        """Each `Work.number` and `turn`. The blocks of a cluster get equally many, the last perhaps empty."""
         stop, turn = ceil_div(self.live_tiles(buffers), self.cluster) * self.cluster, tl.Variable(0)
-        for number in tl.loop(tl.block_id(), stop, tl.block_count(), carrying=[turn]):
-            yield self.tile(buffers, number, turn.get())
+        for number in tl.loop(tl.block_id(), stop, tl.block_count(), carrying=[turn, *carrying]):
+            yield number, turn.get()
             turn.set(turn + 1)
 
     def tile(self, buffers: Buffers, number: tl.Value, turn: tl.Value) -> Work:
-        """Tiles are numbered down the columns of each band."""
-        row_tile, live, tiles = self.op.row_tile, self._live_row_tiles(buffers), buffers.get("tiles")
-        column_tiles = self._column_tiles(buffers)
-        top = number // (self.band * column_tiles) * self.band
-        height, within = tl.clamp(live - top, 1, self.band), number - top * column_tiles
-        entry, column = top + within % height, within // height * self.columns
-        if tiles:
-            group, start, stop = (tiles.read(entry, field) for field in range(3))
-        elif self.types["w"].shape[0] == 1:
-            group, start, stop = tl.as_value(0), entry * row_tile, buffers["y"].size(0)
-        else:
-            rows = _rows_of_each_group(buffers)
-            each = tl.maximum(ceil_div(rows, row_tile), 1)
-            group = entry // each
-            start, stop = group * rows + entry % each * row_tile, (group + 1) * rows
-        stop = tl.where(number < live * column_tiles, stop, 0) if self.cluster > 1 else stop
-        return Work(number, turn, group, start, stop, row_tile, column)
+        """Tiles are numbered down the columns of each band, and no band spans two groups."""
+        row_tile, live, across = self.op.row_tile, self._live_row_tiles(buffers), self._column_tiles(buffers)
+        entry = tl.minimum(number // across, live - 1)
+        group, start, stop, place = self._row_tile(buffers, entry)
+        above = place % self.band
+        top, within = start - above * row_tile, number - (entry - above) * across
+        height = tl.clamp(ceil_div(stop - top, row_tile), 1, self.band)
+        stop = tl.where(number < live * across, stop, 0) if self.cluster > 1 else stop
+        return Work(
+            number,
+            turn,
+            group,
+            top + within % height * row_tile,
+            stop,
+            row_tile,
+            within // height * self.columns,
+        )
+
+    def _row_tile(self, buffers: Buffers, entry: tl.Value) -> Sequence[tl.Value]:
+        """A row of the tile table; see `kernels.PlanTiles`. Equal groups need none in memory."""
+        if tiles := buffers.get("tiles"):
+            return [tiles.read(entry, field) for field in range(tiles.extent(1))]
+        rows = _rows_of_each_group(buffers)
+        each = tl.maximum(ceil_div(rows, self.op.row_tile), 1)
+        group, place = (
+            (tl.as_value(0), entry) if self.types["w"].shape[0] == 1 else (entry // each, entry % each)
+        )
+        return group, group * rows + place * self.op.row_tile, (group + 1) * rows, place
 
     def live_tiles(self, buffers: Buffers) -> tl.Value:
         return self._live_row_tiles(buffers) * self._column_tiles(buffers)
@@ -192,8 +210,10 @@ class GemmSchedule(Schedule[GroupedGemm]):
 
     def output(self, buffers: Buffers, work: Work, first: int, count: int) -> tl.Matrix:
         """`count` stored columns of the tile of y, from its `first`."""
-        per_byte = FORMATS[self.op.y_format].per_byte if self.op.y_format else 1
-        return buffers["y"][work.rows, tl.Span(work.column // per_byte + first, count)]
+        return buffers["y"][work.rows, tl.Span(self.stored_columns(work.column) + first, count)]
+
+    def stored_columns(self, columns: Any) -> Any:
+        return columns // (FORMATS[self.op.y_format].per_byte if self.op.y_format else 1)
 
     def _scale_and_shift(self, buffers: Buffers, work: Work, weights: Factor, total: tl.Value) -> tl.Value:
         if (scale := self.tokens(buffers, work).row_scale()) is not None:
@@ -212,6 +232,14 @@ class GemmSchedule(Schedule[GroupedGemm]):
 
     def _quantize(self, buffers: Buffers, work: Work, y: tl.Value) -> tl.Value:
         format, blocks = FORMATS[self.op.y_format or ""], []
+        if given := buffers.get("output_scale"):
+            scale = given.read(tl.minimum(work.group, given.extent(0) - 1)).to(f32)
+            y = y * (1.0 / scale)
+        if format.name == "fp8_row":
+            with tl.when(work.column == 0):
+                buffers["y_scales"][work.rows, 0].store(scale)
+        if not format.block:
+            return formats.round_to(format, y, buffers["y"].dtype)
         if self.width % format.block:
             y = tl.where(tl.iota(self.columns, tl.COLUMNS) + work.column < self.width, y, 0.0)
         for first in range(0, self.columns, format.block):

@@ -71,6 +71,10 @@ class Factor:
         return formats.decode(self.format, stored, self.block_scales(step, depth), dtype)
 
     def block_scales(self, step: tl.Operand, depth: int) -> tl.Value | None:
+        window = self.scale_window(step, depth)
+        return None if window is None else window.load()
+
+    def scale_window(self, step: tl.Operand, depth: int) -> tl.Matrix | None:
         if not (self.format and self.scales):
             return None
         block = self.format.block_size(self.metadata is not None)
@@ -80,7 +84,7 @@ class Factor:
         rows = (
             self.rows if _height(self.scales) == _height(self.values) else self._row_numbers() // BLOCK_ROWS
         )
-        return self.scales[(*self.matrix, rows, columns)].load()
+        return self.scales[(*self.matrix, rows, columns)]
 
     def row_scale(self) -> tl.Value | None:
         """A column of factors, or one for all rows. The matrices of a stack may share them."""

@@ -10,7 +10,7 @@ from tilegate.dialect.dtypes import BY_NAME, LARGEST, DType, bf16, e4m3, f32, i8
 from tilegate.dialect.formats import Format
 
 E2M1_LARGEST = 6.0
-E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
+_E2M1_LINES = ((2.0, 0), (1.0, 2), (0.5, 4))
 LEAST_SCALE = 2.0**-126
 MANTISSA_BITS = 23
 _UNITS = 1.5 * 2**MANTISSA_BITS
@@ -50,14 +50,16 @@ _DECODERS: dict[str, Callable[[tl.Value, DType], tl.Value]] = {
 }
 
 
-def encode(format: Format, block: tl.Value, dtype: DType) -> tuple[tl.Value, tl.Value]:
+def encode(
+    format: Format, block: tl.Value, dtype: DType, scale_rule: str = "ceil"
+) -> tuple[tl.Value, tl.Value]:
     """Each row of `block` as stored elements of `dtype`, and its stored scale."""
     if format.element == "int4":
         needed = tl.reduce("max", tl.maximum(block * (1 / 7), block * (-1 / 8)), tl.COLUMNS)
     else:
         largest = LARGEST.get(dtype, E2M1_LARGEST)
         peak = tl.reduce("max", abs(block), tl.COLUMNS)
-        needed = _exponent_to_cover(peak, largest) if format.scale == "i8" else peak * (1 / largest)
+        needed = _exponent(peak, largest, scale_rule) if format.scale == "i8" else peak * (1 / largest)
     stored_scale = (
         tl.maximum(needed, LEAST_SCALE) if format.scale == "f32" else needed.to(BY_NAME[format.scale])
     )
@@ -71,15 +73,16 @@ def round_to(format: Format, numbers: tl.Value, dtype: DType) -> tl.Value:
         return numbers.to(dtype)
     if format.element == "int4":
         return _pack_nibbles((tl.clamp(numbers, -8.0, 7.0) + _UNITS).bitcast(i32) & 15)
-    size = abs(numbers)
-    passed = [size >= middle if code % 2 else size > middle for code, middle in enumerate(E2M1_MIDPOINTS)]
-    return _pack_nibbles(reduce(add, (is_past.to(i32) for is_past in passed)) | (numbers < 0.0).to(i32) << 3)
+    # As a function of the size, the code is the least of three lines, which end at 7.
+    size = tl.clamp(abs(numbers), 0.0, E2M1_LARGEST)
+    codes = reduce(tl.minimum, (size * slope + (_UNITS + start) for slope, start in _E2M1_LINES))
+    return _pack_nibbles(codes.bitcast(i32) & 7 | (numbers < 0.0).to(i32) << 3)
 
 
-def _exponent_to_cover(peak: tl.Value, largest: float) -> tl.Value:
-    """The biased ceil(log2(peak / largest)), on the bits, so that no rounding can tip it."""
+def _exponent(peak: tl.Value, largest: float, scale_rule: str) -> tl.Value:
+    """ceil(log2(peak / largest)), or the difference of their exponents; biased, and on the bits."""
     fraction, exponent = frexp(largest)
-    round_up = round((2 - 2 * fraction) * 2**MANTISSA_BITS) - 1
+    round_up = round((2 - 2 * fraction) * 2**MANTISSA_BITS) - 1 if scale_rule == "ceil" else 0
     return tl.maximum((peak.bitcast(i32) + round_up >> MANTISSA_BITS) - (exponent - 1), 0)
 
 

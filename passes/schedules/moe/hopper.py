@@ -1,22 +1,26 @@
 """The grouped GEMM on Hopper: persistent blocks, one role loading and one multiplying."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from tilegate.dialect import language as tl
 from tilegate.dialect import sizes
-from tilegate.dialect.formats import FORMATS
 from tilegate.dialect.sizes import Size, ceil_div
 from tilegate.passes.schedules.moe.common import Buffers, GemmSchedule, Work
 from tilegate.passes.schedules.moe.factors import Factor
+from tilegate.passes.schedules.moe.footprint import (
+    BARRIER_WORDS,
+    BOOKKEEPING_WORDS,
+    PANEL_BYTES,
+    Footprint,
+    Side,
+)
+from tilegate.passes.schedules.moe.handover import Agenda, Outbox
 from tilegate.passes.schedules.moe.tiling import Rule, Rules
 from tilegate.passes.schedules.schedule import MMA_STEP, why_not_hopper
 
-PANEL_BYTES = 128
-"""A row of the widest swizzle."""
 WARPGROUP_ROWS = 64
 MOST_SUMMED_COLUMNS = 256
-BARRIER_ALLOWANCE = 768
 
 
 @dataclass(frozen=True)
@@ -26,14 +30,16 @@ class Feed:
     tokens: tl.Ring
     weights: tl.Ring
     loaded: tl.Channel
-    scales: tuple[tl.Ring, ...] = ()
+    agenda: Agenda
+    scales: dict[str, tl.Ring] = field(default_factory=dict)
 
 
 class HopperGemm(GemmSchedule):
     name = "hopper"
     stages: int
     staged: int
-    CLUSTERS = (2, 1)
+    STAGED: tuple[int, ...] = (128, 64, 256)
+    LOADING_REGISTERS: int | None = None
     SCALE_BYTES = 0
     """Of a stage, beside its factors."""
 
@@ -58,31 +64,37 @@ class HopperGemm(GemmSchedule):
             "columns": self.column_rule,
             "depth": lambda **_: Rule([depth], f"a step is one swizzled row of {PANEL_BYTES} B"),
             "staged": self._staged,
-            "stages": self._stages,
-            "cluster": lambda **_: Rule(
-                self.CLUSTERS, "a block works alone, or shares weights with one other"
-            ),
+            "stages": lambda **tiling: self.footprint(**tiling).stage_rule(self.target),
+            "cluster": lambda **_: Rule([2, 1], "a block works alone, or shares weights with one other"),
             "band": lambda **_: Rule([16, 8], "the factors of a band must stay in the cache"),
         }
 
     def column_rule(self, choices: tuple[int, ...] = (256, 192, 128, 64)) -> Rule:
         legal = [c for c in choices if c * self.parts <= MOST_SUMMED_COLUMNS and c % self.output_block == 0]
         # Wide tiles load less per product, unless they would mostly multiply padding.
-        legal.sort(key=lambda c: ceil_div(self.width, c) * (c * self.parts + WARPGROUP_ROWS))
+        legal.sort(key=lambda c: ceil_div(self.width, c) * self.rows_read(c * self.parts))
         most = f"at most {MOST_SUMMED_COLUMNS} rows of weights"
         return Rule(legal, f"a role sums whole panels and blocks, of {most}")
 
+    def rows_read(self, weight_rows: int) -> int:
+        """From shared memory, by each warpgroup in each step."""
+        return weight_rows + WARPGROUP_ROWS
+
     def _staged(self, columns: int, **_: int) -> Rule:
         """Stored columns that leave at a time. Staging a whole wide tile costs a stage of loads."""
-        stored = columns // (FORMATS[self.op.y_format].per_byte if self.op.y_format else 1)
-        legal = [size for size in (128, 64, 256) if stored % size == 0] or [stored]
+        stored = self.stored_columns(columns)
+        legal = [size for size in self.STAGED if stored % size == 0] or [stored]
         return Rule(legal, f"a tile's {stored} stored columns leave in equal parts of whole panels")
 
-    def _stages(self, columns: int, staged: int, **_: int) -> Rule:
-        output = self.op.row_tile * staged * self.types["y"].dtype.bytes
-        room = self.target.shared_bytes - BARRIER_ALLOWANCE - output
-        stage = (self.op.row_tile + columns * self.parts) * PANEL_BYTES + self.SCALE_BYTES
-        return Rule(range(room // stage, 1, -1), f"loads need two stages of {stage} B, and {room} B are free")
+    def footprint(self, columns: int, depth: int, staged: int, **_: int) -> Footprint:
+        x, w, y = (self.types[name].dtype.bits for name in "xwy")
+        return Footprint(
+            (Side(self.op.row_tile, x), Side(self.parts * columns, w)),
+            depth,
+            (self.op.row_tile, staged, y),
+            words=[BOOKKEEPING_WORDS],
+            words_per_stage=BARRIER_WORDS + self.SCALE_BYTES // 4,
+        )
 
     def blocks(self) -> Size:
         clusters = sizes.minimum(ceil_div(self.most_tiles, self.cluster), sizes.CORES // self.cluster)
@@ -96,20 +108,30 @@ class HopperGemm(GemmSchedule):
                 "weights", self.stages, weights[::-1] if self.op.transposed else weights, buffers["w"].dtype
             ),
             tl.Channel("loaded", self.stages),
+            Agenda(self.op.row_tile, self.columns),
         )
 
     def program(self, **buffers: tl.Buffer) -> None:
         feed = self.feed(buffers)
-        with tl.role("load", warps=4):
+        with tl.role("load", warps=4, registers=self.LOADING_REGISTERS):
             for work in self.work(buffers):
+                feed.agenda.post(work)
                 self._load_or_share(buffers, work, feed)
         with tl.role("multiply", warps=self.op.row_tile // MMA_STEP):
-            staging = tl.shared("output", (self.op.row_tile, self.staged), buffers["y"].dtype)
-            for work in self.work(buffers):
-                y = self.epilogue(buffers, work, self.multiply(work, feed))
-                for start in range(0, y.shape[tl.COLUMNS], self.staged):
-                    staging.store(y[:, start : start + self.staged])
-                    tl.copy(staging, self.output(buffers, work, start, self.staged))
+            outbox = Outbox(buffers["y"], self.op.row_tile, self.stored_columns(self.columns), self.staged)
+            sends_later = self.sends_later(outbox)
+            for number, turn in self.turns(buffers, carrying=outbox.variables if sends_later else ()):
+                sums = self.multiply(turn, feed, outbox)
+                work = feed.agenda.take(number, turn)
+                outbox.fill(self.epilogue(buffers, work, sums), work, work.column // self.columns)
+                if not sends_later:
+                    outbox.send_all()
+            if sends_later:
+                outbox.send_all()
+
+    def sends_later(self, outbox: Outbox) -> bool:
+        """Whether a tile leaves during the next one's products. Bytes would take a register each to keep."""
+        return self.steps > outbox.pieces and outbox.y.dtype.bits == 16
 
     def _load_or_share(self, buffers: Buffers, work: Work, feed: Feed) -> None:
         """The two blocks of a cluster each fetch half of the weights, whenever they need the same."""
@@ -137,18 +159,21 @@ class HopperGemm(GemmSchedule):
             feed.loaded.copy(item, w.window(step, self.depth), rows, to_cluster=is_shared)
         feed.loaded.copy(item, x.window(step, self.depth), feed.tokens[item])
 
-    def multiply(self, work: Work, feed: Feed) -> list[tl.Value]:
+    def multiply(self, turn: tl.Value, feed: Feed, outbox: Outbox) -> list[tl.Value]:
         def step(item: tl.Value, total: tl.Value | None) -> tl.Value:
             feed.loaded.wait(item)
             weights = feed.weights[item] if self.op.transposed else feed.weights[item].T
             return tl.mma(feed.tokens[item], weights, total, is_async=True)
 
-        first = work.turn * self.steps
+        first = turn * self.steps
         total = tl.Variable(step(first, None))
         for item in tl.loop(first + 1, first + self.steps, carrying=[total]):
             total.set(step(item, total))
             tl.finish(pending=1)
             feed.loaded.release(item - 1)
+            for piece in range(outbox.pieces if self.sends_later(outbox) else 0):
+                with tl.when(item - first == 1 + piece * ((self.steps - 1) // outbox.pieces)):
+                    outbox.send(piece)
         (sums,) = tl.finish(total)
         feed.loaded.release(first + self.steps - 1)
         return [sums[:, part] for part in self.slices(self.columns)]

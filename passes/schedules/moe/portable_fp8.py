@@ -1,9 +1,9 @@
 """The portable GEMM where warps can multiply FP8: the factors stay as they are, and each step is scaled."""
 
 from tilegate.dialect import language as tl
-from tilegate.dialect.dtypes import f32
 from tilegate.dialect.formats import FORMATS
 from tilegate.passes.schedules.moe.common import Buffers, Work
+from tilegate.passes.schedules.moe.formats import decode_scales
 from tilegate.passes.schedules.moe.portable import GPU_STEP_BYTES, PortableGemm
 from tilegate.passes.schedules.moe.tiling import Rule
 
@@ -33,6 +33,6 @@ class PortableFp8Gemm(PortableGemm):
             x_scales = x.block_scales(step, self.depth)
             for total, part, w in zip(sums, parts, weights, strict=True):
                 product, w_scales = tl.mma(tokens, part.T), w.block_scales(step, self.depth)
-                product = product if x_scales is None else product * x_scales.to(f32)
-                total.set(total + (product if w_scales is None else product * w_scales.T.to(f32)))
+                product = product if x_scales is None else product * decode_scales(x_scales)
+                total.set(total + (product if w_scales is None else product * decode_scales(w_scales).T))
         return sums

@@ -36,18 +36,19 @@ class FindScales(Regions[kernels.FindScales]):
     def tiling(self) -> dict[str, int]:
         return dict(zip(("rows", "columns"), self.op.region, strict=True))
 
-    def program(self, x: tl.Buffer, divisors: tl.Buffer) -> None:
+    def program(self, x: tl.Buffer, divisors: tl.Buffer, rows: tl.Buffer | None = None) -> None:
         matrix, down, across = self.place(x)
-        rows = min(ROWS, power_of_two_above(self.rows))
-        columns = min(ROWS * COLUMNS // max(rows, 4), power_of_two_above(self.columns))
-        peak = tl.Variable(tl.zeros((rows, columns)))
-        for row in tl.loop(down * self.rows, (down + 1) * self.rows, rows, carrying=[peak]):
+        down = rows.read(down) if rows else down
+        height = min(ROWS, power_of_two_above(self.rows))
+        columns = min(ROWS * COLUMNS // max(height, 4), power_of_two_above(self.columns))
+        peak = tl.Variable(tl.zeros((height, columns)))
+        for row in tl.loop(down * self.rows, (down + 1) * self.rows, height, carrying=[peak]):
             for column in tl.loop(
                 across * self.columns, (across + 1) * self.columns, columns, carrying=[peak]
             ):
                 peak.set(
                     tl.maximum(
-                        peak, abs(x[matrix, tl.Span(row, rows), tl.Span(column, columns)].load().to(f32))
+                        peak, abs(x[matrix, tl.Span(row, height), tl.Span(column, columns)].load().to(f32))
                     )
                 )
         largest = tl.reduce("max", tl.reduce("max", peak, tl.COLUMNS), tl.ROWS)
@@ -63,25 +64,28 @@ class Encode(Regions[kernels.Encode]):
         x: tl.Buffer,
         y: tl.Buffer,
         divisors: tl.Buffer | None = None,
+        rows: tl.Buffer | None = None,
         y_scales: tl.Buffer | None = None,
         y_metadata: tl.Buffer | None = None,
     ) -> None:
         matrix, down, across = self.place(x)
-        format, rows = FORMATS[self.op.format], tl.Span(down * self.rows, self.rows)
+        format, row = FORMATS[self.op.format], tl.iota(self.rows, tl.ROWS) + down * self.rows
+        row = tl.where(row < rows.size(0), rows[row].load(), -1) if rows else row
+        own = row if rows else tl.Span(down * self.rows, self.rows)
 
         def store(buffer: tl.Buffer, tile: tl.Value) -> None:
             width = tile.shape[tl.COLUMNS]
-            buffer[matrix, rows, tl.Span(across * width, width)].store(tile)
+            buffer[matrix, own, tl.Span(across * width, width)].store(tile)
 
-        numbers = x[matrix, rows, tl.Span(across * self.columns, self.columns)].load().to(f32)
+        numbers = x[matrix, own, tl.Span(across * self.columns, self.columns)].load().to(f32)
         if divisors:
             region_rows, region_columns = self.op.region
-            region = (tl.iota(self.rows, tl.ROWS) + rows.start) // region_rows
+            region = row // region_rows
             numbers = numbers * (
                 1.0 / divisors[matrix, region, across * self.columns // region_columns].load()
             )
         if y_scales:
-            stored, scales = formats.encode(format, numbers, y.dtype)
+            stored, scales = formats.encode(format, numbers, y.dtype, self.op.scale_rule)
             store(y_scales, scales)
         else:
             stored = formats.round_to(format, numbers, y.dtype)

@@ -32,7 +32,7 @@ def list_tiles(
         number = tl.iota(SWEEP, tl.ROWS) + first
         first_row = start + number * row_tile
         entry = tl.where(first_row < stop, first_tile + number, -1)
-        for field, value in enumerate((tl.block_id(), first_row, stop)):
+        for field, value in enumerate((tl.block_id(), first_row, stop, number)):
             tiles[entry, field].store(value)
     with tl.when(tl.block_id() == tl.block_count() - 1):
         live[0].store(first_tile + ceil_div(stop - start, row_tile))
