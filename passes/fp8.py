@@ -6,7 +6,7 @@ from iree.compiler import ir
 
 from tilegate.dialect import language as tl
 from tilegate.dialect import tile
-from tilegate.dialect.core import find, name_of, replace, walk
+from tilegate.dialect.core import find, name_of, parent_of, replace, walk
 from tilegate.dialect.dtypes import LARGEST, DType, e4m3, e5m2, f16, f32, i8, i16, i32
 from tilegate.dialect.targets import Target
 from tilegate.dialect.types import dtype_of, is_tile
@@ -25,7 +25,7 @@ def emulate_fp8(module: ir.OpView, target: Target) -> None:
         if dtype_of(mma.lhs) in LARGEST and not target.warps_multiply(dtype_of(mma.lhs)):
             widen_factors(mma, target)
     for op in walk(module):
-        if name_of(op) in ("arith.extf", "arith.truncf"):
+        if name_of(op) in ("arith.extf", "arith.truncf") and _is_in_kernel(op):
             value, dtype = tl.Value(op.operands[0]), dtype_of(op.result)
             if value.dtype in LARGEST or dtype in LARGEST:
                 with ir.InsertionPoint(op), op.location:
@@ -33,6 +33,13 @@ def emulate_fp8(module: ir.OpView, target: Target) -> None:
                         _encode(value.to(f32), dtype) if dtype in LARGEST else _decode(value).to(dtype)
                     )
                 replace(op, [converted.ir])
+
+
+def _is_in_kernel(op: ir.OpView) -> bool:
+    """The functions that IREE compiles have conversions too."""
+    return name_of(op) != "builtin.module" and (
+        tile.KERNEL_ATTRIBUTE in op.attributes or _is_in_kernel(parent_of(op))
+    )
 
 
 def widen_factors(mma: tile.Mma, target: Target) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 import tilegate as tg
+from tilegate.bench.calls import split_call
 
 Arguments = dict[str, Any]
 Call = Callable[[], Any]
@@ -42,6 +43,8 @@ class Expected:
 class Case:
     operator: ClassVar[str]
     narrow_limit: ClassVar[float]
+    is_one_module: ClassVar[bool] = False
+    """Whether `through_iree` compiles it, though it is no operator."""
     updated: ClassVar[tuple[str, ...]] = ()
     dtype: torch.dtype = torch.bfloat16
 
@@ -66,6 +69,10 @@ class Case:
 
     def ours(self, arguments: Arguments) -> Call:
         return partial(getattr(tg, self.operator), **arguments)
+
+    def through_iree(self, arguments: Arguments) -> Call:
+        program, arrays = split_call(self.operator, arguments)
+        return partial(tg.compile(program, *program.specs), *arrays)
 
     def _normal(self, *shape: int, scale: float = 1.0) -> torch.Tensor:
         return torch.empty(shape, dtype=self.dtype).normal_(std=scale)

@@ -10,8 +10,7 @@ import torch
 
 import tilegate as tg
 from tilegate.bench import timing
-from tilegate.bench.calls import split_call
-from tilegate.bench.cases import Arguments, Call, Case, Peer, worst_error
+from tilegate.bench.cases import Call, Case, Peer, worst_error
 
 OURS, OURS_THROUGH_IREE = "tilegate", "tilegate, whole IREE call"
 PEER_ERROR_LIMIT = 2e-2
@@ -57,11 +56,6 @@ class Result:
         return all(entry.is_peer or entry.status == "ok" for entry in self.entries.values())
 
 
-def _through_iree(operator: str, arguments: Arguments) -> Call:
-    program, arrays = split_call(operator, arguments)
-    return partial(tg.compile(program, *program.specs), *arrays)
-
-
 @torch.no_grad()
 def measure(case: Case, device: str, peers: Mapping[str, Peer], rounds: int, kernels: bool = False) -> Result:
     arguments = case.arguments(device)
@@ -69,8 +63,8 @@ def measure(case: Case, device: str, peers: Mapping[str, Peer], rounds: int, ker
     work, unit = case.work(arguments)
     contenders: dict[str, Callable[[], Call]] = {OURS: partial(case.ours, case.own(arguments))}
     # On the CPU, an eager call is itself a whole call through IREE.
-    if device == "cuda" and hasattr(tg, case.operator):
-        contenders[OURS_THROUGH_IREE] = partial(_through_iree, case.operator, case.own(arguments))
+    if device == "cuda" and (hasattr(tg, case.operator) or case.is_one_module):
+        contenders[OURS_THROUGH_IREE] = partial(case.through_iree, case.own(arguments))
     contenders |= {name: partial(peer, **case.own(arguments)) for name, peer in peers.items()}
 
     entries = {name: Entry(is_peer=name in peers) for name in contenders}

@@ -1,14 +1,16 @@
-"""Whole layers of a Transformers model, patched and as they come."""
+"""Whole layers of a Transformers model, patched, compiled whole and as they come."""
 
 from __future__ import annotations
 
 import copy
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 
 import torch
 from torch import Tensor, nn
 
+import tilegate as tg
 from tilegate.bench.cases import Arguments, Call, Case, Expected, Peers
 from tilegate.pytorch import patch
 
@@ -21,6 +23,7 @@ class Qwen3NextPrefill(Case):
 
     operator = "patch"
     narrow_limit = 2e-2
+    is_one_module = True
     tokens: int
     experts: int = 512
 
@@ -38,6 +41,10 @@ class Qwen3NextPrefill(Case):
         patch(patched := copy.deepcopy(model, {id(weight): weight for weight in model.parameters()}))
         return _prefill(patched, arguments["x"])
 
+    def through_iree(self, arguments: Arguments) -> Call:
+        x = arguments["x"]
+        return partial(tg.compile(Layers(arguments["model"]), tg.Spec((1, "T", x.shape[2]), x.dtype)), x)
+
     def expected(self, arguments: Arguments) -> list[Expected]:
         """Transformers' own result for the first tokens, so the error counts its roundings too."""
         y = _prefill(arguments["model"], arguments["x"][:, :_CHECKED_TOKENS])()
@@ -47,16 +54,22 @@ class Qwen3NextPrefill(Case):
         return 1e-3 * self.tokens, "ktok/s"
 
 
+class Layers(nn.Module):
+    """A model without its embedding and its last norm."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor) -> Tensor:
+        rotation = self.model.rotary_emb(x, torch.arange(x.shape[1], device=x.device)[None])
+        for layer in self.model.layers:
+            x = layer(x, position_embeddings=rotation)
+        return x
+
+
 def _prefill(model: nn.Module, x: Tensor) -> Call:
-    rotation = model.rotary_emb(x, torch.arange(x.shape[1], device=x.device)[None])
-
-    def call() -> Tensor:
-        y = x
-        for layer in model.layers:
-            y = layer(y, position_embeddings=rotation)
-        return y
-
-    return call
+    return partial(Layers(model), x)
 
 
 def transformers_with_fla(model: nn.Module, x: Tensor) -> Call:

@@ -20,21 +20,23 @@ _WINDOW = "sliding_window_overlay"
 _PACKING = {"packed_sequence_mask_function", "remap_positions_for_packed_sequence"}
 
 
-def transformers_in(model: nn.Module) -> list[nn.Module]:
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    return [module for module in model.modules() if isinstance(module, base)]
+def is_of_transformers(module: nn.Module) -> bool:
+    return any(kind.__module__.startswith("transformers.") for kind in type(module).__mro__)
 
 
 def install(model: nn.Module) -> None:
     """For one pass without a cache. It changes the model's configuration."""
-    from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
     AttentionInterface.register(_NAME, _attend)
     AttentionMaskInterface.register(_NAME, _mask)
-    for part in transformers_in(model):
+    parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    for part in parts:
         part.config.use_cache = False
+        part.config._was_eager = part.config._attn_implementation == "eager"
+    for part in parts:
         if part._can_set_attn_implementation():
-            part.config._attn_implementation = _NAME
+            part.config._attn_implementation_internal = _NAME  # the public setter reaches all parts
             part.register_forward_pre_hook(_note_positions, with_kwargs=True)
     for module in model.modules():
         sparse_attention.replace_dense_indexer(module)
@@ -79,12 +81,19 @@ def _attend(
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Tensors are [batch, heads, tokens, d], and the result is [batch, tokens, heads, d]."""
-    meaning = {} if attention_mask is None else getattr(attention_mask, "_meaning", None)
+    meaning = getattr(attention_mask, "_meaning", None)
+    own = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+    if attention_mask is None:  # then every implementation but the eager one asks the module
+        said, config = options.get("is_causal"), getattr(module, "config", None)
+        is_causal = getattr(module, "is_causal", True) if said is None else said
+        meaning = {"causal": is_causal and not getattr(config, "_was_eager", False)}
+        own = None if meaning["causal"] else own
     is_plain = (
         options.get("softcap") is None and options.get("position_bias") is None and not options.get("dropout")
     )
     if meaning is None or not is_plain or max(key.shape[-1], value.shape[-1]) > WIDEST_HEAD:
-        own = sys.modules[type(module).__module__].eager_attention_forward
-        return own(module, query, key, value, attention_mask, **options)
+        from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+        return (own or sdpa_attention_forward)(module, query, key, value, attention_mask, **options)
     q, k, v = (tensor.transpose(1, 2).to(value.dtype) for tensor in (query, key, value))
     return attention(q, k, v, scale=options.get("scaling"), sinks=options.get("s_aux"), **meaning), None

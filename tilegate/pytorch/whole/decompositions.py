@@ -75,7 +75,9 @@ def _batched(a: Tensor, b: Tensor) -> Any:
 
 @_replaces(aten.mm.default)
 def _product(a: Tensor, b: Tensor) -> Any:
-    return torch.bmm(a[None], b[None])[0] if a.dtype in _FLOATS else NotImplemented
+    if a.dtype not in _FLOATS:
+        return NotImplemented
+    return _linear(a, b.t()) if statically_known_true(b.stride(0) == 1) else torch.bmm(a[None], b[None])[0]
 
 
 @_replaces(aten.addmm.default)
@@ -116,7 +118,7 @@ def _attention(
         # Where their lengths differ, torch aligns the queries with the first keys, and we with the last.
         and (not is_causal or statically_known_true(q.shape[2] == k.shape[2]))
     ):
-        keys = None if mask is None else mask.expand(len(q), 1, 1, k.shape[2])[:, 0, 0]
+        keys = None if mask is None else mask.expand(q.shape[0], 1, 1, k.shape[2])[:, 0, 0]
         out = attention(*(x.transpose(1, 2) for x in (q, k, v)), keys, scale=scale, causal=is_causal)
         return out.transpose(1, 2)
     if mask is not None and mask.dtype == torch.bool:
@@ -134,7 +136,7 @@ def _convolution(x: Tensor, w: Tensor, bias: Tensor | None, *options: Any) -> An
         x.ndim != 3
         or is_transposed
         or list(stride) != [1]
-        or not groups == x.shape[1] == len(w)
+        or not groups == x.shape[1] == w.shape[0]
         or w.shape[2] > _FEW
     ):
         return _in_f32(aten.convolution.default, x, w, bias, *options)
@@ -257,7 +259,7 @@ def _clamp_each(x: Tensor, indices: Sequence[Tensor | None], *_: Any) -> tuple[A
 
 
 _CLAMPS: dict[Any, Rule] = {
-    aten.embedding.default: lambda table, ids, *_: (table, ids.clamp(0, len(table) - 1)),
+    aten.embedding.default: lambda table, ids, *_: (table, ids.clamp(0, table.shape[0] - 1)),
     **dict.fromkeys([aten.index.Tensor, aten.index_put.default], _clamp_each),
     **dict.fromkeys([aten.gather.default, aten.index_select.default], _clamp_along),
     **dict.fromkeys([aten.scatter.src, aten.scatter_add.default, aten.scatter_reduce.two], _clamp_along),

@@ -6,6 +6,7 @@ import traceback
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain, count
 from typing import Any
 
@@ -20,7 +21,7 @@ from tilegate.dialect.symbolic import symbols_in
 from tilegate.dialect.types import ArrayType
 from tilegate.pytorch.patching import patch
 from tilegate.pytorch.whole import attention, decompositions
-from tilegate.pytorch.whole.nodes import users_frame
+from tilegate.pytorch.whole.nodes import NotingLines, users_frame
 from tilegate.runtime import arrays
 from tilegate.runtime.errors import InputError
 
@@ -55,13 +56,21 @@ def export(model: nn.Module, arguments: Sequence[Any], types: Mapping[str, Array
         with torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # of torch, about its own code
             progress.note("exporting")
-            exported = torch.export.export(
-                _with_our_operators(model), tuple(examples), dynamic_shapes=dynamic, strict=False
-            )
+            ours = _with_our_operators(model)
+            with ours.register_forward_pre_hook(partial(_equate_sizes, list(types.values()))), NotingLines():
+                exported = torch.export.export(ours, tuple(examples), dynamic_shapes=dynamic, strict=False)
             progress.note("decomposing")
             return exported.run_decompositions(decompositions.table())
     except Exception as problem:
         raise _failure(model, problem) from problem
+
+
+def _equate_sizes(types: Sequence[ArrayType], _: nn.Module, inputs: Sequence[Tensor]) -> None:
+    """torch gives each dynamic axis a symbol of its own, until it is told otherwise."""
+    first: dict[object, Any] = {}
+    for array, tensor in zip(types, inputs, strict=True):
+        for size, extent in zip(array.shape, tensor.shape, strict=True):
+            torch._check(first.setdefault(size, extent) == extent)
 
 
 def _dtype(given: Any, array: ArrayType) -> torch.dtype:
@@ -72,7 +81,7 @@ def _dtype(given: Any, array: ArrayType) -> torch.dtype:
 
 def _with_our_operators(model: nn.Module) -> nn.Module:
     """A Transformers model is changed in a copy, which shares its weights."""
-    if not attention.transformers_in(model):
+    if not any(map(attention.is_of_transformers, model.modules())):
         return model
     shared: dict[int, Tensor] = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
     twin = copy.deepcopy(model, shared)
@@ -84,7 +93,7 @@ def _with_our_operators(model: nn.Module) -> nn.Module:
 
 def _failure(model: nn.Module, problem: Exception) -> CompileError:
     frames = traceback.extract_tb(problem.__traceback__)
-    place = users_frame((frame.filename, frame.lineno) for frame in frames if frame.name == "forward")
+    place = users_frame((frame.filename, frame.lineno) for frame in reversed(frames))
     code = getattr(inspect.unwrap(model.forward), "__code__", None)
     place = place or (code and (code.co_filename, code.co_firstlineno))
     cause = "\n    ".join(line[:300] for line in str(problem).strip().splitlines()[:4])

@@ -18,6 +18,7 @@ from tilegate.pytorch.whole.nodes import error_in, place_of, value_of
 from tilegate.pytorch.whole.partition import Group
 
 _KEEP_SIGNATURE = "iree.abi.stub"
+_OPERANDS = ("torch.constant", "torch.prim.List")
 _HELP = "write it with other ops, or leave it outside the compiled module"
 
 
@@ -47,11 +48,8 @@ class Functions:
             return
         module = self._run(self._importer.module_op, "torch-to-iree")
         for op in walk(module):
-            if name_of(op).startswith("torch.") and not name_of(op).startswith(
-                ("torch.constant", "torch.prim.List")
-            ):
-                name = op.attributes["name"].value if name_of(op) == "torch.operator" else name_of(op)
-                raise error_at(op, f"IREE cannot compile {name.removeprefix('torch.')}", help=_HELP)
+            if name_of(op).startswith("torch.") and not name_of(op).startswith(_OPERANDS):
+                raise _refusal(op)
         module = self._run(module, "func.func(torch-finalizing-backend-type-conversion, canonicalize, cse)")
         for function in body_of(module).operations:
             del function.clone().attributes[_KEEP_SIGNATURE]
@@ -62,8 +60,10 @@ class Functions:
                 "iree-opt", module, [f"--pass-pipeline=builtin.module({passes})", "--emit-bytecode"]
             )
         except CompileError as problem:
-            if refused := re.match(r"(.*?): IREE.*failed to legalize operation 'torch\.(\S+)'", str(problem)):
-                raise CompileError(f"IREE cannot compile {refused[2]}", at=refused[1], help=_HELP) from None
+            # IREE may give no place, so the op that it names is looked for.
+            named = re.findall(r"""['"](torch\.\w+\.[\w.]+)['"]""", str(problem))
+            if refused := next((op for op in walk(module) if _torch_name(op) in named), None):
+                raise _refusal(refused) from None
             raise
         return ir.Module.parse(bytecode).operation.opview
 
@@ -100,6 +100,14 @@ class Functions:
                 "func.call", given, theirs.results, callee=ir.FlatSymbolRefAttr.get(f"{name}_aten")
             ).result
             create("func.return", create("torch_c.to_builtin_tensor", [result], [written.plain]).results)
+
+
+def _torch_name(op: ir.OpView) -> str:
+    return op.attributes["name"].value if name_of(op) == "torch.operator" else name_of(op)
+
+
+def _refusal(op: ir.OpView) -> CompileError:
+    return error_at(op, f"IREE cannot compile {_torch_name(op).removeprefix('torch.')}", help=_HELP)
 
 
 def location_of(node: Node) -> ir.Location:

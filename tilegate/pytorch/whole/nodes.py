@@ -1,16 +1,28 @@
 """What the steps share about the nodes of an FX graph."""
 
+import contextlib
+import inspect
 import re
+import sys
 from collections.abc import Iterable
 from pathlib import Path
+from traceback import walk_stack
 from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx import traceback as fx_traceback
+from torch.overrides import TorchFunctionMode
 
 from tilegate.dialect.errors import CompileError
 
-_LIBRARIES = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parents[2]) + "/", "<")
+_LIBRARIES = (
+    f"{Path(torch.__file__).parent}/",
+    f"{Path(__file__).parents[2]}/",
+    inspect.getfile(contextlib),
+    "<eval",
+    "<string>",
+)
 
 
 def value_of(node: Node) -> Any:
@@ -28,15 +40,25 @@ def is_update(node: Node) -> bool:
 
 
 def users_frame(frames: Iterable[tuple[str, Any]]) -> tuple[str, int] | None:
-    """The innermost file and line that are neither torch's nor ours; failing that, the innermost."""
-    places = [(file, int(line)) for file, line in frames]
-    return next(
-        iter([place for place in places if not place[0].startswith(_LIBRARIES)][-1:] + places[-1:]), None
-    )
+    """Of files and lines from the innermost outwards, the first that are neither torch's nor ours."""
+    return next(((file, int(line)) for file, line in frames if not file.startswith(_LIBRARIES)), None)
+
+
+class NotingLines(TorchFunctionMode):
+    """Records the user's line on each new node. torch's own record skips all functions but `forward`."""
+
+    def __torch_function__(self, function: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        frames = walk_stack(sys._getframe())
+        place = users_frame((frame.f_code.co_filename, line) for frame, line in frames)
+        with fx_traceback.preserve_node_meta():
+            fx_traceback.set_stack_trace(['File "{}", line {}, in forward'.format(*place)] if place else [])
+            return function(*arguments, **keywords or {})
 
 
 def place_of(node: Node) -> tuple[str, int] | None:
-    return users_frame(re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or ""))
+    return users_frame(
+        reversed(re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or ""))
+    )
 
 
 def error_in(node: Node, message: str, note: str | None = None, help: str | None = None) -> CompileError:

@@ -30,6 +30,8 @@ from tilegate.pytorch.whole.weights import LiveWeights, take_as_stored, tied_key
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.spec import NUMPY_DTYPES, dtype_name
 
+_UPDATE_FIELDS = ("inputs", "arguments", "_all_bases")
+
 
 def import_model(model: nn.Module, arguments: Sequence[Any]) -> tuple[ir.OpView, LiveWeights]:
     """The "graph" stage, whose last arguments are weights, and where to find those."""
@@ -78,9 +80,8 @@ class _Translation:
         """One argument for each tensor, however many keys it has."""
         tied, firsts, attributes = tied_keys(weights), dict[str, Node](), {}
         for node, key in keys.items():
-            node.replace_all_uses_with(firsts.setdefault(tied[key][0], node)) if tied[key][
-                0
-            ] in firsts else firsts.update({tied[key][0]: node})
+            if (first := firsts.setdefault(tied[key][0], node)) is not node:
+                node.replace_all_uses_with(first)
         for key, node in firsts.items():
             attributes[node] = {
                 NAME: key,
@@ -145,20 +146,12 @@ class _Translation:
 
     def _operator(self, node: Node) -> list[Any]:
         """What the custom op returns, and after that the arrays that it has updated."""
-        target, (inputs, arguments), updated = (
-            node.target,
-            node.args[:2] if len(node.args) > 1 else (None, None),
-            [],
-        )
         if is_update(node):
-            target, inputs, arguments, updated = (
-                node.args[0],
-                node.kwargs["inputs"],
-                node.kwargs["arguments"],
-                node.kwargs["_all_bases"],
-            )
             if any(key.endswith(("_size", "_slice_dim")) for key in node.kwargs):
-                raise error_in(node, f"{target} updates a view", help="give it a whole array")
+                raise error_in(node, f"{node.args[0]} updates a view", help="give it a whole array")
+            target, (inputs, arguments, updated) = node.args[0], map(node.kwargs.get, _UPDATE_FIELDS)
+        else:
+            target, (inputs, arguments), updated = node.target, node.args, []
         names, _, options = json.loads(arguments)
         given = dict(zip(names, map(self._array, [*inputs, *updated]), strict=True))
         try:

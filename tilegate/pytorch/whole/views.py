@@ -1,6 +1,9 @@
 """Ops that change no bytes. Every array is row-major here, whatever its strides were in torch."""
 
-from torch import Tensor, ops
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tag, Tensor, ops
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -23,24 +26,82 @@ CHEAP = _RESHAPES | _PARTS | {aten.permute.default}
 
 def simplify(graph: Graph) -> None:
     """Drops what the results do not need, copies of whole arrays, and permutations that cancel."""
+    _drop_unused(graph)
     for node in graph.nodes:
-        if node.target is aten.permute.default and node.args[0].target is aten.permute.default:
+        if _is_permutation(node) and _is_permutation(node.args[0]):
             source, inner = node.args[0].args
             node.args = source, [inner[axis] for axis in node.args[1]]
         if _is_identity(node) and not any(map(is_update, node.users)):
             node.replace_all_uses_with(node.args[0])
+        elif node.target in (aten.slice.Tensor, aten.cat.default) or _is_pointwise(node):
+            _permute_afterwards(node)
+    _drop_unused(graph)
+
+
+def permuted(node: Node, axes: Sequence[int]) -> Node:
+    """A new node, at the graph's insertion point."""
+    view = node.graph.call_function(aten.permute.default, (node, list(axes)))
+    view.meta = node.meta | {"val": value_of(node).permute(axes)}
+    return view
+
+
+def inverse(axes: Sequence[int]) -> list[int]:
+    return sorted(range(len(axes)), key=lambda place: axes[place] % len(axes))
+
+
+def _permute_afterwards(node: Node) -> None:
+    """Lets an op on transposed arrays work on them as they lie, since models often transpose them back."""
+    tensors = [source for source in node.all_input_nodes if getattr(value_of(source), "ndim", 0)]
+    moved = [source for source in tensors if _is_permutation(source) and not is_reshape(source)]
+    if not moved or not isinstance(value_of(node), Tensor):
+        return
+    axes = [axis % value_of(moved[0]).ndim for axis in moved[0].args[1]]
+    back = inverse(axes)
+
+    def is_free(source: Node) -> bool:
+        if source in moved:
+            return inverse(source.args[1]) == back
+        return value_of(source).ndim == len(axes) and _keeps_order(value_of(source).shape, back)
+
+    if value_of(node).ndim != len(axes) or not all(map(is_free, tensors)):
+        return
+    for source in tensors:
+        with node.graph.inserting_before(node):
+            node.replace_input_with(source, source.args[0] if source in moved else permuted(source, back))
+    if not _is_pointwise(node):
+        first, dim, *rest = (*node.args, 0) if len(node.args) == 1 else node.args
+        node.args = first, axes[dim], *rest
+    node.meta["val"] = value_of(node).permute(back)
+    with node.graph.inserting_after(node):
+        view = permuted(node, axes)
+    node.replace_all_uses_with(view, lambda user: user is not view)
+
+
+def _drop_unused(graph: Graph) -> None:
+    """torch's own would keep assertions, and all that they read."""
     for node in reversed(graph.nodes):
         if node.op == "call_function" and not node.users:
             graph.erase_node(node)
 
 
+def _is_permutation(node: Node) -> bool:
+    return node.target is aten.permute.default
+
+
+def _is_pointwise(node: Node) -> bool:
+    return node.target is aten._to_copy.default or Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def _keeps_order(shape: Sequence[Any], axes: Sequence[int]) -> bool:
+    moved = [axis % len(shape) for axis in axes if not statically_known_true(shape[axis] == 1)]
+    return moved == sorted(moved)
+
+
 def is_reshape(node: Node) -> bool:
     if node.target in _RESHAPES:
         return True
-    if node.target is aten.permute.default:
-        shape = value_of(node.args[0]).shape
-        moved = [axis % len(shape) for axis in node.args[1] if not statically_known_true(shape[axis] == 1)]
-        return moved == sorted(moved)
+    if _is_permutation(node):
+        return _keeps_order(value_of(node.args[0]).shape, node.args[1])
     return node.target in _PARTS and _keeps_bytes(value_of(node.args[0]), value_of(node))
 
 

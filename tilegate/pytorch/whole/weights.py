@@ -1,13 +1,12 @@
 """The weights of a live model."""
 
 from collections.abc import Iterator, Mapping
-from itertools import chain
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
+from tilegate.pytorch.whole import views
 from tilegate.pytorch.whole.nodes import value_of
 
 
@@ -38,7 +37,7 @@ def tied_keys(weights: Mapping[str, Tensor]) -> dict[str, list[str]]:
     groups: dict[int, list[str]] = {}
     for key, tensor in weights.items():
         groups.setdefault(id(tensor), []).append(key)
-    return dict(chain.from_iterable(((key, keys) for key in keys) for keys in groups.values()))
+    return {key: keys for keys in groups.values() for key in keys}
 
 
 def take_as_stored(placeholder: Node, weight: Tensor) -> list[int]:
@@ -46,9 +45,8 @@ def take_as_stored(placeholder: Node, weight: Tensor) -> list[int]:
     axes = sorted(range(weight.ndim), key=lambda axis: -weight.stride(axis))
     if weight.is_contiguous() or not weight.permute(axes).is_contiguous():
         return list(range(weight.ndim))
-    graph, back = placeholder.graph, [axes.index(axis) for axis in range(weight.ndim)]
-    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
-        view = graph.call_function(torch.ops.aten.permute.default, (placeholder, back))
+    placeholder.meta["val"] = value_of(placeholder).permute(axes)
+    with placeholder.graph.inserting_after(placeholder.graph.find_nodes(op="placeholder")[-1]):
+        view = views.permuted(placeholder, views.inverse(axes))
     placeholder.replace_all_uses_with(view, lambda user: user is not view)
-    view.meta["val"], placeholder.meta["val"] = value_of(placeholder), value_of(placeholder).permute(axes)
     return axes

@@ -1,0 +1,186 @@
+"""Plain torch modules, compiled whole: the ops that IREE lacks or gets wrong, and what is refused."""
+
+import copy
+import io
+import re
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import tilegate as tg
+from tilegate import driver
+
+ROWS = tg.Spec(("T", 8), "f32")
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *arrays):
+        return self.function(*arrays)
+
+
+def compiled(function, *specs, device="cpu"):
+    return tg.compile(Function(function), *specs, target="cpu" if device == "cpu" else None)
+
+
+def graph_of(function, *specs):
+    return driver.open_pipeline(Function(function), specs, "cpu").text_at("graph")
+
+
+def check(module, function, *arrays, device="cpu", tolerance=1e-4):
+    """Against torch in float64."""
+    expected = function(*(array.double() if array.is_floating_point() else array for array in arrays))
+    actual = module(*(array.to(device) for array in arrays))
+    torch.testing.assert_close(
+        actual, expected, atol=tolerance, rtol=tolerance, check_dtype=False, check_device=False
+    )
+
+
+def randn(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def test_attention_is_ours_for_wide_grouped_and_padded_heads(device):
+    def attend(q, k, keys):
+        causal = functional.scaled_dot_product_attention(q, k, k, is_causal=True, enable_gqa=True)
+        padded = functional.scaled_dot_product_attention(q, k, k, keys[:, None, None], enable_gqa=True)
+        return causal, padded
+
+    specs = tg.Spec((1, 4, "T", 192), "f32"), tg.Spec((1, 2, "T", 192), "f32"), tg.Spec((1, "T"), "bool")
+    module = compiled(attend, *specs, device=device)
+    assert module.ir("graph").count('"tg.attention"') == 2
+    for tokens in (1, 45):
+        keys = torch.arange(tokens)[None] % 3 == 0
+        check(module, attend, randn(1, 4, tokens, 192), randn(1, 2, tokens, 192), keys, device=device)
+
+
+def test_attention_that_our_kernel_cannot_take_is_two_of_our_products(device):
+    def attend(q, k):  # torch aligns a causal mask with the first key
+        return functional.scaled_dot_product_attention(q, k, k, is_causal=True)
+
+    module = compiled(
+        attend, tg.Spec((1, 2, "T", 160), "f32"), tg.Spec((1, 2, "S", 160), "f32"), device=device
+    )
+    assert module.ir("graph").count('"tg.batched_matmul"') == 2
+    assert "iree_linalg_ext.attention" not in module.ir("graph")
+    check(module, attend, randn(1, 2, 5, 160), randn(1, 2, 19, 160), device=device)
+
+
+def test_no_product_or_convolution_is_left_to_iree():
+    def multiply(x, w, heads, taps):
+        y = functional.linear(x, w, w[:, 0]) @ w + torch.addmm(x, x, w.T, alpha=2)
+        y = torch.einsum("thd,hdc->thc", y.view(-1, 2, 4), heads).flatten(1)
+        return functional.conv1d(y.T[None], taps, padding=3, groups=8)
+
+    graph = graph_of(multiply, ROWS, randn(8, 8), randn(2, 4, 4), randn(8, 1, 4))
+    assert (graph.count('"tg.linear"'), graph.count('"tg.batched_matmul"')) == (2, 2)
+    assert not re.search(r"linalg\.\w*(matmul|conv)", graph)
+
+
+def test_top_k_is_our_router_for_any_width(device):
+    def choose(narrow, wide):
+        values, ids = narrow.topk(8, sorted=False)  # IREE's importer has no rule for an unsorted one
+        return values.sum(1), ids.sum(1), *wide.topk(3, largest=False)
+
+    module = compiled(choose, tg.Spec(("T", 256), "f32"), tg.Spec(("T", "S"), "f32"), device=device)
+    assert "sort" not in module.ir("graph") and '"tg.top_k_indices"' in module.ir("graph")
+    check(module, choose, randn(7, 256), randn(7, 2000), device=device)
+    with pytest.raises(tg.InputError, match="got T = 7, S = 2; expected S >= 3"):
+        module(randn(7, 256).to(device), randn(7, 2).to(device))
+
+
+def test_ops_that_iree_has_no_rule_for(device):
+    def mixed(x, ordered):
+        steps = x.diff(dim=1)[:, None, :, None].squeeze((1, 3))
+        found = torch.searchsorted(ordered, x, right=True)
+        return steps, (x > 0) & (x < 1), *x.cummax(1), found, x.new_ones(torch.sym_min(x.shape[0], 4))
+
+    module = compiled(mixed, ROWS, randn(5), device=device)
+    for tokens in (2, 9):
+        check(module, mixed, randn(tokens, 8), randn(5).sort().values, device=device)
+
+
+def test_sixteen_bit_ops_compute_in_f32(device):
+    def scale(x):
+        return x * 0.22, x.cumsum(1)
+
+    x = torch.linspace(1, 2, 600).bfloat16().view(1, 600)
+    results = compiled(scale, x, device=device)(x.to(device))
+    assert all(torch.equal(a.cpu(), b.bfloat16()) for a, b in zip(results, scale(x.float()), strict=True))
+
+
+def test_an_operator_updates_an_argument_in_place_but_not_through_a_copy(device):
+    def step(q, pool, other):
+        o, _ = tg.linear_attention_step(q.tanh(), q, q, pool)
+        return o + tg.linear_attention_step(q, q, q, other.clone())[0]
+
+    arrays = randn(2, 2, 16), randn(2, 2, 16, 16), randn(2, 2, 16, 16) + 1
+    expected, given = copy.deepcopy(arrays), [array.clone().to(device) for array in arrays]
+    y = compiled(step, *arrays, device=device)(*given)
+    o, expected_pool = tg.reference.linear_attention_step(
+        *(a.numpy() for a in (arrays[0].tanh(), *arrays[:1] * 2, expected[1]))
+    )
+    o = o + tg.reference.linear_attention_step(*(a.numpy() for a in (*arrays[:1] * 3, expected[2])))[0]
+    for actual, wanted in [(y, o), (given[1], expected_pool), (given[2], arrays[2])]:
+        torch.testing.assert_close(
+            actual.cpu().double(), torch.as_tensor(wanted).double(), atol=1e-4, rtol=1e-4
+        )
+
+
+def unsupported(x):
+    return torch.special.bessel_j0(x.sin()) + 1
+
+
+def sized_by_values(x):
+    return x[x > 0]
+
+
+def branching_on_values(x):
+    return x if x.sum() > 0 else -x
+
+
+def of_fixed_length(x):
+    return x.view(13 * 8)
+
+
+def random(x):
+    return functional.dropout(x, 0.5)
+
+
+def writing(x):
+    return x.mul_(2) + 1
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (unsupported, "IREE cannot compile aten.special_bessel_j0"),
+        (sized_by_values, "depends on a tensor's values"),
+        (branching_on_values, "torch.export cannot follow"),
+        (random, r"draws random numbers\n.*model\.eval\(\)"),
+        (writing, "in place"),
+    ],
+)
+def test_what_cannot_be_compiled_is_reported_at_the_users_line(function, message):
+    with pytest.raises(tg.CompileError, match=rf"test_whole_ops\.py:\d+: .*{message}") as caught:
+        compiled(function, ROWS)
+    assert f":{function.__code__.co_firstlineno + 1}:" in str(caught.value)
+
+
+def test_a_size_that_the_model_fixes_cannot_be_named():
+    with pytest.raises(tg.CompileError, match="each named size must be free to vary"):
+        compiled(of_fixed_length, ROWS)
+
+
+def test_a_terminal_is_told_of_each_step(monkeypatch):
+    terminal = type("Terminal", (io.StringIO,), {"isatty": lambda self: True})()
+    monkeypatch.setattr(sys, "stderr", terminal)
+    monkeypatch.setenv("TILEGATE_CACHE_DIR", "/dev/null")
+    tg.compile(nn.ReLU(), ROWS, target="cpu")
+    assert re.search(r"(?s)Compiling.*exporting.*build-host-program.*IREE and LLVM", terminal.getvalue())
