@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, islice
 from typing import Any
@@ -103,6 +103,16 @@ class Program:
         executor.run(addresses + [start + offset for offset in sizes.offsets], sizes.constants, sizes.grids)
         return self._outputs(inputs, [*dense, *results], sizes)
 
+    def repeat_of(self, inputs: Sequence[Any], gpu: int, outputs: Sequence[Any]) -> Callable[..., Any] | None:
+        """A quicker way to do what `run_on_stream` has just done, for inputs of these types and strides."""
+        if (executor := self._stream_executors.get(gpu)) is None:
+            return None
+        from tilegate.runtime.repeat import Repeat
+
+        if not Repeat.is_possible(self.plan, inputs, outputs):
+            return None
+        return Repeat(self.plan, executor, self._sizes_for(self.signature.bind(inputs), executor), outputs)
+
     def _executor(self, gpu: int | None) -> hal.HalExecutor:
         plan, key = self.plan, (gpu or 0, os.getpid())
         if gpu is not None and plan.driver == "local-task":
@@ -117,11 +127,7 @@ class Program:
     def _prepare(
         self, symbols: dict[str, int], executor: Any, inputs: Sequence[Any]
     ) -> tuple[Sizes, list[Any], list[Any]]:
-        symbols, latest = symbols | {CORES: executor.cores}, self._latest
-        if latest is None or latest[0] != symbols:
-            scratch = executor.scratch_bytes(list(symbols.values())) if self.plan.calls else 0
-            self._latest = latest = symbols, self._sizes(symbols, scratch)
-        sizes = latest[1]
+        sizes = self._sizes_for(symbols, executor)
         dense = [
             arrays.dense(array, spec.dtype, alignment)
             for array, spec, alignment in zip(inputs, self.plan.inputs, self._alignments, strict=True)
@@ -131,6 +137,13 @@ class Program:
             for result, output in zip(self.plan.results, self._first_outputs, strict=True)
         ]
         return sizes, dense, results
+
+    def _sizes_for(self, symbols: dict[str, int], executor: Any) -> Sizes:
+        symbols, latest = symbols | {CORES: executor.cores}, self._latest
+        if latest is None or latest[0] != symbols:
+            scratch = executor.scratch_bytes(list(symbols.values())) if self.plan.calls else 0
+            self._latest = latest = symbols, self._sizes(symbols, scratch)
+        return latest[1]
 
     def _sizes(self, symbols: dict[str, int], scratch: int) -> Sizes:
         plan, values = self.plan, iter(self._evaluate(symbols))

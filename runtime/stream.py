@@ -29,6 +29,7 @@ class StreamExecutor:
         self._launches = []
         first_slot, next_constant = self._slots.buffer_info()[0], len(plan.buffers)
         with devices.CudaContext(gpu):
+            self._context = int(driver.cuCtxGetCurrent()[1])
             for dispatch in plan.dispatches:
                 constants = range(next_constant, next_constant := next_constant + len(dispatch.constants))
                 table = array("Q", [first_slot + _SLOT_BYTES * i for i in (*dispatch.buffers, *constants)])
@@ -36,25 +37,37 @@ class StreamExecutor:
                 self._launches.append((dispatch, _load(dispatch, code), _configuration(dispatch), table))
         self._starts_early = all("griddepcontrol.wait" in code for code in ptx.values())
 
+    def is_current(self) -> bool:
+        """Whether this thread works on our GPU."""
+        return int(driver.cuCtxGetCurrent()[1]) == self._context
+
     def run(self, addresses: Sequence[int], constants: Sequence[int], grids: Sequence[int]) -> None:
-        stream = driver.CUstream(torch._C._cuda_getCurrentRawStream(self.gpu))
-        with self._lock, devices.CudaContext(self.gpu):
+        with devices.CudaContext(self.gpu):
+            self.launch(current_stream(self.gpu), addresses, constants, grids)
+
+    def launch(
+        self, stream: int, addresses: Sequence[int], constants: Sequence[int], grids: Sequence[int]
+    ) -> None:
+        handle = driver.CUstream(stream)
+        with self._lock:
             self._packer.pack_into(self._slots, 0, *addresses, *constants)
             # The first launch waits as usual, since earlier work may still be using this workspace.
             is_early = False
             for (dispatch, function, configuration, table), blocks in zip(self._launches, grids, strict=True):
                 if blocks:
-                    configuration.gridDimX, configuration.hStream, configuration.numAttrs = (
-                        blocks,
-                        stream,
-                        is_early,
-                    )
+                    configuration.gridDimX = blocks
+                    configuration.hStream = handle
+                    configuration.numAttrs = is_early
                     _check(
                         driver.cuLaunchKernelEx(configuration, function, table.buffer_info()[0], 0),
                         "launch",
                         dispatch,
                     )
                     is_early = self._starts_early
+
+
+def current_stream(gpu: int) -> int:
+    return int(torch._C._cuda_getCurrentRawStream(gpu))
 
 
 def _configuration(dispatch: Dispatch) -> Any:

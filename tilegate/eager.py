@@ -1,6 +1,6 @@
 """Operators called on data: one program for each set of fixed sizes, whatever the token count."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tilegate import building
@@ -11,11 +11,19 @@ from tilegate.runtime.program import Program
 from tilegate.runtime.spec import Spec
 
 _programs: dict[tuple[Any, ...], Program] = {}
+_repeats: dict[tuple[Any, ...], Callable[..., Any] | None] = {}
+_MOST_REPEATS = 4096
 
 
 def run(
     op_name: str, given: Mapping[str, Any], dynamic: Mapping[str, str], options: Mapping[str, Any]
 ) -> Any:
+    # An option's type is part of the key, since 2 == 2.0 and only one of them may be valid.
+    call = (op_name, *given, *options.items(), *map(type, options.values()))
+    exact = _on_cuda(call, tensors := list(given.values()))
+    if (repeat := _repeats.get(exact)) and (results := repeat(tensors)) is not None:
+        return results
+
     names = list(given)
     inputs = list(map(arrays.adopt, names, given.values()))
     gpu = arrays.common_gpu(names, inputs)
@@ -23,21 +31,26 @@ def run(
         (*(symbols := dynamic.get(name, "").split())[: array.ndim], *array.shape[len(symbols) :])
         for name, array in zip(names, inputs, strict=True)
     ]
-    # An option's type is part of the key, since 2 == 2.0 and only one of them may be valid.
-    key = (
-        op_name,
-        gpu,
-        *names,
-        *shapes,
-        *map(arrays.dtype_of, inputs),
-        *options.items(),
-        *map(type, options.values()),
-    )
+    key = (*call, gpu, *shapes, *map(arrays.dtype_of, inputs))
     if key not in _programs:
         _programs[key] = _compile(op_name, names, inputs, shapes, options, _target_for(names[0], gpu))
     program = _programs[key]
     outputs = program.run(inputs, None) if gpu is None else program.run_on_stream(inputs, gpu)
-    return program.signature.present(list(given.values()), outputs)
+    if gpu is not None and exact and exact not in _repeats:
+        if len(_repeats) >= _MOST_REPEATS:
+            _repeats.clear()
+        _repeats[exact] = program.repeat_of(inputs, gpu, outputs)
+    return program.signature.present(tensors, outputs)
+
+
+def _on_cuda(call: tuple[Any, ...], tensors: Sequence[Any]) -> tuple[Any, ...]:
+    """All that checking and planning would read of torch's CUDA tensors; nothing for other arrays."""
+    try:
+        if tensors[0].is_cuda:
+            return call, *[(t.shape, t.stride(), t.dtype, t.get_device()) for t in tensors]
+    except (AttributeError, RuntimeError):  # the long way says what is wrong with it
+        pass
+    return ()
 
 
 def _target_for(name: str, gpu: int | None) -> str:

@@ -1,3 +1,4 @@
+import re
 from copy import copy
 from typing import NamedTuple
 
@@ -10,9 +11,10 @@ from tilegate.bench.calls import split_call
 from tilegate.dialect.core import MAIN, body_of, symbol
 from tilegate.driver import lower
 from tilegate.interpreter import interpret
+from tilegate.runtime.plan import GPU_BINDINGS
 
 from .checks import assert_close, assert_same_bits, bf16, f16, f32, normal
-from .places import PLACES, Cpu, Interpreter
+from .places import GPUS, PLACES, Cpu, Interpreter
 
 # Chunks round the state, the inverse and the updates as well, so they err more than one product.
 RMS_LIMIT = {bf16: 5e-3, f16: 1e-3, f32: 2e-5}
@@ -271,6 +273,22 @@ def test_a_pool_is_updated_at_its_slots_and_checkpoints_are_kept(run, heads, dty
     inputs = served(heads, [300, 0, 127, 128], [4, 1, -1, 0], dtype)
     _, pool, checkpoints = check(run, inputs)
     assert_same_bits([pool[1:4], checkpoints[0]], [inputs["pool"][1:4], inputs["checkpoints"][0]])
+
+
+def with_every_array():
+    return with_raw_gates(served(HOPPER, [300, 0, 127, 128], [4, 1, -1, 0], bf16))
+
+
+def test_temporaries_share_one_binding_where_a_gpu_has_too_few():
+    program, _ = split_call("linear_attention", with_every_array())
+    hal = lower(program, *program.specs, target="sm_90a", stage="hal")
+    layouts = re.findall(r"bindings = \[(.*?)\]", str(hal))
+    assert 13 < max(layout.count("storage_buffer") for layout in layouts) <= GPU_BINDINGS
+
+
+@pytest.mark.parametrize("run", GPUS)
+def test_every_optional_array_at_once(run):
+    check(run, with_every_array())
 
 
 @on_gpu_schedules

@@ -12,6 +12,8 @@ from tilegate.runtime.quantized import formats_of, spread
 
 Array = Any
 """A NumPy array, a torch tensor, another DLPack array, or an array that is being traced."""
+_PLAIN = (str, int, float)
+_NUMBERS = (int, np.integer, np.floating)
 
 
 def call(
@@ -23,16 +25,17 @@ def call(
 ) -> Any:
     """`dynamic` names the leading axes of each input, as in "T S", that may change between eager calls."""
     inputs = {**required, **{name: array for name, array in optional.items() if array is not None}}
-    options = {name: value for name, value in options.items() if value is not None} | formats_of(inputs)
-    inputs = spread(inputs)
+    options = {name: value for name, value in options.items() if value is not None}
+    if formats := formats_of(inputs):
+        inputs, options = spread(inputs), options | formats
     for name, value in options.items():
-        if not isinstance(value, str | int | float):
+        if not isinstance(value, _PLAIN):
             raise InputError(f"{name}: got a {type(value).__name__}; expected one plain Python value")
     if _torch_must_see(inputs):
         from tilegate.pytorch import library
 
         return library.call(op_name, inputs, dynamic, options)
-    if any(map(is_traced, inputs.values())):
+    if _traced_type() in map(type, inputs.values()):
         results = sys.modules["tilegate.tracing"].apply(op_name, inputs, options)
         return tuple(results) if len(results) > 1 else results[0]
     return eager.run(op_name, inputs, dynamic, options)
@@ -51,8 +54,11 @@ def _torch_must_see(inputs: Mapping[str, Any]) -> bool:
 
 
 def is_traced(array: Any) -> bool:
-    tracing = sys.modules.get("tilegate.tracing")
-    return tracing is not None and type(array) is tracing.Traced
+    return type(array) is _traced_type()
+
+
+def _traced_type() -> type | None:
+    return getattr(sys.modules.get("tilegate.tracing"), "Traced", None)
 
 
 # Each gives an option its plain Python type, and leaves a wrong one for the op to describe.
@@ -67,7 +73,7 @@ def as_integer(value: Any) -> Any:
 
 
 def as_real(value: Any) -> Any:
-    return float(value) if isinstance(value, int | np.integer | np.floating) else value
+    return float(value) if isinstance(value, _NUMBERS) else value
 
 
 def as_flag(value: Any) -> Any:
