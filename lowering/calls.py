@@ -17,6 +17,7 @@ from tilegate.dialect.types import ArrayType
 from tilegate.lowering import toolchain
 from tilegate.lowering.executables import written_by_iree
 from tilegate.lowering.indices import Indices
+from tilegate.lowering.workloads import mend_workloads
 
 _SYMBOL_RANGE = f"[[#util.int.assumption<umin = 0, umax = {2**31 - 1}>]]"
 _BOOKKEEPING = (
@@ -103,6 +104,7 @@ def compile_calls(
             with distinct[key].location:
                 _build_entry(name, distinct[key], symbols)
     scheduled = toolchain.form_kernels(program, target)
+    mend_workloads(scheduled)
     for executable in written_by_iree(scheduled):
         executable.clone()
     for function in functions:

@@ -106,6 +106,16 @@ def test_ops_that_iree_has_no_rule_for(device):
         check(module, mixed, randn(tokens, 8), randn(5).sort().values, device=device)
 
 
+def test_copies_along_two_dynamic_axes_reach_every_row(device):
+    def regroup(x):
+        parts = x.view(*x.shape[:2], 1, 160).split([16, 16, 64, 64], dim=3)
+        return functional.pad(torch.cat([part.flatten(2) for part in parts[:3]], dim=2), (0, 0, 3, 3))
+
+    module = compiled(regroup, tg.Spec(("B", "T", 160), "f32"), device=device)
+    for shape in [(1, 150), (150, 1), (70, 70)]:
+        check(module, regroup, randn(*shape, 160), device=device)
+
+
 def test_sixteen_bit_ops_compute_in_f32(device):
     def scale(x):
         return x * 0.22, x.cumsum(1)
