@@ -87,13 +87,11 @@ class ScoreAndSelect(Scoring[kernels.ScoreAndSelect]):
 
     def program(self, **buffers: tl.Buffer) -> None:
         scores, positions, first_row = buffers["scores"], buffers["positions"], tl.block_id() * self.tokens
-        tokens, threads = positions.size(0), self.warps * self.target.lanes
+        tokens = positions.size(0)
         for first in tl.loop(first_row, tokens, tl.block_count() * self.tokens):
             self.score(buffers, first, first_row, 0, scores.size(1))
             for token in tl.loop(first, tl.minimum(first + self.tokens, tokens)):
-                row = Row(
-                    scores, token - first + first_row, *range_of(buffers, token, scores.size(1)), threads
-                )
+                row = Row(scores, token - first + first_row, *range_of(buffers, token, scores.size(1)), self)
                 mark = Mark(*row.threshold(positions.extent(1)), tl.as_value(0), tl.as_value(0))
                 row.collect(positions, token, row.start, row.stop, mark)
                 row.fill_up(positions, token)

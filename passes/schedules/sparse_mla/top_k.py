@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
 from math import isqrt
 from operator import add
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilegate.dialect import kernels
 from tilegate.dialect import language as tl
@@ -59,12 +59,13 @@ def range_of(buffers: Mapping[str, tl.Buffer], token: tl.Value, size: tl.Value) 
 
 
 class Row:
-    """The scores of one row, from `start` to `stop`, as `threads` threads see them."""
+    """The scores of one row, from `start` to `stop`, as the threads of a block see them."""
 
     def __init__(
-        self, scores: tl.Buffer, row: tl.Value, start: tl.Value, stop: tl.Value, threads: int
+        self, scores: tl.Buffer, row: tl.Value, start: tl.Value, stop: tl.Value, schedule: Schedule[Any]
     ) -> None:
-        self.scores, self.row, self.start, self.stop, self.chunk = scores, row, start, stop, RUN * threads
+        self.scores, self.row, self.start, self.stop = scores, row, start, stop
+        self.chunk, self.is_gpu = RUN * schedule.warps * schedule.target.lanes, schedule.target.is_gpu
         self.held: list[Held] = []
         self.streams = True
 
@@ -152,11 +153,11 @@ class Row:
             positions[token, tl.Span(place, COLLECTED)].store(tl.as_value(-1))
 
     def _chunks(self, first: tl.Value, count: int) -> Iterator[tl.Value]:
-        """Counting needs no order, so the keys are shuffled as it takes for their loads to coalesce."""
-        threads = self.chunk // RUN
-        for index in range(count):
-            starts = [first + (index * RUN + part) * threads for part in range(RUN)]
-            yield tl.interleave([self.keys(start, threads) for start in starts], tl.COLUMNS)
+        """Counting needs no order, so a GPU's keys are shuffled as it takes for their loads to coalesce."""
+        width = self.chunk // RUN if self.is_gpu else self.chunk
+        for start in range(0, count * self.chunk, self.chunk):
+            parts = [self.keys(first + at, width) for at in range(start, start + self.chunk, width)]
+            yield tl.interleave(parts, tl.COLUMNS) if self.is_gpu else parts[0]
 
     def _count_from(self, least: tl.Value) -> tl.Value:
         """Threads count in f32, where a comparison and its addition take different units."""
@@ -217,7 +218,7 @@ class FindThresholds(Schedule[kernels.FindThresholds]):
 
     def program(self, scores: tl.Buffer, marks: tl.Buffer, **ranges: tl.Buffer) -> None:
         token = tl.block_id()
-        row = Row(scores, token, *range_of(ranges, token, scores.size(1)), self.warps * self.target.lanes)
+        row = Row(scores, token, *range_of(ranges, token, scores.size(1)), self)
         held = min(self.op.longest or self.held, self.held)
         row.hold(held, is_all=held == self.op.longest)
         threshold, ties_taken = row.threshold(self.op.k)
@@ -238,7 +239,7 @@ class CollectPositions(Schedule[kernels.CollectPositions]):
 
     def program(self, scores: tl.Buffer, marks: tl.Buffer, positions: tl.Buffer, **ranges: tl.Buffer) -> None:
         token, segment = tl.block_id() // marks.size(1), tl.block_id() % marks.size(1)
-        row = Row(scores, token, *range_of(ranges, token, scores.size(1)), self.target.lanes)
+        row = Row(scores, token, *range_of(ranges, token, scores.size(1)), self)
         first = row.start + segment * SEGMENT
         with tl.when(first < row.stop):
             mark = Mark(*(marks.read(token, segment, index) for index in range(len(Mark._fields))))
