@@ -218,20 +218,22 @@ def name_of(op: ir.OpView) -> str:
     return str(op.operation.name)
 
 
-def walk(root: ir.OpView) -> list[ir.OpView]:
-    """Every op inside `root`, in program order, parents first."""
+def walk(root: ir.OpView, only: type | None = None) -> list[ir.OpView]:
+    """Every op inside `root`, or `only` those of one class, in program order, parents first."""
     found: list[ir.OpView] = []
 
     def note(op: ir.Operation) -> ir.WalkResult:
         found.append(op.opview)
         return ir.WalkResult.ADVANCE
 
-    root.operation.walk(note, ir.WalkOrder.PRE_ORDER)
-    return found[1:]
+    root.operation.walk(note, ir.WalkOrder.PRE_ORDER, op_class=only)
+    return found[1:] if only is None or isinstance(root, only) else found
 
 
 def find(root: ir.OpView, kind: type[T]) -> list[T]:
-    return [op for op in walk(root) if isinstance(op, kind)]
+    # MLIR sifts far faster than Python, but only by one op's name.
+    only = kind if "OPERATION_NAME" in getattr(kind, "__dict__", ()) and not kind.__subclasses__() else None
+    return [op for op in walk(root, only) if isinstance(op, kind)]
 
 
 def body_of(op: ir.OpView) -> ir.Block:

@@ -156,8 +156,9 @@ class Sums:
 class Channel:
     """See `tile.Channel`."""
 
-    def __init__(self, label: str, slots: int = 1) -> None:
-        self.ir = tile.Channel.build([], [ir.Type.parse(CHANNEL)], label=label, slots=slots).result
+    def __init__(self, label: str, slots: int = 1, *, in_turns: bool = False) -> None:
+        kind = ir.Type.parse(CHANNEL)
+        self.ir = tile.Channel.build([], [kind], label=label, slots=slots, in_turns=in_turns or None).result
 
     def acquire(self, item: Operand) -> None:
         tile.Acquire.build([self.ir, as_value(item).ir])
@@ -208,10 +209,13 @@ def staged(label: str, window: Matrix, dtype: DType) -> Matrix:
 
 
 @contextmanager
-def role(label: str, warps: int, registers: int | None = None) -> Iterator[None]:
-    op = tile.Role.build(regions=1, label=label, warps=warps, registers=registers)
+def role(label: str, warps: int, registers: int | None = None, teams: int = 1) -> Iterator[Value]:
+    """See `tile.Role`. It yields the team's number."""
+    op = tile.Role.build(
+        regions=1, label=label, warps=warps, registers=registers, teams=teams if teams != 1 else None
+    )
     with ir.InsertionPoint(op.regions[0].blocks.append()):
-        yield
+        yield Value(tile.TeamId.build([], [i32.mlir]).result) if teams > 1 else as_value(0)
 
 
 def block_id() -> Value:
@@ -331,7 +335,7 @@ def launch(
     with ir.InsertionPoint(body_of(kernel)), following_python():
         program(**dict(zip(arrays, map(Buffer, body_of(kernel).arguments), strict=True)))
         create("func.return")
-    tile.record_facts(kernel, warps=sum(role.warps for role in find(kernel, tile.Role)) or warps)
+    tile.record_facts(kernel, warps=sum(role.all_warps for role in find(kernel, tile.Role)) or warps)
     op = tile.Launch.build(
         list(operands.values()),
         [array.mlir for array in written.values()],

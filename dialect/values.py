@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
 from math import gcd
 from typing import TypeAlias
 
@@ -158,7 +161,33 @@ class Value:
 Operand: TypeAlias = Value | int | float
 
 
+_constants: ContextVar[Callable[[str, float, DType], Value] | None] = ContextVar("constants", default=None)
+
+
+@contextmanager
+def sharing_constants(block: ir.Block) -> Iterator[None]:
+    """While active, each constant is made only once, at the start of `block`."""
+
+    @cache
+    def shared(
+        _spelling: str, number: float, dtype: DType
+    ) -> Value:  # -0.0 equals 0.0, but is spelt otherwise
+        with ir.InsertionPoint.at_block_begin(block):
+            return _new_constant(number, dtype)
+
+    token = _constants.set(shared)
+    try:
+        yield
+    finally:
+        _constants.reset(token)
+
+
 def constant(number: float, dtype: DType) -> Value:
+    shared = _constants.get()
+    return shared(repr(number), number, dtype) if shared else _new_constant(number, dtype)
+
+
+def _new_constant(number: float, dtype: DType) -> Value:
     kind = dtype.mlir
     value = ir.FloatAttr.get(kind, number) if dtype.is_float else ir.IntegerAttr.get(kind, int(number))
     return Value(create("arith.constant", [], [kind], value=value).result)

@@ -11,6 +11,7 @@ from tilegate.dialect.tile import SharedView
 from tilegate.dialect.types import dtype_of, shape_of
 from tilegate.passes.barriers import needs_fence, read_by_engines
 from tilegate.passes.manager import compiler_pass
+from tilegate.passes.releases import fence_releases
 from tilegate.passes.scopes import Scope, scopes_in, shared_writes
 
 
@@ -26,6 +27,7 @@ def count_arrivals(module: ir.OpView, target: Target) -> None:
             if copy.sharers > 1:
                 tile.channel_of(copy).sharers = copy.sharers
         for scope in scopes_in(kernel):
+            fence_releases(scope)
             for channel in find(kernel, tile.Channel):
                 _add_arrivals(channel, scope, target)
 
@@ -53,11 +55,12 @@ def _describe(commit: tile.Commit, engine_reads: list[SharedView]) -> list[tile.
 
 def _add_arrivals(channel: tile.Channel, scope: Scope, target: Target) -> None:
     uses = [op for op in find(scope.op, tile.ChannelOp) if op.channel == channel.result]
+    committers = 1 if channel.in_turns else scope.teams
     if find(scope.op, tile.Accumulate):
         for op in uses:
             op.follows_products = isinstance(op, tile.Commit | tile.Release)
-        channel.ready_arrivals += any(isinstance(op, tile.Commit) for op in uses)
-        channel.free_arrivals += any(isinstance(op, tile.Release) for op in uses)
+        channel.ready_arrivals += committers * any(isinstance(op, tile.Commit) for op in uses)
+        channel.free_arrivals += scope.teams * any(isinstance(op, tile.Release) for op in uses)
         return
     commits = [op for op in uses if isinstance(op, tile.Commit)]
     for op in commits:  # announcing no background copies or no stores costs little, and keeps the count alike
@@ -70,8 +73,10 @@ def _add_arrivals(channel: tile.Channel, scope: Scope, target: Target) -> None:
     }
     if len(counts) > 1:
         raise error_at(commits[-1], f"this role fills the channel {channel.label!r} in different ways")
-    channel.ready_arrivals += sum(counts)
-    releasers = scope.warps * (target.lanes if channel.is_released_by_threads else channel.sharers)
+    channel.ready_arrivals += committers * sum(counts)
+    releasers = (
+        scope.teams * scope.warps * (target.lanes if channel.is_released_by_threads else channel.sharers)
+    )
     channel.free_arrivals += releasers * any(isinstance(op, tile.Release) for op in uses)
     # Warps that add nothing to an item hold nobody up, so they could sleep through a whole phase.
     if commits and not any(op.has_stores or op.has_async_copies for op in commits):

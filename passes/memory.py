@@ -53,6 +53,9 @@ def first_fit(chunks: Sequence[Chunk], order: Sequence[int]) -> list[int]:
 def plan_shared_memory(module: ir.OpView, target: Target) -> None:
     """Give every allocation and channel its offset."""
     for kernel in tile.kernels(module):
+        for scope in scopes_in(kernel):
+            for allocation in find(scope.op, tile.Allocate) if scope.teams > 1 else ():
+                allocation.teams = scope.teams
         offsets = plan(kernel)
         needed = planned_bytes(offsets)
         notes = [
@@ -74,7 +77,9 @@ def plan(kernel: ir.OpView, without: Sequence[tile.Allocate] = ()) -> dict[Tenan
     chunks.update({op: Chunk(op.bytes, op.bytes) for op in find(kernel, tile.DescribeTensor)})
     chunks.update({op: Chunk(op.bytes, op.bytes) for op in find(kernel, tile.ReserveTensorMemory)})
     for owner, scope in enumerate(scopes_in(kernel)):
-        for op, lifetime in _lifetimes(scope.op).items():
+        for op, lifetime in (
+            _lifetimes(scope.op).items() if scope.teams == 1 else ()
+        ):  # teams run side by side
             chunks[op] = Chunk(op.bytes, op.layout.alignment, owner, lifetime)
     for op in without:
         del chunks[op]

@@ -31,11 +31,13 @@ def budget_registers(module: ir.OpView, target: Target) -> None:
                 _share_out(roles, target)
             tile.record_facts(
                 kernel,
-                roles=[
-                    f"{r.label}: {r.warps} warps" + f", {r.registers} registers" * bool(r.registers)
-                    for r in roles
-                ],
+                roles=[_described(role) for role in roles],
             )
+
+
+def _described(role: tile.Role) -> str:
+    teams = f"{role.teams} teams of " if role.teams > 1 else ""
+    return f"{role.label}: {teams}{role.warps} warps" + f", {role.registers} registers" * bool(role.registers)
 
 
 def _share_out(roles: list[tile.Role], target: Target) -> None:
@@ -51,16 +53,16 @@ def _share_out(roles: list[tile.Role], target: Target) -> None:
         most[role] = role.registers or (target.thread_registers if multiplies else needed + COMFORT)
         role.registers = least[role]
 
-    at_launch = launch_registers(sum(role.warps for role in roles), target)
-    spare = sum((at_launch - role.registers) * role.warps for role in roles)
+    at_launch = launch_registers(sum(role.all_warps for role in roles), target)
+    spare = sum((at_launch - role.registers) * role.all_warps for role in roles)
     if spare < 0:
         needs = ", ".join(f"{role.label} {role.registers}" for role in roles)
         message = f"the roles need more than the {at_launch} registers that a thread has on average"
         raise error_at(roles[0], message, note=needs, help="use smaller tiles")
-    while growing := [r for r in roles if STEP * r.warps <= spare and r.registers + STEP <= most[r]]:
+    while growing := [r for r in roles if STEP * r.all_warps <= spare and r.registers + STEP <= most[r]]:
         role = min(growing, key=lambda r: (r.registers - least[r], -most[r], r.registers))
         role.registers += STEP
-        spare -= STEP * role.warps
+        spare -= STEP * role.all_warps
 
 
 def launch_registers(warps: int, target: Target) -> int:

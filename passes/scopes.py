@@ -19,6 +19,10 @@ class Scope:
     warps: int
 
     @property
+    def teams(self) -> int:
+        return self.op.teams if self.is_role else 1
+
+    @property
     def is_role(self) -> bool:
         return isinstance(self.op, tile.Role)
 

@@ -16,6 +16,7 @@ from tilegate.dialect.tile.concurrency import (
     Drain,
     Release,
     Role,
+    TeamId,
     Wait,
     channel_of,
 )

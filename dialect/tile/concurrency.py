@@ -18,28 +18,45 @@ from tilegate.dialect.types import (
 
 
 class Role(Op, name="tile.role"):
-    """Work for some of the block's warps. A kernel's roles come last and run side by side."""
+    """Work for some of the block's warps. A kernel's roles come last and run side by side.
+
+    Each of its `teams` has `warps` warps, and runs the body with shared memory of its own.
+    """
 
     label = Attribute[str]()
     warps = Attribute[int]()
+    teams = Attribute[int](1)
     # derived, unless the schedule pins it
     registers = Attribute[int](0)
 
+    @property
+    def all_warps(self) -> int:
+        return self.warps * self.teams
+
     def check(self) -> None:
         require(KERNEL_ATTRIBUTE in parent_of(self).attributes, "must stand directly in a kernel")
+        require(self.warps > 0 and self.teams > 0, "needs at least one team of one warp")
+
+
+class TeamId(Op, name="tile.team_id"):
+    """Which of its role's teams this is."""
+
+    is_pure = True
 
 
 class Channel(Op, name="tile.channel"):
     """Orders roles around a ring of `slots` buffers through which items 0, 1, 2, ... pass.
 
     Producers acquire an item, fill it and commit it; consumers wait for it and release it. An
-    item is ready once every role that commits to the channel has, and is free likewise. A
+    item is ready once every team that commits to the channel has, and is free likewise. A
     channel that nobody releases is a plain signal, for handing over a turn.
     """
 
     is_pure = True
     label = Attribute[str]()
     slots = Attribute[int]()
+    in_turns = Attribute[bool](False)
+    """Each item is committed by just one team of a role."""
     # derived
     ready_arrivals = Attribute[int](0)
     free_arrivals = Attribute[int](0)
@@ -97,7 +114,9 @@ class Wait(ChannelOp, name="tile.wait"):
 
 
 class Release(ChannelOp, name="tile.release"):
-    pass
+    # derived
+    needs_fence = Attribute[bool](False)
+    """Loads may still be under way, and the tensor copy engine would not wait for them."""
 
 
 class Barrier(Op, name="tile.barrier"):

@@ -95,6 +95,8 @@ class Allocate(Op, name="tile.allocate"):
     swizzle_bytes = Attribute[int](0)
     holds_scales = Attribute[bool](False)
     offset = Attribute[int](0)
+    teams = Attribute[int](1)
+    """How many teams each have their own, one after another."""
 
     @property
     def slots(self) -> int:
@@ -107,7 +109,7 @@ class Allocate(Op, name="tile.allocate"):
 
     @property
     def bytes(self) -> int:
-        return self.slots * self.layout.bytes
+        return self.teams * self.slots * self.layout.bytes
 
     def check(self) -> None:
         extents = MemoryType.of(self.result).extents

@@ -57,30 +57,42 @@ class WindowAddresses:
             None if axis in moving else thread.scalar(index) for axis, index in enumerate(window.indices)
         ]
         self.base, self.is_inside = locate(self.buffer, self.element_bytes, fixed)
+        if window.has_columns:
+            own, start = as_value(self.origin[COLUMNS]), thread.scalar(window.indices[-1])
+            self.base = llvm.advance(
+                self.base, *(column.to(i64) * self.element_bytes for column in (own, start))
+            )
+        if (axis := window.row_axis) is not None:
+            self.pitch, end = byte_strides(self.buffer, self.element_bytes)[axis], self.buffer.extents[axis]
+            self.end = end if window.stop is None else clamp(thread.scalar(window.stop), 0, end)
+            if window.gathered_rows is None:
+                self.first_row = thread.scalar(window.indices[axis]) + self.origin[ROWS]
+                self.base = llvm.advance(self.base, self.first_row.to(i64) * self.pitch)
 
     def row(self, offset: int) -> tuple[ir.Value, Value | None]:
         """The pointer to the thread's first column in one of its rows."""
-        window, thread, axis = self.window, self.thread, self.window.row_axis
-        pointer, is_inside = self.base, self.is_inside
-        if axis is not None:
-            if window.gathered_rows is None:
-                row = thread.scalar(window.indices[axis]) + self.origin[ROWS] + offset
-            else:
-                row = Value(thread.registers(window.gathered_rows)[offset, 0])
-            end = self.buffer.extents[axis]
-            end = end if window.stop is None else clamp(thread.scalar(window.stop), 0, end)
-            pointer = llvm.advance(pointer, row.to(i64) * byte_strides(self.buffer, self.element_bytes)[axis])
-            is_inside = both(is_inside, is_below(row, end))
-        if window.has_columns:
-            own, start = as_value(self.origin[COLUMNS]), thread.scalar(window.indices[-1])
-            pointer = llvm.advance(pointer, *(column.to(i64) * self.element_bytes for column in (own, start)))
-        return pointer, is_inside
+        window, axis = self.window, self.window.row_axis
+        if axis is None:
+            return self.base, self.is_inside
+        if window.gathered_rows is not None:
+            row = Value(self.thread.registers(window.gathered_rows)[offset, 0])
+            return llvm.advance(self.base, row.to(i64) * self.pitch), both(
+                self.is_inside, is_below(row, self.end)
+            )
+        pointer = llvm.advance(self.base, self.pitch * offset)
+        if window.stop is None and self._fits(axis, ROWS):
+            return pointer, self.is_inside
+        return pointer, both(self.is_inside, is_below(self.first_row + offset, self.end))
+
+    def _fits(self, axis: int, direction: int) -> bool:
+        """Whether the window is known to lie within the buffer's `axis`."""
+        start, length = constant_of(self.window.indices[axis]), self.window.extents[axis]
+        size = shape_of(self.window.result)[direction]
+        return start is not None and length is not None and 0 <= start <= length - size
 
     def column_is_inside(self, offset: int) -> Value | None:
         window = self.window
-        start, length = constant_of(window.indices[-1]), window.extents[-1]
-        columns = shape_of(window.result)[COLUMNS]
-        if not window.has_columns or (start is not None and length and 0 <= start <= length - columns):
+        if not window.has_columns or self._fits(-1, COLUMNS):
             return None
         column = self.thread.scalar(window.indices[-1]) + self.origin[COLUMNS] + offset
         return is_below(column, self.buffer.extents[-1])
@@ -89,8 +101,10 @@ class WindowAddresses:
 def slot_pointer(view: SharedView, thread: Thread) -> ir.Value:
     """The start of the matrix that a view looks into."""
     allocation = view.allocation
-    slot = 0 if view.item is None else thread.scalar(view.item) % allocation.slots * allocation.layout.bytes
-    return llvm.advance(thread.shared_memory, slot, allocation.offset)
+    slot = 0 if view.item is None else thread.scalar(view.item) % allocation.slots
+    if allocation.teams > 1:
+        slot = thread.team * allocation.slots + slot
+    return llvm.advance(thread.shared_memory, slot * allocation.layout.bytes, allocation.offset)
 
 
 class SharedAddresses:

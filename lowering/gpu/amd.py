@@ -8,7 +8,7 @@ from iree.compiler.dialects import gpu, rocdl
 from tilegate.dialect.core import create
 from tilegate.dialect.dtypes import DType, bf16, e4m3, e5m2, f16, f32, i16, i32, i64
 from tilegate.dialect.targets import MatrixInstruction
-from tilegate.dialect.values import Value
+from tilegate.dialect.values import Operand, Value
 from tilegate.lowering.gpu import llvm
 from tilegate.lowering.gpu.backend import Backend
 
@@ -34,7 +34,7 @@ class Amd(Backend):
     def block_count(self) -> Value:
         return Value(create("arith.index_cast", [gpu.GridDimOp(gpu.Dimension.x).result], [i32.mlir]).result)
 
-    def barrier(self, role: int, threads: int) -> None:
+    def barrier(self, number: Operand, threads: int) -> None:
         rocdl.BarrierOp()
 
     def read_lane(self, word: Value, lane: Value) -> Value:

@@ -2,19 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from iree.compiler import ir
 
 from tilegate.dialect.core import create
-from tilegate.dialect.dtypes import DType, i8, i16, i32
+from tilegate.dialect.dtypes import DType, bf16, f32, i8, i16, i32
 from tilegate.dialect.layout import Position
-from tilegate.dialect.targets import MatrixInstruction
-from tilegate.dialect.values import Value
+from tilegate.dialect.targets import MatrixInstruction, Target
+from tilegate.dialect.values import Operand, Value, maximum
 from tilegate.lowering.gpu import llvm
 
 Registers: TypeAlias = dict[Position, ir.Value]
 """One thread's share of a tile, by distance from the thread's origin."""
+Exchange: TypeAlias = Literal["xor", "below"]
 
 
 class Backend(ABC):
@@ -36,8 +37,8 @@ class Backend(ABC):
     def block_count(self) -> Value: ...
 
     @abstractmethod
-    def barrier(self, role: int, threads: int) -> None:
-        """Role 0 is the whole block."""
+    def barrier(self, number: Operand, threads: int) -> None:
+        """Number 0 is for the whole block."""
 
     @abstractmethod
     def read_lane(self, word: Value, lane: Value) -> Value:
@@ -58,13 +59,16 @@ class Backend(ABC):
     ) -> list[ir.Value]:
         """One matrix instruction. `lhs` and `total` come row by row, and `rhs` column by column."""
 
-    def mark_kernel(self, function: ir.OpView, facts: dict[str, Any]) -> None:  # noqa: B027
+    def mark_kernel(self, function: ir.OpView, facts: dict[str, Any], target: Target) -> None:  # noqa: B027
         """Adds the attributes that the vendor's assembler needs."""
 
-    def exchange(self, value: Value, lane: Value) -> Value:
-        """Another lane's i32 or f32."""
-        word = self.read_lane(Value(llvm.bitcast(value.ir, i32.mlir)), lane)
+    def exchange(self, value: Value, lane: Value, mode: Exchange, distance: int) -> Value:
+        """The i32 or f32 of another lane than this `lane`. One below the first gives anything."""
+        word = self.shuffle(Value(llvm.bitcast(value.ir, i32.mlir)), lane, mode, distance)
         return Value(llvm.bitcast(word.ir, value.ir.type))
+
+    def shuffle(self, word: Value, lane: Value, mode: Exchange, distance: int) -> Value:
+        return self.read_lane(word, lane ^ distance if mode == "xor" else maximum(lane - distance, 0))
 
     def pack(self, elements: Sequence[ir.Value]) -> ir.Value:
         packed = self._packed.get(tuple(elements))
@@ -90,6 +94,11 @@ class Backend(ABC):
 
     def convert(self, values: Sequence[ir.Value], old: DType, new: DType) -> list[ir.Value]:
         """One or two floats in another type, together where one instruction takes both."""
+        if (
+            (old, new) == (bf16, f32) and len(values) == 2 and tuple(values) in self._packed
+        ):  # LLVM would first move the upper half
+            word = Value(self.word(values))
+            return [llvm.bitcast(bits.ir, f32.mlir) for bits in (word << 16, word & -(1 << 16))]
         if new.bits > old.bits:
             return [create("llvm.fpext", [value], [new.mlir]).result for value in values]
         # Not `arith.truncf`, which IREE would do in software.

@@ -82,6 +82,8 @@ def _release(op: tile.Release, thread: Thread) -> None:
     if _signals_after_products(op, thread):
         return
     channel, barrier = tile.channel_of(op), barrier_of(op, thread)
+    if op.needs_fence:
+        hopper.fence_engines()
     if channel.is_released_by_threads:
         hopper.arrive(barrier)
         return
@@ -99,7 +101,7 @@ def _role_barrier(op: tile.Barrier, thread: Thread) -> None:
         nvidia.finish_copies()
     if op.needs_fence:
         hopper.fence_engines()
-    thread.backend.barrier(thread.role, thread.warps * thread.target.lanes)
+    thread.backend.barrier(thread.barrier, thread.warps * thread.target.lanes)
 
 
 @lowers(tile.Drain)

@@ -9,11 +9,11 @@ from iree.compiler import ir
 from iree.compiler.dialects import llvm as llvm_dialect
 
 from tilegate.dialect import tile
-from tilegate.dialect.core import body_of, create, find, parent_of
+from tilegate.dialect.core import MAIN, body_of, create, find, parent_of, symbol, symbol_name
 from tilegate.dialect.dtypes import i32
 from tilegate.dialect.targets import WARPGROUP_MMA, Target
-from tilegate.dialect.types import MemoryType, TileType, is_tile, layout_of
-from tilegate.dialect.values import Value, as_value
+from tilegate.dialect.types import ArrayType, MemoryType, TileType, is_tile, layout_of
+from tilegate.dialect.values import Value, as_value, sharing_constants
 from tilegate.lowering.gpu import hopper, llvm, sums
 from tilegate.lowering.gpu.amd import Amd
 from tilegate.lowering.gpu.backend import Backend
@@ -55,16 +55,16 @@ def _lower_kernel(kernel: ir.OpView, target: Target, backend: Backend, memory: s
     kinds = [llvm.pointer_type(llvm.GLOBAL)] * len(buffers) + [i32.mlir] * sum(e.count(None) for e in extents)
     function = llvm_dialect.LLVMFuncOp(kernel.attributes["sym_name"], llvm.function_type(kinds))
     function.attributes[tile.KERNEL_ATTRIBUTE] = kernel.attributes[tile.KERNEL_ATTRIBUTE]
-    backend.mark_kernel(function, facts)
+    backend.mark_kernel(function, facts, target)
     body = function.regions[0].blocks.append(*kinds)
-    with ir.InsertionPoint(body):
+    with ir.InsertionPoint(body), sharing_constants(body):
         shared_memory = llvm_dialect.AddressOfOp(llvm.pointer_type(llvm.SHARED), memory).result
         number = backend.thread_id()
         # Reading it from one lane tells the assembler that the whole warp agrees on it.
         warp = backend.read_lane(number // target.lanes, as_value(0))
         registers = launch_registers(facts["warps"], target)
         thread = Thread(target, backend, shared_memory, number, warp, facts["warps"], registers)
-        sizes = map(Value, list(body.arguments)[len(buffers) :])
+        sizes = (Value(body.arguments[len(buffers) + place]) for place in _first_equal_sizes(kernel))
         for buffer, pointer, shape in zip(buffers, body.arguments, extents, strict=False):
             thread.lowered[buffer] = Buffer(
                 pointer, [next(sizes) if size is None else size for size in shape]
@@ -79,6 +79,16 @@ def _lower_kernel(kernel: ir.OpView, target: Target, backend: Backend, memory: s
         thread.lower(ops[len(set_up) :])
 
 
+def _first_equal_sizes(kernel: ir.OpView) -> list[int]:
+    """For each dynamic extent, the first that equals it in every launch. One register then serves both."""
+    launches = [
+        op for op in find(symbol(parent_of(kernel), MAIN), tile.Launch) if op.kernel == symbol_name(kernel)
+    ]
+    given = [[str(size) for array in op.arrays for size in ArrayType.of(array).formulas] for op in launches]
+    sizes = list(zip(*given, strict=True))
+    return list(map(sizes.index, sizes))
+
+
 @lowers("func.return")
 def _return(op: ir.OpView, thread: Thread) -> None:
     create("llvm.return")
@@ -87,6 +97,11 @@ def _return(op: ir.OpView, thread: Thread) -> None:
 @lowers(tile.BlockId, tile.BlockCount)
 def _block(op: ir.OpView, thread: Thread) -> ir.Value:
     return (thread.backend.block_id() if isinstance(op, tile.BlockId) else thread.backend.block_count()).ir
+
+
+@lowers(tile.TeamId)
+def _team(op: tile.TeamId, thread: Thread) -> ir.Value:
+    return as_value(thread.team).ir
 
 
 @lowers(tile.Extent)
@@ -113,13 +128,14 @@ def _roles(op: tile.Role, thread: Thread) -> None:
 
 
 def _branch(roles: Sequence[tile.Role], index: int, thread: Thread) -> None:
-    role, first_warp = roles[index], sum(earlier.warps for earlier in roles[:index])
+    role, first_warp = roles[index], sum(earlier.all_warps for earlier in roles[:index])
+    barrier = 1 + sum(earlier.teams for earlier in roles[:index])
     if index == len(roles) - 1:
-        _lower_role(role, index + 1, first_warp, thread)
+        _lower_role(role, barrier, first_warp, thread)
         return
-    choice = create("scf.if", [(thread.warp < first_warp + role.warps).ir], regions=2)
+    choice = create("scf.if", [(thread.warp < first_warp + role.all_warps).ir], regions=2)
     with ir.InsertionPoint(choice.regions[0].blocks.append()):
-        _lower_role(role, index + 1, first_warp, thread)
+        _lower_role(role, barrier, first_warp, thread)
         create("scf.yield")
     with ir.InsertionPoint(choice.regions[1].blocks.append()):
         _branch(roles, index + 1, thread)
@@ -133,7 +149,9 @@ def _lower_role(role: tile.Role, barrier: int, first_warp: int, thread: Thread) 
         if role.registers:
             hopper.set_registers(role.registers, is_increase=is_increase)
         number = (thread.number - first_warp * lanes) % (role.warps * lanes)
-        own = replace(thread, number=number, warp=thread.warp - first_warp, warps=role.warps, role=barrier)
+        warp = thread.warp - first_warp
+        team, warp = (warp // role.warps, warp % role.warps) if role.teams > 1 else (0, warp)
+        own = replace(thread, number=number, warp=warp, warps=role.warps, team=team, barrier=team + barrier)
         reservations = find(parent_of(role), tile.ReserveTensorMemory)
         for reservation in reservations:
             sums.enter_role(reservation, own)
@@ -164,11 +182,18 @@ def _loop(op: ir.OpView, thread: Thread) -> list[Any]:
 
 
 def _without_hoisting(loop: ir.OpView, thread: Thread) -> Thread:
-    """LLVM would lift every mask and address out of the loop, into registers that products need.
+    """LLVM would lift every mask and address out of the loop, and give each coordinate a counter of its own.
 
-    Hiding where the thread's number comes from leaves that choice to ptxas, which counts them.
+    Hiding where those come from leaves that choice to ptxas, which knows how many registers are free.
     """
-    if not any(mma.instruction == WARPGROUP_MMA for mma in find(loop, tile.Mma)):
+    products = find(loop, tile.Mma) if thread.target.backend == "nvvm" else []
+    has_masks = bool(products and find(loop, tile.Iota))
+    is_crowded = has_masks or any(mma.instruction == WARPGROUP_MMA for mma in products)
+    if is_crowded or any(copy.engine == "tensor" for copy in find(loop, tile.Copy)):
+        for argument in body_of(loop).arguments:
+            if argument.type == i32.mlir:
+                (thread.lowered[argument],) = hopper.pin([thread.lowered[argument]])
+    if not is_crowded:
         return thread
     return replace(
         thread, number=Value(*hopper.pin([thread.number.ir])) % (thread.warps * thread.target.lanes)

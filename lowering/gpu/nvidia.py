@@ -8,10 +8,10 @@ from iree.compiler.dialects import nvvm
 
 from tilegate.dialect.dtypes import DType, e4m3, e5m2, f16, f32, i16, i32
 from tilegate.dialect.layout import SharedLayout
-from tilegate.dialect.targets import MatrixInstruction
-from tilegate.dialect.values import Value, as_value, constant, where
+from tilegate.dialect.targets import MatrixInstruction, Target
+from tilegate.dialect.values import Operand, Value, as_value, constant, where
 from tilegate.lowering.gpu import llvm
-from tilegate.lowering.gpu.backend import Backend
+from tilegate.lowering.gpu.backend import Backend, Exchange
 
 ALL_LANES, LAST_LANE = -1, 31
 LINE_BYTES = 128
@@ -31,24 +31,30 @@ class Nvidia(Backend):
     def block_count(self) -> Value:
         return Value(nvvm.GridDimXOp().result)
 
-    def barrier(self, role: int, threads: int) -> None:
-        nvvm.BarrierOp(barrierId=as_value(role).ir, numberOfThreads=as_value(threads).ir)
+    def barrier(self, number: Operand, threads: int) -> None:
+        nvvm.BarrierOp(barrierId=as_value(number).ir, numberOfThreads=as_value(threads).ir)
 
     def read_lane(self, word: Value, lane: Value) -> Value:
         return Value(
             nvvm.ShflOp(as_value(ALL_LANES).ir, word.ir, lane.ir, as_value(LAST_LANE).ir, "idx").result
         )
 
+    def shuffle(self, word: Value, lane: Value, mode: Exchange, distance: int) -> Value:
+        kind, limit = ("bfly", LAST_LANE) if mode == "xor" else ("up", 0)
+        operands = [as_value(operand).ir for operand in (ALL_LANES, word, distance, limit)]
+        return Value(nvvm.ShflOp(*operands, kind).result)
+
     def special_function(self, name: str, x: ir.Value) -> ir.Value:
         if name == "reciprocal":
             return nvvm.RcpApproxFtzF32Op(x).result
         return {"exp2": nvvm.Ex2Op, "log2": nvvm.Log2Op, "rsqrt": nvvm.RsqrtOp}[name](x, ftz=True).result
 
-    def mark_kernel(self, function: ir.OpView, facts: dict[str, Any]) -> None:
+    def mark_kernel(self, function: ir.OpView, facts: dict[str, Any], target: Target) -> None:
         function.attributes["nvvm.maxntid"] = ir.DenseI32ArrayAttr.get([facts["threads"], 1, 1])
         if "cluster" in facts:
             function.attributes["nvvm.cluster_dim"] = ir.DenseI32ArrayAttr.get([facts["cluster"], 1, 1])
-        if "roles" in facts:  # without it, ptxas ignores the roles' register budgets
+        # Without it ptxas ignores roles' budgets, and saves registers for a second block that cannot fit.
+        if "roles" in facts or 2 * facts["shared_bytes"] > target.shared_bytes:
             function.attributes["nvvm.minctasm"] = ir.IntegerAttr.get(i32.mlir, 1)
 
     def convert(self, values: Sequence[ir.Value], old: DType, new: DType) -> list[ir.Value]:

@@ -176,14 +176,14 @@ def _fold(values: Sequence[Value], combine: Callable[[Value, Value], Value]) -> 
 
 @lowers(tile.Reduce)
 def _reduce(op: tile.Reduce, thread: Thread) -> Registers:
-    combine, axis = _REDUCTIONS[op.kind], op.axis
+    combine, axis, lane = _REDUCTIONS[op.kind], op.axis, thread.lane
     along = [(digit.size, place) for digit, place in layout_of(op.source).places() if digit.axis == axis]
-    partners = [thread.lane ^ place << bit for size, place in along for bit in range(size.bit_length() - 1)]
+    distances = [place << bit for size, place in along for bit in range(size.bit_length() - 1)]
     reduced: Registers = {}
     for line in _lines(op.source, axis, thread):
         total = _fold(list(line.values()), combine)
-        for partner in partners:
-            total = combine(total, thread.backend.exchange(total, partner))
+        for distance in distances:
+            total = combine(total, thread.backend.exchange(total, lane, "xor", distance))
         reduced[next(iter(line))] = total.ir
     return reduced
 
@@ -195,7 +195,7 @@ def _scan(op: tile.Scan, thread: Thread) -> Registers:
     lanes = next((digit.size for digit in layout_of(op.source).digits if digit.axis == op.axis), 1)
 
     def from_below(value: Value, distance: int) -> Value:
-        other = thread.backend.exchange(value, (thread.lane - distance) % thread.target.lanes)
+        other = thread.backend.exchange(value, thread.lane, "below", distance)
         return where(thread.lane % lanes >= distance, other, as_value(0, dtype))
 
     scanned: Registers = {}

@@ -43,12 +43,14 @@ class Thread:
     backend: Backend
     shared_memory: ir.Value
     number: Value
-    """Counted within the role."""
+    """Counted within the team."""
     warp: Value
     warps: int
     launch_registers: int
     """What it has before any role trades some."""
-    role: int = 0
+    team: Operand = 0
+    barrier: Operand = 0
+    """The number of the barrier at which the team meets."""
     lowered: dict[ir.Value, Any] = field(default_factory=dict)
     tensor_memory: Value | None = None
     tensor_maps: dict[int, ir.Value] = field(default_factory=dict)

@@ -136,3 +136,26 @@ def test_a_cluster_shares_the_loading_of_a_common_factor(on_hopper, stop):
     (y,) = on_hopper(program, {"x": x, "w": w}, {"y": "256,128:f32"}, blocks=4, cluster=2)
     expected = x.astype(np.float64) @ w.astype(np.float64).T * (np.arange(128) < (stop or 128))
     np.testing.assert_allclose(y, expected, atol=1e-3)
+
+
+def test_teams_take_turns_and_keep_their_own_memory(on_hopper):
+    x, items = random((7 * 64, 64), "f32"), 7
+
+    def program(x, y):
+        ring, turned = tl.Ring("turned", 2, (64, 64), f32), tl.Channel("turned", 2, in_turns=True)
+        with tl.role("turn", warps=4, teams=2) as turn:
+            own = tl.shared("own", (64, 64), f32)
+            for item in tl.loop(turn, items, 2):
+                own.store(x[tl.Span(item * 64, 64), tl.Span(0, 64)].load())
+                with turned.filling(item):
+                    ring[item].store(own.T.load())
+        with tl.role("scale", warps=4, teams=2) as team:
+            for item in tl.loop(0, items):
+                turned.wait(item)
+                scaled = ring[item].load() * (team + 1).to(f32)
+                y[team, tl.Span(item * 64, 64), tl.Span(0, 64)].store(scaled)
+                turned.release(item)
+
+    (y,) = on_hopper(program, {"x": x}, {"y": "2,448,64:f32"}, blocks=1)
+    expected = x.reshape(items, 64, 64).mT.reshape(-1, 64)
+    np.testing.assert_array_equal(y, [expected, 2 * expected])

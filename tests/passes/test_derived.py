@@ -1,5 +1,7 @@
 """What the passes derive from a schedule. The back ends' tests check that it computes the same."""
 
+from functools import partial
+
 import pytest
 from tile_programs import module_of
 
@@ -98,6 +100,25 @@ def test_arrivals_follow_from_how_a_channel_is_filled():
         (0, False),
         (0, True),
     ]
+
+
+@pytest.mark.parametrize("is_used_first", [False, True])
+def test_a_release_waits_for_loads_that_a_tensor_copy_could_overtake(is_used_first):
+    def program(x, y):
+        slot, channel = tl.shared("x", (64, 64), bf16), tl.Channel("loaded")
+        with tl.role("load", warps=4):
+            for item in tl.loop(0, 3):
+                with channel.filling(item):
+                    channel.copy(item, x[SQUARE], slot)
+        with tl.role("use", warps=4):
+            for item in tl.loop(0, 3):
+                channel.wait(item)
+                doubled = slot.load().to(f32) * 2.0
+                steps = [partial(y[SQUARE].store, doubled), partial(channel.release, item)]
+                for step in steps if is_used_first else reversed(steps):
+                    step()
+
+    assert inspect(laid_out(program), tile.Release, "needs_fence") == [(not is_used_first,)]
 
 
 def test_memory_is_reused_only_by_chunks_that_never_meet():

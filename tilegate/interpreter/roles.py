@@ -45,7 +45,15 @@ class Kernel:
     def __init__(self, function: ir.OpView) -> None:
         self.function, self.numbers = function, dict[ir.Value, int]()
         self.prologue = self._read(body_of(function))
-        self.roles = [(role.label, self._read(body_of(role))) for role in find(function, tile.Role)]
+        self.teams = [
+            (
+                f"team {team} of " * (role.teams > 1) + f"the role {role.label!r}",
+                team,
+                self._read(body_of(role)),
+            )
+            for role in find(function, tile.Role)
+            for team in range(role.teams)
+        ]
         self.channels = {
             self.numbers[op.result]: (
                 op.label,
@@ -58,16 +66,16 @@ class Kernel:
 
     def run_block(self, block: int, blocks: int, buffers: Sequence[np.ndarray]) -> None:
         cast: list[Actor] = []
-        names = ["the block", *(f"the role {label!r}" for label, _ in self.roles)]
-        first, *others = (Role(name, cast, block, blocks, len(names)) for name in names)
+        first = Role("the block", cast, block, blocks, 1 + len(self.teams))
+        others = [Role(name, cast, block, blocks, first.roles, team) for name, team, _ in self.teams]
         channels = {number: Channel(*facts, cast) for number, facts in self.channels.items()}
         values: dict[int, Any] = dict(channels)
         first.start()
         self._interleave({first: _run(self.prologue, buffers, first, values)})
         for role in others:
             role.start(after=first)
-        bodies = zip(others, self.roles, strict=True)
-        self._interleave({role: _run(body, [], role, values) for role, (_, body) in bodies})
+        bodies = zip(others, self.teams, strict=True)
+        self._interleave({role: _run(body, [], role, dict(values)) for role, (*_, body) in bodies})
         try:
             for role in (first, *others):
                 role.require_finished()
@@ -155,10 +163,12 @@ def _deadlock(paused: dict[Role, tuple[ir.OpView, Barriers, int]]) -> CompileErr
 
 
 def _parties(channel: tile.Channel, kind: type) -> int:
-    """How many roles hold an op of `kind` on the channel."""
+    """How many teams do an op of `kind` to each of the channel's items."""
 
-    def role_of(op: ir.OpView) -> ir.Operation:
-        is_role = isinstance(op, tile.Role) or name_of(op) == "func.func"
-        return op.operation if is_role else role_of(parent_of(op))
+    def role_of(op: ir.OpView) -> ir.OpView:
+        return op if isinstance(op, tile.Role) or name_of(op) == "func.func" else role_of(parent_of(op))
 
-    return len({role_of(op) for op in users(channel.result) if isinstance(op, kind)})
+    roles = {role_of(op).operation for op in users(channel.result) if isinstance(op, kind)}
+    if channel.in_turns and kind is tile.Commit:
+        return len(roles)
+    return sum(getattr(role.opview, "teams", 1) for role in roles)

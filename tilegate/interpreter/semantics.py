@@ -27,9 +27,11 @@ class Product:
 
 
 class Role(Actor):
-    def __init__(self, name: str, cast: list[Actor], block: int, blocks: int, roles: int) -> None:
+    def __init__(
+        self, name: str, cast: list[Actor], block: int, blocks: int, roles: int, team: int = 0
+    ) -> None:
         super().__init__(name, cast)
-        self.block, self.blocks, self.roles = block, blocks, roles
+        self.block, self.blocks, self.roles, self.team = block, blocks, roles, team
         self.unfinished: list[Product] = []
 
     def issue(self, product: Product) -> Product:
@@ -62,6 +64,11 @@ def meaning_of(op: ir.OpView) -> Function:
         raise error_at(op, f"cannot interpret {name_of(op)}", help='interpret the stage "tile"')
     function = elementwise(op)
     return lambda _, *operands: function(*operands)
+
+
+@meaning_of.register
+def _team_id(_op: tile.TeamId) -> Function:
+    return lambda role: np.int32(role.team)
 
 
 @meaning_of.register

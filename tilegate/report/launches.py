@@ -63,7 +63,10 @@ def _pictures(kernel: ir.OpView) -> Facts:
             "layouts": _layouts(kernel),
             "channels": [{"label": op.label, "slots": op.slots} for op in find(kernel, tile.Channel)],
             "roles": [
-                {"label": scope.op.label if scope.is_role else "all warps", "warps": scope.warps}
+                {
+                    "label": scope.op.label if scope.is_role else "all warps",
+                    "warps": scope.teams * scope.warps,
+                }
                 | {
                     "registers": scope.op.registers if scope.is_role else None,
                     "steps": _steps(body_of(scope.op)),
