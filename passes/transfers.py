@@ -4,14 +4,14 @@ from iree.compiler import ir
 
 from tilegate.dialect import language as tl
 from tilegate.dialect import tile
-from tilegate.dialect.core import find
+from tilegate.dialect.core import find, walk
 from tilegate.dialect.layout import COLUMNS, ROWS, Digit, Layout, SharedLayout
 from tilegate.dialect.targets import Target
 from tilegate.dialect.tile import SharedView
 from tilegate.dialect.types import dtype_of, shape_of
 from tilegate.dialect.values import aligned_run
 from tilegate.passes.manager import compiler_pass
-from tilegate.passes.scopes import Scope, scopes
+from tilegate.passes.scopes import Scope, scopes, shared_reads, shared_writes
 
 SWIZZLES = (128, 64, 32)
 WORD_BYTES = 4
@@ -25,7 +25,10 @@ RAGGED_AXES = 2
 @compiler_pass("choose-swizzles")
 def choose_swizzles(module: ir.OpView, target: Target) -> None:
     """Give each matrix in shared memory the widest swizzle that its rows allow."""
-    for allocation in find(module, tile.Allocate):
+    views = [view for op in walk(module) for view in shared_reads(op) + shared_writes(op)]
+    # A swizzle parts the banks of eight rows. Where fewer are used at a time, it only costs addresses.
+    tall = {view.allocation for view in views if view.extents[ROWS] >= SharedLayout.PERIOD_ROWS}
+    for allocation in tall:
         choose_swizzle(allocation)
     for product in find(module, tile.Accumulate):
         for scales in product.scales:

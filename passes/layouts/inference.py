@@ -90,18 +90,24 @@ class Inference:
         return len(self.layouts) > known
 
     def _follow_users(self) -> bool:
-        """A loop's tile that nothing has anchored takes the layout of its first settled user."""
+        """A loop's tile that nothing has anchored takes the layout that its first settled user wishes."""
         unsettled = {name for names in self.ties for name in names[:2] if name not in self.layouts}
-        for op in (op for op in self.anchored if op.result in self.working):
-            for operand, layout in zip(op.operands, self._demands(op), strict=True):
-                if operand in unsettled and layout:
-                    self.layouts[operand] = layout
-                    return True
+        wishes = [
+            (operand, layout)
+            for op in self.anchored
+            if op.result in self.working
+            for operand, layout in zip(op.operands, self._demands(op), strict=True)
+            if layout and is_tile(operand) and operand not in self.layouts and operand not in self.flexible
+        ]
+        for operand, layout in wishes:
+            if operand in unsettled:
+                self.layouts[operand] = layout
+                return True
         for result, _, *fed in self.ties:
             if result in self.layouts and (earlier := unsettled.intersection(fed)):
                 self.layouts.update(dict.fromkeys(earlier, self.layouts[result]))
                 return True
-        return bool(unsettled) and self._follow_broadcasts(unsettled)
+        return self._follow_broadcasts(unsettled) or self._spread_backwards(wishes)
 
     def _follow_broadcasts(self, unsettled: set[ir.Value]) -> bool:
         """A loop's vector that scales a settled tile is held as that tile's rows or columns need it."""
@@ -111,6 +117,14 @@ class Inference:
                     (layout,) = filter(None, self.rules.operand_layouts(spread, self.working[op.result]))
                     self.layouts[spread.source] = layout
                     return True
+        return False
+
+    def _spread_backwards(self, wishes: list[tuple[ir.Value, Layout]]) -> bool:
+        for operand, layout in wishes:
+            maker = producer(operand)
+            if maker and (tile.is_elementwise(maker) or isinstance(maker, tile.Transpose)):
+                self._settle(maker, self.rules.layout_to_yield(maker, layout))
+                return True
         return False
 
     def _choose_freely(self) -> bool:
