@@ -12,6 +12,12 @@ def tokens(*shape, dtype="bf16"):
     return tg.Spec(("T", *shape), dtype)
 
 
+DELTA_RULE = (
+    *[tokens(16, 128)] * 2,
+    tokens(32, 128),
+    *[tokens(32, dtype="f32")] * 2,
+    tg.Spec(("N + 1",), "i32"),
+)
 LAYERS = {
     "moe": (
         lambda x, w_gate_up, w_down, ids, weights: tg.moe(x, w_gate_up, w_down, ids, weights),
@@ -33,10 +39,13 @@ LAYERS = {
     ),
     "linear_attention": (
         lambda q, k, v, log_gate, beta, bounds: tg.linear_attention(q, k, v, log_gate, beta, True, bounds),
-        *[tokens(16, 128)] * 2,
-        tokens(32, 128),
-        *[tokens(32, dtype="f32")] * 2,
-        tg.Spec(("N + 1",), "i32"),
+        *DELTA_RULE,
+    ),
+    "linear_attention-l2norm": (
+        lambda q, k, v, gate, beta, bounds: tg.linear_attention(
+            q, k, v, gate, beta, True, bounds, l2norm=True
+        ),
+        *DELTA_RULE,
     ),
     "sparse_mla": (
         lambda q, kv, indices: tg.sparse_mla(q, kv, indices, 0.135),

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from tilegate.dialect import language as tl
 from tilegate.dialect.dtypes import f32
-from tilegate.passes.schedules.linear_attention.chunk import Chunk
+from tilegate.passes.schedules.linear_attention.chunk import Chunk, squares_of
 from tilegate.passes.schedules.schedule import MMA_STEP
 
 PANEL = 64
@@ -50,8 +50,8 @@ class ChannelGatedChunk(Chunk):
             for result, value in zip(results, decayed, strict=True):
                 result[panel].store(value)
 
-    def _weighted_products(self, readers: list[tl.Matrix]) -> list[tl.Value]:
-        self._find_norms()
+    def _products(self, readers: list[tl.Matrix]) -> list[tl.Value]:
+        """They come with their decays."""
         if not readers:
             return []
         size = self.k.shape[tl.ROWS]
@@ -73,8 +73,13 @@ class ChannelGatedChunk(Chunk):
             straddles = (token < middle) & (token >= middle - half) & (row >= middle)
             for product, found in zip(products, parts, strict=True):
                 product.set(tl.where(straddles, found, product))
-        strength = self._write_strength()
-        return [product * strength for product in products]
+        return [product.get() for product in products]
+
+    def _key_squares(self, products: list[tl.Value]) -> tl.Value:
+        return squares_of(self.k)
+
+    def _decays(self) -> tl.Operand:
+        return 1
 
     def _whole_decay(self) -> tl.Value:
         return self.whole_decay.load()

@@ -57,6 +57,7 @@ class PortableLinearAttention(AttentionSchedule):
             for index in tl.loop(0, strand.chunks, carrying=[state]):
                 tokens = strand.tokens(index)
                 chunk = self._load(kept or self._allocate_keys(buffers), strand, tokens, values)
+                chunk.measure_queries()
                 chunk.relate_tokens()
                 reading = chunk.read_state(state)
                 output, next_state = chunk.advance(reading, chunk.compare(reading))
@@ -88,6 +89,7 @@ class PortableLinearAttention(AttentionSchedule):
         strength = head.strength(head.raw_beta(tokens), tokens)
         if "log_gate" in room:
             room["log_gate"].store(log_gate)
+            factors.since_start.store(tl.as_value(1.0))
             factors.strength.T.store(strength)
             factors.lasting.T.store(strength)
             for name in room:

@@ -9,11 +9,13 @@ from tilegate.passes.schedules.schedule import Schedule, power_of_two_above
 
 ELEMENTS_PER_LANE = {"vk": 64, "kv": 128}
 """With the values last, a block's rows are short runs of memory, so it pays to take more of each."""
+MOST_WARPS = {"vk": 8, "kv": 1}
+"""With the values last, further warps would take other keys, and have to share their sums."""
 CPU_COLUMNS = 128
 
 
 class Step(Schedule[LinearAttentionStep]):
-    """A block is one warp with some value channels of one state, so no sum leaves a warp."""
+    """Each warp has some value channels of one state, so no sum leaves a warp."""
 
     warps = 1
     columns: int
@@ -29,7 +31,10 @@ class Step(Schedule[LinearAttentionStep]):
     def tiling(self) -> dict[str, int]:
         elements = ELEMENTS_PER_LANE[self.op.state_layout] * self.target.lanes
         most = elements // self.key_width if self.target.is_gpu else CPU_COLUMNS
-        return {"columns": max(1, min(most, power_of_two_above(self.types["o"].extent(2))))}
+        everything = power_of_two_above(self.types["o"].extent(2))
+        each = max(1, min(most, everything))
+        warps = min(everything // each, MOST_WARPS[self.op.state_layout]) if self.target.is_gpu else 1
+        return {"columns": each * warps, "warps": warps}
 
     def blocks(self) -> Size:
         o = self.types["o"]

@@ -8,7 +8,7 @@ PAIR_WIDTHS = (2, 4, 8)
 
 
 def invert_identity_minus(lower: tl.Value, dtype: DType) -> tl.Value:
-    """(I - L)^-1, where L is what lies below the diagonal of `lower`; above it must be zeros.
+    """(I - L)^-1, where L is what lies below the diagonal of `lower`. The rest is ignored.
 
     The blocks on the diagonal are inverted first. With X for the inverse, block column j is then
     (I[:, j] + sum of X[:, i] L[i, j] over i > j) X[j, j]. Like substitution, and unlike a power
@@ -18,13 +18,11 @@ def invert_identity_minus(lower: tl.Value, dtype: DType) -> tl.Value:
     blocks = [slice(first, first + MMA_STEP) for first in range(0, size, MMA_STEP)]
     row = tl.iota(size, tl.ROWS)
 
-    stack = lower[:, blocks[0]]
-    for number, block in enumerate(blocks[1:], 1):
-        stack = tl.where(row // MMA_STEP == number, lower[:, block], stack)
-    # Each step has memory of its own, so that none has to wait until the last one's is free.
-    steps = len(PAIR_WIDTHS) + 2
-    memory = tl.shared("inverses", (steps * size, MMA_STEP), dtype)
-    diagonal, *scratch = (memory[step * size : (step + 1) * size, :] for step in range(steps))
+    stack = tl.where(row % MMA_STEP > tl.iota(MMA_STEP, tl.COLUMNS), diagonal_blocks(lower), 0.0)
+    # Steps take two stacks in turn, so that none has to wait until the last one's is free.
+    memory = tl.shared("inverses", (3 * size, MMA_STEP), dtype)
+    original, even, odd = (memory[part * size : (part + 1) * size, :] for part in range(3))
+    *scratch, diagonal = original, even, odd, even, odd
     if len(blocks) == 1:
         return _invert_stack(stack, *scratch)
     triangle = tl.shared("triangle", (size, size - MMA_STEP), dtype)
@@ -40,6 +38,15 @@ def invert_identity_minus(lower: tl.Value, dtype: DType) -> tl.Value:
             total = tl.mma(column, triangle[block, blocks[number]].load(), total)
         columns.append(tl.mma(total, diagonal[blocks[number], :].load()))
     return tl.concatenate(columns[::-1], tl.COLUMNS)
+
+
+def diagonal_blocks(square: tl.Value) -> tl.Value:
+    """The blocks on the diagonal, one above another."""
+    size, stack = square.shape[tl.ROWS], square[:, :MMA_STEP]
+    for first in range(MMA_STEP, size, MMA_STEP):
+        is_own = tl.iota(size, tl.ROWS) // MMA_STEP == first // MMA_STEP
+        stack = tl.where(is_own, square[:, first : first + MMA_STEP], stack)
+    return stack
 
 
 def _invert_stack(stack: tl.Value, lower: tl.Matrix, *scratch: tl.Matrix) -> tl.Value:
