@@ -71,16 +71,19 @@ class GatedDeltaStep(Case):
     key_heads: int
     value_heads: int
     width: int = 128
+    has_slots: bool = False
+    """The states lie in the pool in random order."""
 
     def _draw(self) -> Arguments:
         tokens = GatedDeltaRule((self.batch,), self.key_heads, self.value_heads, self.width, dtype=self.dtype)
         arguments = {name: value for name, value in tokens._draw().items() if name != "cu_seqlens"}
         pool = torch.randn(self.batch, self.value_heads, self.width, self.width)
-        return arguments | {"pool": pool, "slots": torch.randperm(self.batch).int(), "state_layout": "vk"}
+        slots = {"slots": torch.randperm(self.batch).int()} if self.has_slots else {}
+        return arguments | slots | {"pool": pool, "state_layout": "vk"}
 
     def expected(self, arguments: Arguments) -> list[Expected]:
         """The last two sequences, after the first call."""
-        slots = arguments["slots"][-2:].tolist()
+        slots = arguments.get("slots", torch.arange(self.batch))[-2:].tolist()
         sliced = {name: arguments[name][-2:] for name in ("q", "k", "v", "log_gate", "beta")}
         o, pool = reference.linear_attention_step(
             **sliced, pool=arguments["pool"][slots], delta=True, state_layout="vk"
@@ -111,11 +114,12 @@ def fla(
 
 
 def fla_step(
-    q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, beta: Tensor, pool: Tensor, slots: Tensor, **_: Any
+    q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, beta: Tensor, pool: Tensor, **others: Any
 ) -> Call:
     """It has no pool, so it gets its states in order."""
     from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule
 
+    slots = others.get("slots", torch.arange(len(pool), device=pool.device))
     q, k, v, log_gate, beta = (tensor[:, None] for tensor in (q, k, v, log_gate, beta))
     options = {
         "initial_state": pool[slots],
@@ -169,6 +173,7 @@ GPU_CASES: dict[str, Case] = {
     "L3": GatedDeltaRule(lengths=(32768,), key_heads=4, value_heads=8),
     "L4": GatedDeltaRule(lengths=_RAGGED, key_heads=16, value_heads=32),
     "L5": GatedDeltaStep(batch=128, key_heads=16, value_heads=32),
+    "L5-pool": GatedDeltaStep(batch=128, key_heads=16, value_heads=32, has_slots=True),
     "L6": GatedDeltaRule(lengths=(2048,) * 8, key_heads=16, value_heads=32, has_channel_gates=True),
 }
 GPU_PEERS: Peers = {
