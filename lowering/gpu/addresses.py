@@ -98,13 +98,18 @@ class WindowAddresses:
         return is_below(column, self.buffer.extents[-1])
 
 
-def slot_pointer(view: SharedView, thread: Thread) -> ir.Value:
-    """The start of the matrix that a view looks into."""
+def slot_number(view: SharedView, thread: Thread) -> Operand:
+    """Which of its allocation's matrices a view looks into."""
     allocation = view.allocation
     slot = 0 if view.item is None else thread.scalar(view.item) % allocation.slots
-    if allocation.teams > 1:
-        slot = thread.team * allocation.slots + slot
-    return llvm.advance(thread.shared_memory, slot * allocation.layout.bytes, allocation.offset)
+    return thread.team * allocation.slots + slot if allocation.teams > 1 else slot
+
+
+def slot_pointer(view: SharedView, thread: Thread) -> ir.Value:
+    allocation = view.allocation
+    return llvm.advance(
+        thread.shared_memory, slot_number(view, thread) * allocation.layout.bytes, allocation.offset
+    )
 
 
 class SharedAddresses:

@@ -15,6 +15,7 @@ from tilegate.dialect.tile import SharedView
 from tilegate.dialect.types import dtype_of, is_tile, layout_of, shape_of
 from tilegate.dialect.values import Operand, Value, constant
 from tilegate.lowering.gpu import blackwell, hopper, llvm, nvidia
+from tilegate.lowering.gpu.addresses import slot_number
 from tilegate.lowering.gpu.backend import Registers
 from tilegate.lowering.gpu.thread import Thread, lowers
 from tilegate.lowering.gpu.transfers import load_shared
@@ -85,9 +86,8 @@ class Descriptors:
         self.memory = self.view.allocation.layout
         own = self.memory.unswizzled(*self.view.stored((first_row, 0)))
         start = llvm.advance(thread.shared_memory, self.view.allocation.offset, own)
-        slot = 0 if self.view.item is None else thread.scalar(self.view.item) % self.view.allocation.slots
         self.version = blackwell.DESCRIPTOR_VERSION if thread.target.tensor_memory_columns else 0
-        moved = slot * (self.memory.bytes // self.memory.PIECE_BYTES)
+        moved = slot_number(self.view, thread) * (self.memory.bytes // self.memory.PIECE_BYTES)
         self.first = hopper.descriptor_start(start, self.memory.panel_bytes, moved)
 
     def at(self, corner: Position) -> ir.Value:

@@ -104,11 +104,11 @@ def test_an_output_with_an_inputs_name_is_that_input(execute):
         chosen.store(values + 1.0)
 
     inputs = {"pool": pool, "rows": np.int32([[4], [-1], [1], [6]])}
-    old, returned = execute(program, inputs, {"old": "4,16:f32", "pool": "6,16:f32"})
+    old, resquared = execute(program, inputs, {"old": "4,16:f32", "pool": "6,16:f32"})
     np.testing.assert_array_equal(old, before[[4, 0, 1, 0]] * [[1], [0], [1], [0]])
     before[[4, 1]] += 1
     np.testing.assert_array_equal(pool, before)
-    np.testing.assert_array_equal(returned, before)
+    np.testing.assert_array_equal(resquared, before)
 
 
 @pytest.mark.parametrize("stop", [None, 70])
@@ -139,23 +139,24 @@ def test_a_cluster_shares_the_loading_of_a_common_factor(on_hopper, stop):
 
 
 def test_teams_take_turns_and_keep_their_own_memory(on_hopper):
-    x, items = random((7 * 64, 64), "f32"), 7
+    x, items = random((7 * 64, 64), "bf16"), 7
 
     def program(x, y):
-        ring, turned = tl.Ring("turned", 2, (64, 64), f32), tl.Channel("turned", 2, in_turns=True)
-        with tl.role("turn", warps=4, teams=2) as turn:
-            own = tl.shared("own", (64, 64), f32)
+        ring, squared = tl.Ring("squared", 2, (64, 64), f32), tl.Channel("squared", 2, in_turns=True)
+        with tl.role("square", warps=4, teams=2) as turn:
+            own = tl.shared("own", (64, 64), bf16)
             for item in tl.loop(turn, items, 2):
                 own.store(x[tl.Span(item * 64, 64), tl.Span(0, 64)].load())
-                with turned.filling(item):
-                    ring[item].store(own.T.load())
+                with squared.filling(item):
+                    ring[item].store(tl.mma(own, own.T))
         with tl.role("scale", warps=4, teams=2) as team:
             for item in tl.loop(0, items):
-                turned.wait(item)
+                squared.wait(item)
                 scaled = ring[item].load() * (team + 1).to(f32)
                 y[team, tl.Span(item * 64, 64), tl.Span(0, 64)].store(scaled)
-                turned.release(item)
+                squared.release(item)
 
     (y,) = on_hopper(program, {"x": x}, {"y": "2,448,64:f32"}, blocks=1)
-    expected = x.reshape(items, 64, 64).mT.reshape(-1, 64)
-    np.testing.assert_array_equal(y, [expected, 2 * expected])
+    squares = x.astype(np.float64).reshape(items, 64, 64)
+    expected = (squares @ squares.mT).reshape(-1, 64)
+    np.testing.assert_allclose(y, [expected, 2 * expected], atol=1e-3)

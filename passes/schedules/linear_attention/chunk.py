@@ -138,7 +138,9 @@ class Chunk:
         """Each row sums to a key's squared length."""
         if not self.op.delta:
             return squares_of(self.k)
-        is_diagonal = tl.iota(self.k.shape[tl.ROWS], tl.ROWS) % MMA_STEP == tl.iota(MMA_STEP, tl.COLUMNS)
+        is_diagonal = (
+            tl.iota(self.k.shape[tl.ROWS], tl.ROWS) ^ tl.iota(MMA_STEP, tl.COLUMNS)
+        ) % MMA_STEP == 0
         return tl.where(is_diagonal, diagonal_blocks(products[-1]), 0.0)
 
     def _decays(self) -> tl.Operand:
