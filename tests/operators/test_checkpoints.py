@@ -34,7 +34,8 @@ def fp8_experts(matrices, projections, scale_format, scale_dtype):
         weight, scale = Fp8Quantize(quantizer).convert({"proj.weight": projection}).values()
         stored.append((weight, scale := scale.to(scale_dtype)))
         one = {"weight": weight, "weight_scale_inv": scale.float()}
-        decoded += Fp8Dequantize(quantizer).convert(one).values()
+        (rows,) = Fp8Dequantize(quantizer).convert(one).values()
+        decoded.append(torch.vstack(list(rows)))  # earlier releases wrap the matrix in a list
     values, scales, dense = (
         torch.cat(parts).unflatten(0, (len(matrices), -1)) for parts in (*zip(*stored, strict=True), decoded)
     )
