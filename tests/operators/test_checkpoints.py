@@ -58,7 +58,8 @@ def test_block_fp8_means_what_it_does_to_transformers(checkpoint):
 @without_cpu
 @pytest.mark.parametrize("checkpoint", FP8_CHECKPOINTS)
 def test_block_fp8_is_multiplied_as_stored(run, checkpoint):
-    stored, dense = LAYER.inputs(110), LAYER.inputs(110)
+    layer = LAYER._replace(hidden=384)  # two tiles of 192 columns, which cut through a block of scales
+    stored, dense = layer.inputs(110), layer.inputs(110)
     for name, projections in {"w_gate_up": 2, "w_down": 1}.items():
         w, dense[name] = fp8_experts(stored[name], projections, *FP8_CHECKPOINTS[checkpoint])
         stored[name] = as_numpy(w)
