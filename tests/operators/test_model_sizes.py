@@ -20,7 +20,7 @@ def hand_memory_back():
 
 
 @pytest.mark.parametrize(
-    "name", ["M1", "M3", "M5", "M5-small", "M5-584", "M6", "M8", "A1", "L2", "L4", "G1", "G4"]
+    "name", ["M1", "M3", "M5", "M5-small", "M5-584", "M6", "M8", "A1", "L1", "L2-l2norm", "L4", "G1", "G4"]
 )
 def test_model_sizes_are_right_and_repeat_bit_for_bit(gpu, name):
     case = GPU_CASES[name]

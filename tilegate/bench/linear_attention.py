@@ -14,6 +14,10 @@ from tilegate import reference
 from tilegate.bench.cases import Arguments, Call, Case, Expected, Peers
 
 
+def _unit(vectors: Tensor) -> Tensor:
+    return functional.normalize(vectors, dim=-1)
+
+
 @dataclass(frozen=True)
 class GatedDeltaRule(Case):
     operator = "linear_attention"
@@ -24,6 +28,7 @@ class GatedDeltaRule(Case):
     width: int = 128
     has_channel_gates: bool = False
     """This makes it KDA."""
+    l2norm: bool = False
 
     def _draw(self) -> Arguments:
         tokens, heads = sum(self.lengths), self.value_heads
@@ -33,9 +38,9 @@ class GatedDeltaRule(Case):
         if self.has_channel_gates:
             rate, step = rate[:, None], 10 ** torch.empty(heads, self.width).uniform_(-3, -1)
             noise = torch.randn(tokens, heads, self.width)
-        return {
-            "q": functional.normalize(self._normal(tokens, self.key_heads, self.width), dim=-1),
-            "k": functional.normalize(self._normal(tokens, self.key_heads, self.width), dim=-1),
+        q, k = (self._normal(tokens, self.key_heads, self.width) for _ in "qk")
+        vectors = {"q": q, "k": k, "l2norm": True} if self.l2norm else {"q": _unit(q), "k": _unit(k)}
+        return vectors | {
             "v": self._normal(tokens, heads, self.width),
             "log_gate": -rate * functional.softplus(noise + step.expm1().log()),
             "beta": torch.randn(tokens, heads).sigmoid(),
@@ -96,7 +101,7 @@ class GatedDeltaStep(Case):
 
 
 def fla(
-    q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, beta: Tensor, cu_seqlens: Tensor, **_: Any
+    q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, beta: Tensor, cu_seqlens: Tensor, **others: Any
 ) -> Call:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
     from fla.ops.kda import chunk_kda
@@ -107,7 +112,9 @@ def fla(
     batched = [tensor.unflatten(0, (batch, -1)) for tensor in (q, k, v, log_gate, beta)]
 
     def call() -> tuple[Tensor, Tensor]:
-        o, state = chunked(*batched, output_final_state=True, cu_seqlens=bounds)
+        o, state = chunked(
+            *batched, output_final_state=True, cu_seqlens=bounds, use_qk_l2norm_in_kernel="l2norm" in others
+        )
         return o.flatten(0, 1), state
 
     return call
@@ -137,12 +144,13 @@ def fla_step(
 
 
 def flashinfer(
-    q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, beta: Tensor, cu_seqlens: Tensor, **_: Any
+    q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, beta: Tensor, cu_seqlens: Tensor, **others: Any
 ) -> Call:
     from flashinfer.gdn_prefill import chunk_gated_delta_rule
 
     gate = log_gate.exp()
     options = {"cu_seqlens": cu_seqlens.long(), "max_seqlen": int(cu_seqlens.diff().max())}
+    options["use_qk_l2norm_in_kernel"] = "l2norm" in others
 
     def call() -> tuple[Tensor, Tensor]:
         o, state = chunk_gated_delta_rule(q, k, v, gate, beta, output_final_state=True, **options)
@@ -169,7 +177,10 @@ _RAGGED = tuple(np.random.default_rng(0).integers(1, 1025, 64).tolist())
 
 GPU_CASES: dict[str, Case] = {
     "L1": GatedDeltaRule(lengths=(8192,), key_heads=16, value_heads=32),
+    "L1-long": GatedDeltaRule(lengths=(81920,), key_heads=16, value_heads=32),
     "L2": GatedDeltaRule(lengths=(2048,) * 8, key_heads=16, value_heads=32),
+    "L2-long": GatedDeltaRule(lengths=(20480,) * 8, key_heads=16, value_heads=32),
+    "L2-l2norm": GatedDeltaRule(lengths=(2048,) * 8, key_heads=16, value_heads=32, l2norm=True),
     "L3": GatedDeltaRule(lengths=(32768,), key_heads=4, value_heads=8),
     "L4": GatedDeltaRule(lengths=_RAGGED, key_heads=16, value_heads=32),
     "L5": GatedDeltaStep(batch=128, key_heads=16, value_heads=32),

@@ -28,6 +28,8 @@ class Entry:
     error: float | None = None
     ms: float | None = None
     rate: float | None = None
+    megabytes: float | None = None
+    """The most GPU memory that a warm call holds at once: its results and its workspace."""
     samples_ms: list[float] = field(default_factory=list)
     kernels_ms: dict[str, float] = field(default_factory=dict)
 
@@ -56,6 +58,13 @@ class Result:
         return all(entry.is_peer or entry.status == "ok" for entry in self.entries.values())
 
 
+def _peak_bytes(call: Call) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return int(torch.cuda.max_memory_allocated() - before)
+
+
 @torch.no_grad()
 def measure(case: Case, device: str, peers: Mapping[str, Peer], rounds: int, kernels: bool = False) -> Result:
     arguments = case.arguments(device)
@@ -76,6 +85,8 @@ def measure(case: Case, device: str, peers: Mapping[str, Peer], rounds: int, ker
                 entry.error = worst_error(results, expected)
                 if entry.error > (PEER_ERROR_LIMIT if entry.is_peer else case.limit):
                     entry.status = "wrong"
+            if device == "cuda":
+                entry.megabytes = 1e-6 * _peak_bytes(call)
             is_graphed = device == "cuda" and not torch.version.hip and name != OURS_THROUGH_IREE
             stopwatches[name] = (timing.on_device if is_graphed else timing.on_host)(call)
 
