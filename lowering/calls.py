@@ -10,7 +10,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import hal
 
 from tilegate.dialect import graph
-from tilegate.dialect.core import body_of, create, error_at, name_of, producer, symbol, walk
+from tilegate.dialect.core import body_of, create, error_at, name_of, symbol, walk
 from tilegate.dialect.dtypes import i64
 from tilegate.dialect.targets import Target
 from tilegate.dialect.types import ArrayType
@@ -52,10 +52,11 @@ class Commands:
             )
         self._scratch = [allocation.operands[0] for allocation in allocations]
         self._commands = [command for region in regions for command in _in_order(region)]
+        places = {op.results[0]: len(buffers) + place for place, op in enumerate(allocations)}
+        imports = (op for op in ops if name_of(op) == "stream.tensor.import")
+        places |= {op.result: buffers.index(op.operands[0]) for op in imports}
         self._resources = {
-            inner: len(buffers) + allocations.index(op)
-            if (op := producer(outer)) in allocations
-            else buffers.index(op.operands[0])
+            inner: places[outer]
             for region in regions
             for inner, outer in zip(body_of(region).arguments, region.operands, strict=False)
         }

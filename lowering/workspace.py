@@ -18,7 +18,8 @@ def share_slots(plan: Plan, steps: Sequence[Sequence[int]]) -> list[list[int]]:
     rank for some usual value of the symbols; for any other the result is only less tight.
     """
     temporaries = dict(enumerate(plan.temporaries, plan.own))
-    first, last = {}, {}
+    first: dict[int, int] = {}
+    last: dict[int, int] = {}
     for time, buffers in enumerate(steps):
         for number in filter(temporaries.__contains__, buffers):
             first.setdefault(number, 0 if temporaries[number].name.endswith(tile.TENSOR_MAPS) else time)

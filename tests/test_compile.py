@@ -7,8 +7,11 @@ import pytest
 
 import tilegate as tg
 from tilegate import reference
-from tilegate.driver import Pipeline, read_program
+from tilegate.dialect.core import MAIN, symbol
+from tilegate.dialect.targets import TARGETS
+from tilegate.driver import Pipeline, lower, read_program
 from tilegate.lowering import tools
+from tilegate.lowering.plan import plan_launches
 from tilegate.runtime.devices import nvidia_gpus
 
 SPECS = tg.Spec(("T", 32), "f32"), tg.Spec((16, 32), "f32")
@@ -67,6 +70,37 @@ def test_the_users_line_reaches_every_stage_and_the_explanation():
 )
 def test_asm_holds_the_targets_code(target, pattern):
     assert re.search(pattern, tg.compile(project, *SPECS, target=target).asm())
+
+
+def test_a_chain_of_equal_ops_shares_one_kernel_and_two_slots():
+    def chain(x):
+        y = x
+        for _ in range(6):
+            y = y + x
+        return y
+
+    module, x = tg.compile(chain, tg.Spec(("T", 4), "f32"), target="cpu"), np.ones((999, 4), np.float32)
+    np.testing.assert_array_equal(module(x), 7 * x)
+    plan = module._program.plan
+    assert (len({launch.kernel for launch in plan.dispatches}), len(plan.temporaries), len(plan.slots)) == (
+        1,
+        5,
+        2,
+    )
+
+
+def test_tensor_maps_never_lie_where_an_earlier_kernel_may_still_work():
+    def twice(x, w):
+        return ((x @ w.T) @ w.T) @ w.T
+
+    hopper = lower(
+        twice, tg.Spec((512, 256), "bf16"), tg.Spec((256, 256), "bf16"), target="sm_90a", stage="layout"
+    )
+    with hopper.context:
+        plan = plan_launches(symbol(hopper, MAIN), TARGETS["sm_90a"])
+    maps = [dispatch.buffers[-1] for dispatch in plan.dispatches]
+    assert {plan.buffers[number].name for number in maps} == {"linear.tensor_maps"}
+    assert all(slot[0] == number for number in maps for slot in plan.slots if number in slot)
 
 
 def test_the_gpu_host_program_neither_allocates_nor_copies():

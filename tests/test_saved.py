@@ -60,6 +60,16 @@ def test_format_1_still_loads():
     np.testing.assert_array_equal(same, 2 * X)
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the file holds baseline x86-64 code")
+def test_format_2_still_loads():
+    """The file is a model of `((x + rows[:T]) @ w.T).relu() @ w.T + 1`. It must never be made again."""
+    weights = {"rows": -np.ones((8, 4), np.float32), "w": np.arange(-8, 8, dtype=np.float32).reshape(4, 4)}
+    module, w = tg.load(Path(__file__).parent / "data" / "format-2.vmfb", weights=weights), weights["w"]
+    np.testing.assert_array_equal(module(X), np.maximum((X - 1) @ w.T, 0) @ w.T + 1)
+    with pytest.raises(tg.InputError, match="expected T <= 8"):
+        module(X.repeat(3, axis=0))
+
+
 def test_any_cut_or_changed_byte_is_noticed(path):
     whole, rng = path.read_bytes(), np.random.default_rng(0)
     seal = whole.index(b"tilegate-module")

@@ -69,7 +69,7 @@ class Layers(nn.Module):
 
 
 def _prefill(model: nn.Module, x: Tensor) -> Call:
-    return partial(Layers(model), x)
+    return partial(Layers(model).forward, x)
 
 
 def transformers_with_fla(model: nn.Module, x: Tensor) -> Call:

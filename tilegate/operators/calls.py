@@ -57,7 +57,7 @@ def is_traced(array: Any) -> bool:
     return type(array) is _traced_type()
 
 
-def _traced_type() -> type | None:
+def _traced_type() -> Any:
     return getattr(sys.modules.get("tilegate.tracing"), "Traced", None)
 
 

@@ -3,9 +3,8 @@
 A rule that returns NotImplemented leaves the op as it is.
 """
 
-import threading
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import reduce
 from itertools import accumulate
 from math import prod
 from typing import Any
@@ -20,12 +19,12 @@ from tilegate.operators.attention import attention
 from tilegate.operators.calls import call
 from tilegate.operators.moe import route
 from tilegate.operators.sparse_mla import top_k_indices
+from tilegate.pytorch.whole import safeguards
 
 aten = torch.ops.aten
 Rule = Callable[..., Any]
 
-_NARROW = (torch.bfloat16, torch.float16)
-_FLOATS = (torch.float32, *_NARROW)
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _WIDEST_ROUTE = 1024
 _FEW = 16
 """So many terms are written out."""
@@ -34,7 +33,7 @@ _RULES: dict[Any, Rule] = {}
 
 def table() -> Any:
     rules = torch.export.default_decompositions()
-    rules.update(_RULES)
+    rules.update(safeguards.RULES | _RULES)
     return rules
 
 
@@ -119,8 +118,8 @@ def _attention(
         and (not is_causal or statically_known_true(q.shape[2] == k.shape[2]))
     ):
         keys = None if mask is None else mask.expand(q.shape[0], 1, 1, k.shape[2])[:, 0, 0]
-        out = attention(*(x.transpose(1, 2) for x in (q, k, v)), keys, scale=scale, causal=is_causal)
-        return out.transpose(1, 2)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return attention(q, k, v, keys, scale=scale, causal=is_causal).transpose(1, 2)
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, 0.0, -torch.inf).to(q.dtype)
     return aten._scaled_dot_product_attention_math(
@@ -139,7 +138,7 @@ def _convolution(x: Tensor, w: Tensor, bias: Tensor | None, *options: Any) -> An
         or not groups == x.shape[1] == w.shape[0]
         or w.shape[2] > _FEW
     ):
-        return _in_f32(aten.convolution.default, x, w, bias, *options)
+        return safeguards.in_f32(aten.convolution.default, x, w, bias, *options)
     rows, taps = functional.pad(x.mT, (0, 0, padding[0], padding[0])), range(w.shape[2])
     length = rows.shape[1] - taps[-1] * dilation[0]
     terms = [rows.narrow(1, tap * dilation[0], length).float() * w[:, 0, tap].float() for tap in taps]
@@ -225,74 +224,3 @@ def _squeeze(x: Tensor, dims: Sequence[int]) -> Tensor:
 def _split(x: Tensor, lengths: Sequence[int], dim: int = 0) -> list[Tensor]:
     starts = accumulate(lengths, initial=0)
     return [x.narrow(dim, start, length) for start, length in zip(starts, lengths, strict=False)]
-
-
-# Indices. IREE checks none, so each is brought into range.
-
-
-_clamping = threading.local()
-
-
-def _with_clamped(op: Any, clamp: Rule, *arguments: Any, **keywords: Any) -> Any:
-    """`op` itself, after `clamp` has replaced its first arguments."""
-    if getattr(_clamping, "is_done", False):
-        return NotImplemented
-    clamped = clamp(*arguments)
-    _clamping.is_done = True
-    try:
-        return op(*clamped, *arguments[len(clamped) :], **keywords)
-    finally:
-        _clamping.is_done = False
-
-
-def _clamp_along(x: Tensor, dim: int, index: Tensor, *_: Any) -> tuple[Any, ...]:
-    return x, dim, index.clamp(0, x.shape[dim] - 1 if x.ndim else 0)
-
-
-def _clamp_each(x: Tensor, indices: Sequence[Tensor | None], *_: Any) -> tuple[Any, ...]:
-    clamped, axis = [], 0
-    for index in indices:
-        is_mask = index is not None and index.dtype == torch.bool
-        clamped.append(index if index is None or is_mask else index.clamp(-x.shape[axis], x.shape[axis] - 1))
-        axis += index.ndim if index is not None and is_mask else 1
-    return x, clamped
-
-
-_CLAMPS: dict[Any, Rule] = {
-    aten.embedding.default: lambda table, ids, *_: (table, ids.clamp(0, table.shape[0] - 1)),
-    **dict.fromkeys([aten.index.Tensor, aten.index_put.default], _clamp_each),
-    **dict.fromkeys([aten.gather.default, aten.index_select.default], _clamp_along),
-    **dict.fromkeys([aten.scatter.src, aten.scatter_add.default, aten.scatter_reduce.two], _clamp_along),
-}
-_RULES |= {op: partial(_with_clamped, op, clamp) for op, clamp in _CLAMPS.items()}
-
-
-# Precision. torch computes 16-bit ops in f32, where IREE would round each constant and partial sum.
-
-
-def _in_f32(op: Any, *arguments: Any, **keywords: Any) -> Any:
-    tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-    narrow = {tensor.dtype for tensor in tensors}
-    if len(narrow) != 1 or not narrow <= set(_NARROW) or keywords.get("dtype") not in (None, *narrow):
-        return NotImplemented
-    wide = [argument.float() if isinstance(argument, Tensor) else argument for argument in arguments]
-    result = op(*wide, **{key: value for key, value in keywords.items() if key != "dtype"})
-    return result.to(*narrow) if isinstance(result, Tensor) else (result[0].to(*narrow), *result[1:])
-
-
-def _scaled_in_f32(op: Any, x: Tensor, other: Any, **keywords: Any) -> Any:
-    return NotImplemented if isinstance(other, Tensor) and not keywords else _in_f32(op, x, other, **keywords)
-
-
-@_replaces(aten._softmax.default)
-def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
-    return x.float().softmax(dim) if half_to_float else _in_f32(aten._softmax.default, x, dim, False)
-
-
-for _op in (aten.add, aten.sub, aten.mul, aten.div):
-    _RULES |= {overload: partial(_scaled_in_f32, overload) for overload in (_op.Tensor, _op.Scalar)}
-for _op in (
-    *(aten.sigmoid.default, aten.gelu.default, aten._log_softmax.default, aten.native_layer_norm.default),
-    *(aten.sum.dim_IntList, aten.mean.dim, aten.mean.default, aten.var.correction, aten.cumsum.default),
-):
-    _RULES[_op] = partial(_in_f32, _op)

@@ -25,8 +25,8 @@ from tilegate.pytorch.whole.nodes import NotingLines, users_frame
 from tilegate.runtime import arrays
 from tilegate.runtime.errors import InputError
 
-_FIRST_EXAMPLE = 13
-"""torch would fix a size whose example is 0 or 1."""
+_EXAMPLES = (13, 3, 1031)
+"""The first symbol's value in each attempt. A model may need sizes above or below some bound."""
 
 
 def argument_types(model: nn.Module, arguments: Sequence[Any]) -> dict[str, ArrayType]:
@@ -43,7 +43,18 @@ def export(model: nn.Module, arguments: Sequence[Any], types: Mapping[str, Array
     symbols = sorted(
         {name for array in types.values() for size in array.formulas for name in symbols_in(size)}
     )
-    values = dict(zip(symbols, count(_FIRST_EXAMPLE, 2)))
+    problems = []
+    for first in _EXAMPLES if symbols else _EXAMPLES[:1]:
+        try:
+            return _export(model, arguments, types, dict(zip(symbols, count(first, 2))))
+        except Exception as problem:
+            problems.append(problem)
+    raise _failure(model, problems[0]) from problems[0]
+
+
+def _export(
+    model: nn.Module, arguments: Sequence[Any], types: Mapping[str, ArrayType], values: Mapping[str, int]
+) -> ExportedProgram:
     device = next((tensor.device for tensor in chain(model.parameters(), model.buffers())), "cpu")
     examples, dynamic = [], torch.export.ShapesCollection()
     for given, array in zip(arguments, types.values(), strict=True):
@@ -52,17 +63,14 @@ def export(model: nn.Module, arguments: Sequence[Any], types: Mapping[str, Array
         dynamic[examples[-1]] = {
             axis: Dim.DYNAMIC for axis, size in enumerate(array.shape) if not isinstance(size, int)
         }
-    try:
-        with torch.no_grad(), warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)  # of torch, about its own code
-            progress.note("exporting")
-            ours = _with_our_operators(model)
-            with ours.register_forward_pre_hook(partial(_equate_sizes, list(types.values()))), NotingLines():
-                exported = torch.export.export(ours, tuple(examples), dynamic_shapes=dynamic, strict=False)
-            progress.note("decomposing")
-            return exported.run_decompositions(decompositions.table())
-    except Exception as problem:
-        raise _failure(model, problem) from problem
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # of torch, about its own code
+        progress.note("exporting")
+        ours = _with_our_operators(model)
+        with ours.register_forward_pre_hook(partial(_equate_sizes, list(types.values()))), NotingLines():
+            exported = torch.export.export(ours, tuple(examples), dynamic_shapes=dynamic, strict=False)
+        progress.note("decomposing")
+        return exported.run_decompositions(decompositions.table())
 
 
 def _equate_sizes(types: Sequence[ArrayType], _: nn.Module, inputs: Sequence[Tensor]) -> None:

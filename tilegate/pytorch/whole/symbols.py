@@ -109,7 +109,7 @@ def _formula(expression: Any) -> Size:
         return value if value >= 0 else Formula(f"(0 - {-value})")
     if expression.is_Symbol:
         return Formula(expression.name)
-    parts = [Formula(f"({_formula(part)})") for part in expression.args]
+    parts: list[Any] = [Formula(f"({_formula(part)})") for part in expression.args]
     match type(expression).__name__, parts:
         case "Add", _:
             return Formula(" + ".join(map(str, parts)))
@@ -122,9 +122,9 @@ def _formula(expression: Any) -> Size:
         case "Mod" | "PythonMod", [a, b]:
             return a - a // b * b
         case "Min", _:
-            return reduce(sizes.minimum, parts[1:], parts[0])
+            return reduce(sizes.minimum, parts)
         case "Max" | "Or", _:
-            return reduce(sizes.maximum, parts[1:], parts[0])
+            return reduce(sizes.maximum, parts)
         case "Not", [a]:
             return 1 - a
         case _, [a, b] if expression.is_Relational:

@@ -1,0 +1,85 @@
+"""Decompositions that keep an op, and guard it: indices stay in range, and 16-bit ops compute in f32.
+
+IREE checks no index. It would also round each constant and partial sum to 16 bits, which torch does not.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+_NARROW = {torch.bfloat16, torch.float16}
+_clamping = threading.local()
+
+
+def _with_clamped(clamp: Callable[..., tuple[Any, ...]], op: Any, *arguments: Any, **keywords: Any) -> Any:
+    """`op` itself, after `clamp` has replaced its first arguments."""
+    if getattr(_clamping, "is_done", False):
+        return NotImplemented
+    clamped = clamp(*arguments)
+    _clamping.is_done = True
+    try:
+        return op(*clamped, *arguments[len(clamped) :], **keywords)
+    finally:
+        _clamping.is_done = False
+
+
+def _clamp_ids(table: Tensor, ids: Tensor, *_: Any) -> tuple[Any, ...]:
+    return table, ids.clamp(0, table.shape[0] - 1)
+
+
+def _clamp_along(x: Tensor, dim: int, index: Tensor, *_: Any) -> tuple[Any, ...]:
+    return x, dim, index.clamp(0, x.shape[dim] - 1 if x.ndim else 0)
+
+
+def _clamp_each(x: Tensor, indices: Sequence[Tensor | None], *_: Any) -> tuple[Any, ...]:
+    clamped, axis = [], 0
+    for index in indices:
+        is_mask = index is not None and index.dtype == torch.bool
+        clamped.append(index if index is None or is_mask else index.clamp(-x.shape[axis], x.shape[axis] - 1))
+        axis += index.ndim if index is not None and is_mask else 1
+    return x, clamped
+
+
+def in_f32(op: Any, *arguments: Any, **keywords: Any) -> Any:
+    types = {argument.dtype for argument in arguments if isinstance(argument, Tensor)}
+    if len(types) != 1 or not types <= _NARROW or keywords.get("dtype") not in (None, *types):
+        return NotImplemented
+    wide = [argument.float() if isinstance(argument, Tensor) else argument for argument in arguments]
+    result = op(*wide, **{key: value for key, value in keywords.items() if key != "dtype"})
+    return result.to(*types) if isinstance(result, Tensor) else (result[0].to(*types), *result[1:])
+
+
+def _with_number_in_f32(op: Any, x: Tensor, other: Any, **keywords: Any) -> Any:
+    return NotImplemented if isinstance(other, Tensor) and not keywords else in_f32(op, x, other, **keywords)
+
+
+def _softmax_in_f32(op: Any, x: Tensor, dim: int, half_to_float: bool) -> Any:
+    return op(x.float(), dim, False) if half_to_float else in_f32(op, x, dim, False)
+
+
+_GUARDS: dict[Callable[..., Any], list[Any]] = {
+    partial(_with_clamped, _clamp_ids): [aten.embedding.default],
+    partial(_with_clamped, _clamp_each): [aten.index.Tensor, aten.index_put.default],
+    partial(_with_clamped, _clamp_along): [
+        aten.gather.default,
+        aten.index_select.default,
+        aten.scatter.src,
+        aten.scatter_add.default,
+        aten.scatter_reduce.two,
+    ],
+    _with_number_in_f32: [
+        form for op in (aten.add, aten.sub, aten.mul, aten.div) for form in (op.Tensor, op.Scalar)
+    ],
+    _softmax_in_f32: [aten._softmax.default, aten._log_softmax.default],
+    in_f32: [
+        *(aten.sigmoid.default, aten.gelu.default, aten.native_layer_norm.default, aten.cumsum.default),
+        *(aten.sum.dim_IntList, aten.mean.dim, aten.mean.default, aten.var.correction),
+    ],
+}
+RULES = {op: partial(guard, op) for guard, ops in _GUARDS.items() for op in ops}
