@@ -26,8 +26,6 @@ _FUSION_FLAGS = (
     "--iree-opt-strip-assertions",  # shapes are checked before the call
     "--iree-opt-const-expr-hoisting=false",  # or `1 + weight` would be computed once, and miss later changes
     "--iree-opt-const-eval=false",
-    "--iree-dispatch-creation-enable-aggressive-fusion",
-    "--iree-dispatch-creation-enable-early-trunc-fusion",
 )
 _LINK = "--iree-hal-link-executables={}"
 _LISTINGS = {

@@ -38,8 +38,8 @@ class StreamExecutor:
         self._starts_early = all("griddepcontrol.wait" in code for code in ptx.values())
 
     def is_current(self) -> bool:
-        """Whether this thread works on our GPU."""
-        return int(driver.cuCtxGetCurrent()[1]) == self._context
+        """Whether this thread works on our GPU, for torch and for the driver, which can disagree."""
+        return torch._C._cuda_getDevice() == self.gpu and int(driver.cuCtxGetCurrent()[1]) == self._context
 
     def run(self, addresses: Sequence[int], constants: Sequence[int], grids: Sequence[int]) -> None:
         with devices.CudaContext(self.gpu):

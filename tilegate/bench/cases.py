@@ -43,8 +43,8 @@ class Expected:
 class Case:
     operator: ClassVar[str]
     narrow_limit: ClassVar[float]
-    is_one_module: ClassVar[bool] = False
-    """Whether `through_iree` compiles it, though it is no operator."""
+    is_model: ClassVar[bool] = False
+    """Whether it is layers of a model, and no operator. All contenders are then timed as whole calls."""
     updated: ClassVar[tuple[str, ...]] = ()
     dtype: torch.dtype = torch.bfloat16
 

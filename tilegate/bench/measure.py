@@ -72,7 +72,7 @@ def measure(case: Case, device: str, peers: Mapping[str, Peer], rounds: int, ker
     work, unit = case.work(arguments)
     contenders: dict[str, Callable[[], Call]] = {OURS: partial(case.ours, case.own(arguments))}
     # On the CPU, an eager call is itself a whole call through IREE.
-    if device == "cuda" and (hasattr(tg, case.operator) or case.is_one_module):
+    if device == "cuda" and (hasattr(tg, case.operator) or case.is_model):
         contenders[OURS_THROUGH_IREE] = partial(case.through_iree, case.own(arguments))
     contenders |= {name: partial(peer, **case.own(arguments)) for name, peer in peers.items()}
 
@@ -87,7 +87,8 @@ def measure(case: Case, device: str, peers: Mapping[str, Peer], rounds: int, ker
                     entry.status = "wrong"
             if device == "cuda":
                 entry.megabytes = 1e-6 * _peak_bytes(call)
-            is_graphed = device == "cuda" and not torch.version.hip and name != OURS_THROUGH_IREE
+            is_whole = name == OURS_THROUGH_IREE or case.is_model
+            is_graphed = device == "cuda" and not torch.version.hip and not is_whole
             stopwatches[name] = (timing.on_device if is_graphed else timing.on_host)(call)
 
     for _ in range(rounds):

@@ -23,7 +23,7 @@ class Qwen3NextPrefill(Case):
 
     operator = "patch"
     narrow_limit = 2e-2
-    is_one_module = True
+    is_model = True
     tokens: int
     experts: int = 512
 
