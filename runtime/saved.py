@@ -46,7 +46,9 @@ def write_atomically(path: Path, content: bytes | Callable[[Path], None]) -> Non
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         partial.touch(exist_ok=False)
+        mode = partial.stat().st_mode
         content(partial) if callable(content) else partial.write_bytes(content)
+        partial.chmod(mode)  # a writer may have put a private file in its place
         with partial.open("ab") as file:
             os.fsync(file.fileno())
         partial.replace(path)

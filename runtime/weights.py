@@ -14,13 +14,15 @@ from tilegate.runtime import arrays
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.hal import Device
 from tilegate.runtime.plan import Plan, Weight
-from tilegate.runtime.spec import describe
+from tilegate.runtime.spec import NUMPY_DTYPES, describe
+
+_FP8 = {"F8_E4M3": "f8E4M3FN", "F8_E5M2": "f8E5M2"}
 
 
 class Bound(NamedTuple):
     buffers: list[Any]
     memory: list[Any]
-    """Keeps alive what the buffers borrow."""
+    """Keeps alive what the buffers borrow, and keeps the addresses of the rest from being used again."""
     has_cuda_tensors: bool
 
 
@@ -40,21 +42,20 @@ class Weights:
         """Memory that the device can read is borrowed, and a host's is uploaded once."""
         if not self.plan.weights:
             return _NOTHING
-        given = self._given()
-        if self._bound.get(device, ([],))[0] != list(map(_address, given)):
-            self._bound.pop(device, None)
-            with device.lock, device.current():
-                bound = self._bind(given, device)
-            self._bound[device] = list(map(_address, given)), bound
-        return self._bound[device][1]
+        with device.lock:
+            if device not in self._bound or self._bound[device][0] != self._addresses():
+                self._bound.pop(device, None)
+                with device.current():
+                    bound = self._bind(device)
+                self._bound[device] = self._addresses(), bound
+            return self._bound[device][1]
 
     def write(self, path: Path) -> None:
         """Tied weights are stored once, and the metadata says under which key."""
         from safetensors.numpy import save_file  # a machine that only runs operators may lack it
 
-        named = dict(zip((weight.name for weight in self.plan.weights), self._given(), strict=True))
-        on_host = {key: given.detach().cpu() if _is_cuda(given) else given for key, given in named.items()}
-        tensors = {key: np.require(arrays.adopt(key, given), None, "C") for key, given in on_host.items()}
+        named = zip(self.plan.weights, self._given(), strict=True)
+        tensors = {weight.name: _to_save(weight.name, given) for weight, given in named}
         tied = {alias: weight.name for weight in self.plan.weights for alias in weight.aliases}
         save_file(tensors, path, {"format": "pt", **tied})
 
@@ -66,37 +67,40 @@ class Weights:
             )
         return [self._source[key] for key in self._keys] if self._source else []
 
-    def _bind(self, given: list[Any], device: Device) -> Bound:
+    def _addresses(self) -> list[int]:
+        return list(map(_address, self._given()))
+
+    def _bind(self, device: Device) -> Bound:
         buffers, memory, aligned = [], [], self.plan.aligned
-        first = len(self.plan.buffers) - len(given)
-        for number, (weight, tensor) in enumerate(zip(self.plan.weights, given, strict=True), first):
-            _check(weight, tensor)
-            array = _permuted(arrays.adopt(weight.name, tensor), weight.axes)
+        numbers = range(self.plan.own + len(self.plan.temporaries), len(self.plan.buffers))
+        for number, weight, key, given in zip(
+            numbers, self.plan.weights, self._keys, self._given(), strict=True
+        ):
+            _check(weight, given)
+            array = _permuted(arrays.adopt(weight.name, given), weight.axes)
             gpu = arrays.common_gpu([weight.name], [array])
             if gpu is not None and (device.is_host or gpu != device.index):
                 expected = "cpu" if device.is_host else f"cuda:{device.index} or cpu"
                 raise InputError(f"{weight.name}: got a weight on cuda:{gpu}; expected it on {expected}")
-            if not int(np.prod(array.shape)):
+            if 0 in array.shape:
                 buffers.append(device.allocate(int(weight.bytes)))
             elif gpu is None and not device.is_host:
                 buffers.append(device.upload(arrays.dense(array, weight.dtype)))
             else:
                 dense = arrays.dense(array, weight.dtype, arrays.ALIGNMENT if number in aligned else 1)
                 if dense is not array:
-                    self._move(number - first, _permuted(dense, np.argsort(weight.axes).tolist()))
-                    given[number - first] = self._given()[number - first]
-                memory.append(dense)
-                buffers.append(device.borrow(_address(dense), int(weight.bytes)))
+                    self._move(key, given, _permuted(array := dense, np.argsort(weight.axes).tolist()))
+                buffers.append(device.borrow(_address(array), int(weight.bytes)))
+            memory.append(array)
         return Bound(buffers, memory, any(map(_is_cuda, memory)))
 
-    def _move(self, index: int, array: Any) -> None:
+    def _move(self, key: str, old: Any, copy: Any) -> None:
         """The source takes over the copy that had to be made, so that there is still only one."""
-        key, old = self._keys[index], self._given()[index]
         if hasattr(old, "is_inference"):
             with sys.modules["torch"].inference_mode(old.is_inference()):
-                old.data = arrays.like(old, array).view(old.dtype)
+                old.data = arrays.like(old, copy).view(old.dtype)
         elif isinstance(self._source, _Read):
-            self._source[key] = array
+            self._source[key] = copy
 
 
 class _Read(dict[str, Any]):
@@ -109,9 +113,30 @@ def read_weights(plan: Plan, path: str | os.PathLike[str]) -> Weights:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             keys = _keys_in(dict.fromkeys(file.keys()), plan, os.fspath(path))
-            return Weights(plan, _Read({key: file.get_tensor(key) for key in keys}))
+            if not any(file.get_slice(key).get_dtype() in _FP8 for key in keys):
+                return Weights(plan, _Read({key: file.get_tensor(key) for key in keys}))
+            # The library's reader for NumPy knows no FP8, and this one holds the file twice for a moment.
+            raw = dict(safetensors.deserialize(Path(path).read_bytes()))
+            return Weights(
+                plan,
+                _Read(
+                    {
+                        key: _as_fp8(raw[key]) if raw[key]["dtype"] in _FP8 else file.get_tensor(key)
+                        for key in keys
+                    }
+                ),
+            )
     except (OSError, safetensors.SafetensorError) as problem:
         raise InputError(f"weights: cannot read {path} as a whole .safetensors file: {problem}") from None
+
+
+def _as_fp8(tensor: Mapping[str, Any]) -> np.ndarray:
+    return np.frombuffer(tensor["data"], NUMPY_DTYPES[_FP8[tensor["dtype"]]]).reshape(tensor["shape"])
+
+
+def _to_save(key: str, given: Any) -> np.ndarray:
+    array = np.require(arrays.adopt(key, given.detach().cpu() if _is_cuda(given) else given), None, "C")
+    return array.view(np.uint8) if str(given.dtype).endswith("uint8") else array
 
 
 def _keys_in(source: Mapping[str, Any], plan: Plan, name: str = "weights") -> list[str]:

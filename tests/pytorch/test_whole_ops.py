@@ -147,6 +147,10 @@ def unsupported(x):
     return torch.special.bessel_j0(x.sin()) + 1
 
 
+def crashing(x):
+    return (x > 0) * (x > 1).to(torch.uint8)
+
+
 def sized_by_values(x):
     return x[x > 0]
 
@@ -171,6 +175,7 @@ def writing(x):
     ("function", "message"),
     [
         (unsupported, "IREE cannot compile aten.special_bessel_j0"),
+        (crashing, "IREE cannot compile the ops that lead here"),
         (sized_by_values, "depends on a tensor's values"),
         (branching_on_values, "torch.export cannot follow"),
         (random, r"draws random numbers\n.*model\.eval\(\)"),

@@ -13,6 +13,7 @@ from torch import nn
 import tilegate as tg
 from tests.assemblers import HAS_PTXAS, check_ptx
 from tilegate import cli
+from tilegate.report import facts
 
 WORDS, WIDTH, LONGEST = 500, 64, 20
 IDS = torch.arange(3, 10)[None]
@@ -130,6 +131,29 @@ def test_the_files_hold_code_and_weights_apart_under_the_models_keys(files, mode
     assert_matches(tg.load(files[0], weights=files[1])(IDS), model)
     tensors["head.weight"] = tensors.pop("embedding.weight")
     assert_matches(tg.load(files[0], weights=tensors)(IDS), model)
+
+
+def test_fp8_bytes_booleans_and_plain_tensors_are_saved_too(tmp_path):
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("narrow", torch.arange(4.0).to(torch.float8_e4m3fn))
+            self.register_buffer("unsigned", torch.tensor([0, 1, 200, 255], dtype=torch.uint8))
+            self.register_buffer("mask", torch.tensor([True, False, True, True]))
+            self.plain = torch.tensor(2.0)
+
+        def forward(self, x):
+            return (x * self.narrow.float() + self.unsigned.float()) * self.mask + self.plain
+
+    model, x, files = Mixed(), torch.ones(3, 4), (tmp_path / "mixed.vmfb", tmp_path / "mixed.safetensors")
+    module = tg.compile(model, x, target="cpu")
+    module.save(files[0], weights=files[1])
+    assert torch.equal(tg.load(files[0], weights=files[1])(x), model(x))
+    assert load_file(files[1])["unsigned"].dtype == torch.uint8
+    assert [pane["name"] for pane in facts(module._pipeline, module._program.plan)["panes"]][-2:] == [
+        "hal",
+        "assembly",
+    ]
 
 
 def test_a_saved_model_runs_without_torch_or_the_compiler(files, model, tmp_path):

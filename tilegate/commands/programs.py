@@ -137,6 +137,7 @@ def _load_function(file: str, name: str) -> Callable[..., Any]:
 
 
 def _arguments_of(function: Callable[..., Any], given: Sequence[str]) -> list[Any]:
+    function = getattr(function, "forward", function)  # of a torch module
     parameters = [p for p in inspect.signature(function).parameters.values() if p.default is p.empty]
     if given:
         return read_arguments([_as_spec(text) or text for text in given], [p.name for p in parameters])

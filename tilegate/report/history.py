@@ -23,7 +23,7 @@ from tilegate.report.text import difference, shortened
 
 Place = tuple[str, int]
 
-_MARK = re.compile(r'"#(\d+)"\(')
+_MARK = re.compile(r'"#(\d+)"')
 _PLACE = re.compile(r'"((?:[^"\\]|\\.)+)":(\d+):\d+')
 _NOISE = re.compile(
     r"\s*(?:$|\S+ \w+ inline asm|\.file|\.cfi_|\.section\s+\.debug|(?:\$L__|\.L)(?:tmp|func_\w+)\d+:)"

@@ -46,26 +46,13 @@ class Functions:
         """All of them, at the insertion point."""
         if not self._names:
             return
-        module = self._run(self._importer.module_op, "torch-to-iree")
+        module = _lower(self._importer.module_op)
         for op in walk(module):
             if name_of(op).startswith("torch.") and not name_of(op).startswith(_OPERANDS):
                 raise _refusal(op)
-        module = self._run(module, "func.func(torch-finalizing-backend-type-conversion, canonicalize, cse)")
+        module = _run(module, "func.func(torch-finalizing-backend-type-conversion, canonicalize, cse)")
         for function in body_of(module).operations:
             del function.clone().attributes[_KEEP_SIGNATURE]
-
-    def _run(self, module: ir.OpView, passes: str) -> ir.OpView:
-        try:
-            bytecode = run_tool(
-                "iree-opt", module, [f"--pass-pipeline=builtin.module({passes})", "--emit-bytecode"]
-            )
-        except CompileError as problem:
-            # IREE may give no place, so the op that it names is looked for.
-            named = re.findall(r"""['"](torch\.\w+\.[\w.]+)['"]""", str(problem))
-            if refused := next((op for op in walk(module) if _torch_name(op) in named), None):
-                raise _refusal(refused) from None
-            raise
-        return ir.Module.parse(bytecode).operation.opview
 
     def _add(self, name: str, graph: Graph, arrays: Sequence[ArrayType], sizes: int) -> None:
         """The importer's function is on torch's types, so ours wraps it."""
@@ -100,6 +87,41 @@ class Functions:
                 "func.call", given, theirs.results, callee=ir.FlatSymbolRefAttr.get(f"{name}_aten")
             ).result
             create("func.return", create("torch_c.to_builtin_tensor", [result], [written.plain]).results)
+
+
+def _lower(module: ir.OpView) -> ir.OpView:
+    """IREE's errors and crashes here may have no place, so the op or the function at fault is looked for."""
+    try:
+        return _run(module, "torch-to-iree")
+    except CompileError as problem:
+        named = re.findall(r"""['"](torch\.\w+\.[\w.]+)['"]""", str(problem))
+        if refused := next((op for op in walk(module) if _torch_name(op) in named), None):
+            raise _refusal(refused) from None
+        for function in body_of(module).operations:
+            _try_alone(function)
+        raise
+
+
+def _try_alone(function: ir.OpView) -> None:
+    alone = ir.Module.create().operation.opview
+    if _KEEP_SIGNATURE not in function.attributes:
+        function.clone(ip=ir.InsertionPoint(body_of(alone)))
+        try:
+            _run(alone, "torch-to-iree")
+        except CompileError as problem:
+            ops = [op for op in walk(function) if _torch_name(op).startswith("torch.aten")]
+            names = ", ".join(dict.fromkeys(_torch_name(op).removeprefix("torch.") for op in ops))
+            raise error_at(
+                [function, *ops][-1],
+                f"IREE cannot compile the ops that lead here: {names}",
+                str(problem),
+                _HELP,
+            ) from None
+
+
+def _run(module: ir.OpView, passes: str) -> ir.OpView:
+    bytecode = run_tool("iree-opt", module, [f"--pass-pipeline=builtin.module({passes})", "--emit-bytecode"])
+    return ir.Module.parse(bytecode).operation.opview
 
 
 def _torch_name(op: ir.OpView) -> str:
