@@ -1,10 +1,10 @@
 """Plain torch modules, compiled whole: the ops that IREE lacks or gets wrong, and what is refused."""
 
-import copy
 import io
 import re
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -125,22 +125,20 @@ def test_sixteen_bit_ops_compute_in_f32(device):
     assert all(torch.equal(a.cpu(), b.bfloat16()) for a, b in zip(results, scale(x.float()), strict=True))
 
 
-def test_an_operator_updates_an_argument_in_place_but_not_through_a_copy(device):
+def test_an_operator_updates_an_argument_in_place_but_not_its_copies(device):
     def step(q, pool, other):
-        o, _ = tg.linear_attention_step(q.tanh(), q, q, pool)
-        return o + tg.linear_attention_step(q, q, q, other.clone())[0]
+        before = pool.clone()
+        o, _ = tg.linear_attention_step(q, q, q, pool)
+        return o + tg.linear_attention_step(q, q, q, other.to(torch.float32, copy=True))[0], before
 
-    arrays = randn(2, 2, 16), randn(2, 2, 16, 16), randn(2, 2, 16, 16) + 1
-    expected, given = copy.deepcopy(arrays), [array.clone().to(device) for array in arrays]
-    y = compiled(step, *arrays, device=device)(*given)
-    o, expected_pool = tg.reference.linear_attention_step(
-        *(a.numpy() for a in (arrays[0].tanh(), *arrays[:1] * 2, expected[1]))
+    q, pool, other = arrays = randn(2, 2, 16), randn(2, 2, 16, 16), randn(2, 2, 16, 16) + 1
+    given = [array.clone().to(device) for array in arrays]
+    y, before = compiled(step, *arrays, device=device)(*given)
+    (o, after), (more, _) = (
+        tg.reference.linear_attention_step(*[q.numpy()] * 3, state.clone().numpy()) for state in (pool, other)
     )
-    o = o + tg.reference.linear_attention_step(*(a.numpy() for a in (*arrays[:1] * 3, expected[2])))[0]
-    for actual, wanted in [(y, o), (given[1], expected_pool), (given[2], arrays[2])]:
-        torch.testing.assert_close(
-            actual.cpu().double(), torch.as_tensor(wanted).double(), atol=1e-4, rtol=1e-4
-        )
+    for actual, expected in [(y, o + more), (before, pool), (given[1], after), (given[2], other)]:
+        np.testing.assert_allclose(actual.cpu(), expected, atol=1e-4, rtol=1e-4)
 
 
 def unsupported(x):

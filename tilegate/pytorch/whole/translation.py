@@ -56,18 +56,16 @@ class _Translation:
         self, exported: ExportedProgram, types: Mapping[str, ArrayType], weights: LiveWeights
     ) -> None:
         self.exported, self.graph, self.functions = exported, exported.graph, Functions()
-        specs = dict(
-            zip(self.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs, strict=True)
-        )
+        placeholders = self.graph.find_nodes(op="placeholder")
+        specs = dict(zip(placeholders, exported.graph_signature.input_specs, strict=True))
         inputs = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
         self.symbols = Symbols(list(map(value_of, inputs)), list(types.values()))
         self.declared = dict(zip(inputs, types.values(), strict=True))
         self.parameters: dict[Node, dict[str, Any]] = {
             node: {NAME: name} for node, name in zip(inputs, types, strict=True)
         }
-        stored = self._take_weights(
-            {node: spec.target for node, spec in specs.items() if node not in inputs}, weights
-        )
+        keys = {node: spec.target for node, spec in specs.items() if node not in inputs}
+        stored = self._take_weights(keys, weights)
         views.simplify(self.graph)
         for node in filter(lambda node: node.users, stored):
             if dtype_name(value_of(node).dtype) not in NUMPY_DTYPES:
@@ -119,14 +117,9 @@ class _Translation:
 
     def _refuse_data_dependence(self) -> None:
         for node in self.graph.nodes:
-            if (
-                node.op == "call_function"
-                and isinstance(node.target, torch._ops.HigherOrderOperator)
-                and not is_ours(node)
-            ):
-                raise error_in(
-                    node, f"{node.target} cannot be compiled", help="use plain ops, such as torch.where"
-                )
+            if isinstance(node.target, torch._ops.HigherOrderOperator) and not is_ours(node):
+                help = "use plain ops, such as torch.where"
+                raise error_in(node, f"{node.target} cannot be compiled", help=help)
             for size in getattr(value_of(node), "shape", [value_of(node)] if is_size(node) else ()):
                 self.symbols.size(size, node)
 
@@ -164,16 +157,11 @@ class _Translation:
         return [*fresh, *unused, *(results[name] for name in names if name in results)]
 
     def _results(self) -> list[ir.Value]:
-        results = []
-        for node, spec in zip(
-            self.graph.output_node().args[0], self.exported.graph_signature.output_specs, strict=True
-        ):
-            if spec.kind == OutputKind.USER_OUTPUT and isinstance(node, Node):
-                self.symbols.type_of(node)
-                results.append(self._array(node))
-            elif spec.kind != OutputKind.USER_OUTPUT and not (
-                spec.kind == OutputKind.USER_INPUT_MUTATION and _is_updated(node)
-            ):
+        results, specs = [], self.exported.graph_signature.output_specs
+        for node, spec in zip(self.graph.output_node().args[0], specs, strict=True):
+            if spec.kind == OutputKind.USER_OUTPUT:
+                results += [self._array(node)] if isinstance(node, Node) else []
+            elif spec.kind != OutputKind.USER_INPUT_MUTATION or not _is_updated(node):
                 help = "return the new value; only tilegate's operators may update an argument"
                 raise error_in(node, f"the model changes {spec.target} in place", help=help)
         if not results:

@@ -31,7 +31,7 @@ def simplify(graph: Graph) -> None:
         if _is_permutation(node) and _is_permutation(node.args[0]):
             source, inner = node.args[0].args
             node.args = source, [inner[axis] for axis in node.args[1]]
-        if _is_identity(node) and not any(map(is_update, node.users)):
+        if _is_identity(node) and not (_is_updated(node) or _is_updated(node.args[0])):
             node.replace_all_uses_with(node.args[0])
         elif node.target in (aten.slice.Tensor, aten.cat.default) or _is_pointwise(node):
             _permute_afterwards(node)
@@ -84,6 +84,11 @@ def _drop_unused(graph: Graph) -> None:
             graph.erase_node(node)
 
 
+def _is_updated(node: Node) -> bool:
+    """Then a copy of it, or the copy that it is, has to be made."""
+    return any(is_update(user) and node in user.kwargs["_all_bases"] for user in node.users)
+
+
 def _is_permutation(node: Node) -> bool:
     return node.target is aten.permute.default
 
@@ -102,7 +107,8 @@ def is_reshape(node: Node) -> bool:
         return True
     if _is_permutation(node):
         return _keeps_order(value_of(node.args[0]).shape, node.args[1])
-    return node.target in _PARTS and _keeps_bytes(value_of(node.args[0]), value_of(node))
+    is_whole = node.target in _PARTS and _keeps_bytes(value_of(node.args[0]), value_of(node))
+    return is_whole and not (_is_updated(node) or _is_updated(node.args[0]))
 
 
 def source_of(node: Node) -> Node:
