@@ -2,7 +2,9 @@
 
 import io
 import re
+import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -86,10 +88,10 @@ def test_no_product_or_convolution_is_left_to_iree():
 def test_top_k_is_our_router_for_any_width(device):
     def choose(narrow, wide):
         values, ids = narrow.topk(8, sorted=False)  # IREE's importer has no rule for an unsorted one
-        return values.sum(1), ids.sum(1), *wide.topk(3, largest=False)
+        return values.sum(1), ids.sum(1), *wide.topk(3, largest=False), narrow.argsort()
 
     module = compiled(choose, tg.Spec(("T", 256), "f32"), tg.Spec(("T", "S"), "f32"), device=device)
-    assert "sort" not in module.ir("graph") and '"tg.top_k_indices"' in module.ir("graph")
+    assert module.ir("graph").count("linalg_ext.sort") == 1 and '"tg.top_k_indices"' in module.ir("graph")
     check(module, choose, randn(7, 256), randn(7, 2000), device=device)
     with pytest.raises(tg.InputError, match="got T = 7, S = 2; expected S >= 3"):
         module(randn(7, 256).to(device), randn(7, 2).to(device))
@@ -189,6 +191,14 @@ def test_what_cannot_be_compiled_is_reported_at_the_users_line(function, message
 def test_a_size_that_the_model_fixes_cannot_be_named():
     with pytest.raises(tg.CompileError, match="each named size must be free to vary"):
         compiled(of_fixed_length, ROWS)
+
+
+def test_irees_own_tool_runs_a_model_that_needs_scratch_memory(tmp_path):
+    model = nn.Sequential(nn.ZeroPad1d(1), nn.PReLU(init=0.5))
+    tg.compile(model, tg.Spec(("T", 2), "f32"), target="cpu").save(tmp_path / "model.vmfb")
+    command = [Path(sys.executable).with_name("iree-run-module"), f"--module={tmp_path / 'model.vmfb'}"]
+    command += ["--device=local-task", "--function=main", "--input=1x2xf32=3 -4", "--input=1xf32=0.25"]
+    assert "1x4xf32=[0 3 -1 0]" in subprocess.check_output(command, text=True)
 
 
 def test_a_terminal_is_told_of_each_step(monkeypatch):
