@@ -8,6 +8,7 @@ import inspect
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from tilegate.dialect.graph.attention import WIDEST_HEAD
@@ -51,13 +52,18 @@ def _note_positions(model: nn.Module, arguments: tuple[Any, ...], keywords: dict
 def _mask(
     *, mask_function: Any, config: Any, attention_mask: Tensor | None = None, **others: Any
 ) -> Tensor | None:
-    from transformers.masking_utils import eager_mask
+    from transformers.masking_utils import sdpa_mask
 
-    mask = eager_mask(mask_function=mask_function, config=config, attention_mask=attention_mask, **others)
+    others |= {"allow_is_causal_skip": False}
+    is_seen = sdpa_mask(mask_function=mask_function, config=config, attention_mask=attention_mask, **others)
+    if is_seen is None:
+        return None
+    dtype = others.get("dtype", torch.float32)
+    mask = (~is_seen).to(dtype) * torch.finfo(dtype).min  # as the eager implementation takes it
     parts = _parts(mask_function) - (set() if getattr(config, "_may_be_packed", True) else _PACKING)
     is_causal = "causal_mask_function" in parts
     has_offsets = others.get("q_offset", 0) != 0 or others.get("kv_offset", 0) != 0
-    if mask is not None and parts <= _PLAIN | ({_WINDOW} if is_causal else set()) and not has_offsets:
+    if parts <= _PLAIN | ({_WINDOW} if is_causal else set()) and not has_offsets:
         window = others["local_size"] if _WINDOW in parts else None
         mask._meaning = {"key_mask": attention_mask, "causal": is_causal, "window": window}
     return mask

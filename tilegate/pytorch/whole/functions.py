@@ -18,7 +18,7 @@ from tilegate.pytorch.whole.nodes import error_in, place_of, value_of
 from tilegate.pytorch.whole.partition import Group
 
 _KEEP_SIGNATURE = "iree.abi.stub"
-_OPERANDS = ("torch.constant", "torch.prim.List")
+_OPERANDS = ("torch.constant", "torch.prim.List", "torch.vtensor.literal")
 _HELP = "write it with other ops, or leave it outside the compiled module"
 
 
@@ -50,7 +50,9 @@ class Functions:
         for op in walk(module):
             if name_of(op).startswith("torch.") and not name_of(op).startswith(_OPERANDS):
                 raise _refusal(op)
-        module = _run(module, "func.func(torch-finalizing-backend-type-conversion, canonicalize, cse)")
+        # The pipeline's last folds can leave literals behind.
+        passes = "convert-torch-to-arith, torch-finalizing-backend-type-conversion, canonicalize, cse"
+        module = _run(module, f"func.func({passes})")
         for function in body_of(module).operations:
             del function.clone().attributes[_KEEP_SIGNATURE]
 
