@@ -42,4 +42,4 @@ def source_lines(location: ir.Location) -> list[str]:
 
 
 def source_line(location: ir.Location) -> str | None:
-    return ", called from ".join(source_lines(location)) or None
+    return ", called from ".join(dict.fromkeys(source_lines(location))) or None

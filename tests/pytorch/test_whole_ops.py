@@ -118,6 +118,18 @@ def test_copies_along_two_dynamic_axes_reach_every_row(device):
         check(module, regroup, randn(*shape, 160), device=device)
 
 
+def test_the_graph_is_the_same_on_whatever_device_the_model_lies():
+    def choose(x):
+        ids = torch.arange(8, device=x.device, dtype=torch.int32)
+        return torch.where(x > 0, ids, -1), torch.where(x > 1, x, -torch.inf), torch.ones_like(x)
+
+    graphs = []
+    for place in ("cpu", "meta"):
+        (model := Function(choose)).register_buffer("anchor", torch.ones(1, device=place))
+        graphs.append(str(driver.open_pipeline(model, [ROWS], "cpu").module_at("graph")))
+    assert graphs[0] == graphs[1]
+
+
 def test_sixteen_bit_ops_compute_in_f32(device):
     def scale(x):
         return x * 0.22, x.cumsum(1)

@@ -8,6 +8,7 @@ import torch
 from iree.compiler import ir
 from iree.compiler.extras.fx_importer import FxImporter
 from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
 
 from tilegate.dialect.core import body_of, create, error_at, name_of, walk
 from tilegate.dialect.dtypes import i64
@@ -142,12 +143,18 @@ def location_of(node: Node) -> ir.Location:
 def _as_graph(inputs: Sequence[Node], nodes: Sequence[Node]) -> Graph:
     """Its nodes are named by their order, and know only their values' types and the user's line."""
     graph, copies = Graph(), dict[Node, Any]()
+
+    def copy_of(argument: Any) -> Any:
+        if isinstance(argument, torch.device):  # a module has one device, and IREE knows only this name
+            return torch.device("cpu")
+        return copies[argument] if isinstance(argument, Node) else argument
+
     for number, node in enumerate([*inputs, *nodes]):
         if number < len(inputs):
             copies[node] = graph.placeholder(f"v{number}")
         else:
             _refuse_the_unknowable(node)
-            arguments, keywords = torch.fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
+            arguments, keywords = map_aggregate((node.args, node.kwargs), copy_of)
             copies[node] = graph.create_node(node.op, node.target, arguments, keywords, f"v{number}")
         copies[node].meta["val"] = value_of(node)
         if place := place_of(node):
