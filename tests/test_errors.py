@@ -148,7 +148,7 @@ ROWS = tg.Spec(("T", 4), "f32")
         (lambda x: x, [ROWS, ROWS], "arguments: got 2 for a function of"),
         (lambda x: x, [3], "x: got int"),
         (lambda x: x, [tg.Spec(("_cores",), "f32")], "shape: .* underscore"),
-        (torch.nn.Identity(), [ROWS], "fn: got a Identity"),
+        (torch.ones(3), [ROWS], "fn: got a Tensor; expected .* a torch.nn.Module"),
         ("missing.mlir", [], "fn: cannot read missing.mlir"),
     ],
 )
