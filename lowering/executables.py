@@ -28,7 +28,9 @@ def wrap_kernels(module: ir.OpView, dispatches: list[Dispatch], target: Target) 
         op.erase()
     for executable in executables:
         # IREE lowers all else in an `llvm.func`, but expects no structured control flow there.
-        passmanager.PassManager.parse("any(convert-scf-to-cf)").run(executable)
+        manager = passmanager.PassManager.parse("any(convert-scf-to-cf)")
+        manager.enable_verifier(False)  # the whole module's turn comes next
+        manager.run(executable)
 
 
 def name_device(module: ir.OpView, target: Target) -> None:

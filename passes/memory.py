@@ -103,6 +103,7 @@ def _lifetimes(scope: ir.OpView) -> dict[tile.Allocate, range]:
     ops = walk(scope)
     position = {op: index for index, op in enumerate(ops)}
     uses: dict[tile.Allocate, list[int]] = {op: [] for op in ops if isinstance(op, tile.Allocate)}
+    ends = {op: position[op] + len(walk(op)) for op in ops if name_of(op) == "scf.for"}
     for index, op in enumerate(ops):
         for view in shared_reads(op) + shared_writes(op):
             if view.allocation not in uses:
@@ -110,12 +111,12 @@ def _lifetimes(scope: ir.OpView) -> dict[tile.Allocate, range]:
             moments = uses[view.allocation]
             moments.append(index)
             if isinstance(op, tile.Mma) and op.is_async:
-                ends = (
+                waits = (
                     i for i in range(index, len(ops)) if isinstance(ops[i], tile.Await) and not ops[i].pending
                 )
-                moments.append(next(ends, len(ops)))
+                moments.append(next(waits, len(ops)))
             # Memory made outside a loop must survive from one turn to the next.
             for loop in set(ancestors(op)) - set(ancestors(view.allocation)):
-                if name_of(loop) == "scf.for":
-                    moments += [position[loop], position[loop] + len(walk(loop))]
+                if loop in ends:
+                    moments += [position[loop], ends[loop]]
     return {op: range(min(moments), max(moments) + 1) for op, moments in uses.items() if moments}

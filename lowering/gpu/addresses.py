@@ -119,7 +119,7 @@ class SharedAddresses:
         self.view, self.memory = view, view.allocation.layout
         self.layout = layout.transposed if view.is_transposed else layout
         self.slot = slot_pointer(view, thread)
-        self.origin = thread.origin(self.layout)
+        self.thread, self.origin = thread, thread.origin(self.layout)
         self._near: dict[Position, ir.Value] = {}
 
     def run(self) -> int:
@@ -150,5 +150,6 @@ class SharedAddresses:
             d.stride.bit_count() == 1 and near[d.axis or 0] // d.stride % d.size == 0 for d in digits
         )
         if never_carries and self.memory.swizzle_bytes:  # then adding is XOR, which commutes with the swizzle
-            return self.memory.offset(*self.origin) ^ self.memory.offset(*near)
+            own = self.thread.once((self.layout, self.memory), lambda: self.memory.offset(*self.origin))
+            return own ^ self.memory.offset(*near)
         return self.memory.offset(self.origin[ROWS] + near[ROWS], self.origin[COLUMNS] + near[COLUMNS])

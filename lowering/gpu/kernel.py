@@ -15,14 +15,12 @@ from tilegate.dialect.targets import WARPGROUP_MMA, Target
 from tilegate.dialect.types import ArrayType, MemoryType, TileType, is_tile, layout_of
 from tilegate.dialect.values import Value, as_value, sharing_constants
 from tilegate.lowering.gpu import hopper, llvm, sums
-from tilegate.lowering.gpu.amd import Amd
 from tilegate.lowering.gpu.backend import Backend
 from tilegate.lowering.gpu.nvidia import Nvidia
 from tilegate.lowering.gpu.thread import Buffer, Thread, lowers
 from tilegate.passes.manager import compiler_pass
 from tilegate.passes.registers import launch_registers
 
-BACKENDS: dict[str, type[Backend]] = {"nvvm": Nvidia, "rocdl": Amd}
 SHARED_ALIGNMENT = 1024
 
 
@@ -32,7 +30,7 @@ def lower_to_threads(module: ir.OpView, target: Target) -> None:
     declared: set[str] = set()
     for kernel in tile.kernels(module):
         name, facts = kernel.attributes["sym_name"].value, tile.kernel_facts(kernel)
-        backend = BACKENDS[target.backend]()
+        backend = _backend_for(target)
         is_dynamic = backend.has_dynamic_shared_memory
         memory = "shared_memory" if is_dynamic else f"{name}_shared_memory"
         with ir.InsertionPoint(kernel), kernel.location:
@@ -41,6 +39,14 @@ def lower_to_threads(module: ir.OpView, target: Target) -> None:
                 declared.add(memory)
             _lower_kernel(kernel, target, backend, memory)
         kernel.erase()
+
+
+def _backend_for(target: Target) -> Backend:
+    if target.backend == "nvvm":
+        return Nvidia()
+    from tilegate.lowering.gpu.amd import Amd  # its dialect is slow to import
+
+    return Amd()
 
 
 def _declare_shared_memory(name: str, size: int, is_dynamic: bool) -> None:

@@ -1,6 +1,6 @@
 """One thread's view of a kernel while it is being lowered, and the table of lowering rules."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from tilegate.lowering.gpu import hopper
 from tilegate.lowering.gpu.backend import Backend, Registers
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
+Result = TypeVar("Result")
 _RULES: dict[str, Callable[..., Any]] = {}
 ELEMENTWISE = "element-wise ops"
 
@@ -54,6 +55,7 @@ class Thread:
     lowered: dict[ir.Value, Any] = field(default_factory=dict)
     tensor_memory: Value | None = None
     tensor_maps: dict[int, ir.Value] = field(default_factory=dict)
+    remembered: dict[Hashable, Any] = field(default_factory=dict)
 
     def scalar(self, value: ir.Value) -> Value:
         return Value(self.lowered[value])
@@ -69,7 +71,14 @@ class Thread:
         return self.number % self.target.lanes
 
     def origin(self, layout: Layout) -> tuple[Operand, Operand]:
-        return layout.origin(self.number)
+        return self.once(layout, lambda: layout.origin(self.number))
+
+    def once(self, key: Hashable, emit: Callable[[], Result]) -> Result:
+        """What `emit` makes of the thread's number. It is emitted only once in each block."""
+        key = (key, self.number.ir, ir.InsertionPoint.current.block)
+        if key not in self.remembered:
+            self.remembered[key] = emit()
+        return self.remembered[key]
 
     def holds_first_copy(self, layout: Layout) -> Value | None:
         """Of the threads that hold the same elements, only one should store them."""
