@@ -8,11 +8,11 @@ from typing import Literal, TypeAlias
 from iree.compiler import ir
 
 from tilegate.dialect import tile
-from tilegate.dialect.core import body_of, name_of, users, walk
+from tilegate.dialect.core import Op, body_of, users, walk
 from tilegate.dialect.targets import WARPGROUP_MMA, Target
 from tilegate.dialect.tile import SharedView
 from tilegate.passes.manager import compiler_pass
-from tilegate.passes.scopes import scopes_in, shared_reads, shared_writes
+from tilegate.passes.scopes import scopes_in, shared_reads, shared_writes, through
 
 
 @dataclass(frozen=True)
@@ -97,12 +97,10 @@ class _Sweep:
 
     def visit(self, block: ir.Block, pending: Pending) -> Pending:
         for op in list(block.operations):
-            if name_of(op) in ("scf.for", "scf.if"):
-                # A loop's second turn meets what its first left pending; it may also not run at all.
-                for _ in range(2 if name_of(op) == "scf.for" else 1):
-                    pending |= self.visit(body_of(op), pending)
-            else:
+            if isinstance(op, Op):
                 pending = self._after(op, self._guard(op, pending))
+            elif len(op.regions):
+                pending = through(op, pending, self.visit)
         return pending
 
     def _guard(self, op: ir.OpView, pending: Pending) -> Pending:

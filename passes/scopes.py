@@ -1,12 +1,12 @@
 """The threads that run an op, and the shared memory that it touches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from iree.compiler import ir
 
 from tilegate.dialect import tile
-from tilegate.dialect.core import find, name_of, parent_of
+from tilegate.dialect.core import T, body_of, find, name_of, parent_of
 from tilegate.dialect.tile import SharedView
 from tilegate.dialect.types import space_of
 
@@ -41,6 +41,17 @@ def ancestors(op: ir.OpView) -> Iterator[ir.OpView]:
     while name_of(op) != "func.func":
         op = parent_of(op)
         yield op
+
+
+def through(
+    op: ir.OpView, pending: frozenset[T], visit: Callable[[ir.Block, frozenset[T]], frozenset[T]]
+) -> frozenset[T]:
+    """What may be pending after a loop or a condition, whose body may not run at all.
+
+    A loop's second turn meets what its first left.
+    """
+    after = pending | visit(body_of(op), pending)
+    return after | visit(body_of(op), after) if name_of(op) == "scf.for" and after != pending else after
 
 
 def shared_reads(op: ir.OpView) -> list[SharedView]:

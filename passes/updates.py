@@ -3,11 +3,11 @@
 from iree.compiler import ir
 
 from tilegate.dialect import tile
-from tilegate.dialect.core import body_of, name_of
+from tilegate.dialect.core import Op, body_of
 from tilegate.dialect.targets import Target
 from tilegate.dialect.types import space_of
 from tilegate.passes.manager import compiler_pass
-from tilegate.passes.scopes import scopes
+from tilegate.passes.scopes import scopes, through
 
 Access = tuple[ir.Value, bool]
 """A buffer, and whether it is written."""
@@ -17,22 +17,21 @@ Access = tuple[ir.Value, bool]
 def order_updates(module: ir.OpView, target: Target) -> None:
     """The thread that reads an element may not be the one that overwrites it, so they meet in between."""
     for scope in scopes(module):
-        _visit(body_of(scope.op), set())
+        _visit(body_of(scope.op), frozenset())
 
 
-def _visit(block: ir.Block, pending: set[Access]) -> set[Access]:
+def _visit(block: ir.Block, pending: frozenset[Access]) -> frozenset[Access]:
     for op in list(block.operations):
-        if name_of(op) in ("scf.for", "scf.if"):
-            for _ in range(2 if name_of(op) == "scf.for" else 1):
-                pending = pending | _visit(body_of(op), pending)
+        if not isinstance(op, Op):
+            pending = through(op, pending, _visit) if len(op.regions) else pending
         elif isinstance(op, tile.Barrier):
-            pending = set()
+            pending = frozenset()
         elif access := _access(op):
             buffer, writes = access
             if (buffer, not writes) in pending:
                 with ir.InsertionPoint(op), op.location:
                     tile.Barrier.build()
-                pending = set()
+                pending = frozenset()
             pending = pending | {access}
     return pending
 
