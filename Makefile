@@ -5,12 +5,13 @@ PYTHON ?= python3
 demo: .venv/installed
 	.venv/bin/tilegate demo
 
+# Tests run side by side, so torch's own threads would only spin in each other's way.
 test: .venv-test/installed
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
-	.venv-test/bin/pytest -n auto --maxprocesses 8 --dist worksteal
+	OMP_NUM_THREADS=1 .venv-test/bin/pytest -n auto --maxprocesses 8 --dist worksteal
 
 # The demo has an environment of its own, because it needs no torch.
 .venv/installed: PACKAGE = .

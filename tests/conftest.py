@@ -1,5 +1,6 @@
 """What the whole suite shares: markers, a compile cache of its own, and skipping without a GPU."""
 
+import gc
 import os
 import tempfile
 
@@ -27,6 +28,10 @@ def pytest_collection_modifyitems(config, items):
 
     targets = config.getoption("--simulate").split(",")
     items[:] = filter(is_wanted, items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all of torch and Transformers
 
 
 def pytest_configure(config):

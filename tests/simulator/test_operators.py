@@ -129,8 +129,9 @@ VARIANTS = {
     "gated_gemm-odd-f32": ("sm_80", "gfx942"),
     "sparse_mla-odd-f16": ("sm_80", "gfx942"),
     "linear_attention-kda": ("sm_100a", "gfx942"),
+    "lightning_indexer": ("sm_90a", "gfx942"),
 }
-"""Second calls of an operator, which need not run everywhere."""
+"""Second calls of an operator, or of the same kernels, which need not run everywhere."""
 CASES = [(target, call) for call in CALLS for target in VARIANTS.get(call, GPU_TARGETS)]
 
 
