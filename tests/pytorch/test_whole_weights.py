@@ -7,11 +7,11 @@ import sys
 import numpy as np
 import pytest
 import torch
+from assemblers import HAS_PTXAS, check_ptx
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 import tilegate as tg
-from tests.assemblers import HAS_PTXAS, check_ptx
 from tilegate import cli
 from tilegate.report import facts
 
