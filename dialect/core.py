@@ -265,7 +265,7 @@ def symbol_name(op: ir.OpView) -> str:
 
 def symbol(module: ir.OpView, name: str) -> ir.OpView:
     for op in body_of(module).operations:
-        if "sym_name" in op.attributes and op.attributes["sym_name"].value == name:
+        if "sym_name" in op.attributes and symbol_name(op) == name:
             return op
     raise error_at(module, f"the module has no function @{name}")
 

@@ -11,7 +11,7 @@ from iree.compiler import ir
 
 from tilegate.dialect import tile
 from tilegate.dialect.control import Variable, loop, when
-from tilegate.dialect.core import MAIN, Op, body_of, create, find, symbol
+from tilegate.dialect.core import MAIN, Op, body_of, create, find, symbol, symbol_name
 from tilegate.dialect.dtypes import DType, f32, i32
 from tilegate.dialect.layout import COLUMNS, ROWS, Shape
 from tilegate.dialect.locations import following_python
@@ -325,7 +325,7 @@ def launch(
     written = {key: outputs[key] for key in updated} | dict(outputs)
     arrays = {key: ArrayType.of(value) for key, value in operands.items()} | written
     types = [array.buffer for array in arrays.values()]
-    taken = {kernel.attributes["sym_name"].value for kernel in tile.kernels(module)}
+    taken = {symbol_name(kernel) for kernel in tile.kernels(module)}
     name = next(n for n in (name, *(f"{name}_{i + 1}" for i in range(len(taken)))) if n not in taken)
     with ir.InsertionPoint(symbol(module, MAIN)):
         signature = ir.TypeAttr.get(ir.FunctionType.get(types, []))

@@ -5,7 +5,7 @@ from typing import Any
 from iree.compiler import ir, passmanager
 
 from tilegate.dialect import tile
-from tilegate.dialect.core import body_of, create, name_of
+from tilegate.dialect.core import body_of, create, name_of, symbol_name
 from tilegate.dialect.targets import Target
 from tilegate.runtime.plan import Dispatch
 
@@ -13,7 +13,7 @@ _PTX_VERSIONS = {"sm_80": 80, "sm_90a": 86, "sm_100a": 88}
 
 
 def wrap_kernels(module: ir.OpView, dispatches: list[Dispatch], target: Target) -> None:
-    kernels = {kernel.attributes["sym_name"].value: kernel for kernel in tile.kernels(module)}
+    kernels = {symbol_name(kernel): kernel for kernel in tile.kernels(module)}
     shared = [
         op
         for op in body_of(module).operations

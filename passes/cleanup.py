@@ -3,7 +3,7 @@
 from iree.compiler import ir
 
 from tilegate.dialect import tile
-from tilegate.dialect.core import Op, find, name_of, replace, walk
+from tilegate.dialect.core import Op, find, name_of, replace, symbol_name, walk
 from tilegate.dialect.targets import Target
 from tilegate.passes.manager import compiler_pass
 
@@ -26,7 +26,7 @@ def remove_dead_code(module: ir.OpView, target: Target) -> None:
     erase_unused(module)
     launched = {launch.kernel for launch in find(module, tile.Launch)}
     for kernel in tile.kernels(module):
-        if kernel.attributes["sym_name"].value not in launched:
+        if symbol_name(kernel) not in launched:
             kernel.erase()
 
 

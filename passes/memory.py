@@ -7,7 +7,7 @@ from typing import TypeAlias
 from iree.compiler import ir
 
 from tilegate.dialect import tile
-from tilegate.dialect.core import error_at, find, name_of, walk
+from tilegate.dialect.core import error_at, find, name_of, symbol_name, walk
 from tilegate.dialect.sizes import round_up
 from tilegate.dialect.targets import Target
 from tilegate.passes.manager import compiler_pass
@@ -62,7 +62,7 @@ def plan_shared_memory(module: ir.OpView, target: Target) -> None:
             f"{_label(op)}: {op.bytes} B at {offsets[op]}" for op in sorted(offsets, key=offsets.__getitem__)
         ]
         if needed > target.shared_bytes:
-            name = kernel.attributes["sym_name"].value
+            name = symbol_name(kernel)
             message = f"{name} needs {needed} B of shared memory; {target.name} has {target.shared_bytes} B"
             raise error_at(kernel, message, note="; ".join(notes), help="use smaller tiles or narrower heads")
         for op, offset in offsets.items():

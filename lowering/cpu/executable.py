@@ -6,7 +6,7 @@ from functools import reduce
 from iree.compiler import ir
 
 from tilegate.dialect import tile
-from tilegate.dialect.core import body_of, create, error_at
+from tilegate.dialect.core import body_of, create, error_at, symbol_name
 from tilegate.dialect.targets import Target
 from tilegate.dialect.types import MemoryType
 from tilegate.lowering.cpu.arithmetic import buffer_kind
@@ -77,7 +77,7 @@ def _shell(kernel: ir.OpView, arrays: list[MemoryType]) -> tuple[ir.OpView, ir.B
     """An executable beside the kernel, and the empty body of its function."""
     types = ["i32"] * sum(array.extents.count(None) for array in arrays) + ["!stream.binding"] * len(arrays)
     arguments = ", ".join(f"%argument{number}: {kind}" for number, kind in enumerate(types))
-    parsed = ir.Module.parse(_SHELL.format(name=kernel.attributes["sym_name"].value, arguments=arguments))
+    parsed = ir.Module.parse(_SHELL.format(name=symbol_name(kernel), arguments=arguments))
     executable = parsed.body.operations[0].clone(ip=ir.InsertionPoint(kernel))
     return executable, body_of(body_of(body_of(executable).operations[1]).operations[0])
 

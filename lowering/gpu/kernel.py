@@ -29,7 +29,7 @@ def lower_to_threads(module: ir.OpView, target: Target) -> None:
     """Replace each kernel by the code that one of its threads runs."""
     declared: set[str] = set()
     for kernel in tile.kernels(module):
-        name, facts = kernel.attributes["sym_name"].value, tile.kernel_facts(kernel)
+        name, facts = symbol_name(kernel), tile.kernel_facts(kernel)
         backend = _backend_for(target)
         is_dynamic = backend.has_dynamic_shared_memory
         memory = "shared_memory" if is_dynamic else f"{name}_shared_memory"

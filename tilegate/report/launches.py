@@ -7,7 +7,7 @@ from typing import Any
 from iree.compiler import ir
 
 from tilegate.dialect import tile
-from tilegate.dialect.core import body_of, find, name_of, producer, walk
+from tilegate.dialect.core import body_of, find, name_of, producer, symbol_name, walk
 from tilegate.dialect.layout import COLUMNS, ROWS, Layout
 from tilegate.dialect.targets import Target
 from tilegate.dialect.types import TileType, dtype_of, is_tile, shape_of, space_of
@@ -51,9 +51,7 @@ def describe_launches(plan: Plan, history: History, target: Target) -> list[Fact
 
 
 def _kernels(module: ir.OpView) -> dict[str, ir.OpView]:
-    return {
-        op.attributes["sym_name"].value: op for op in walk(module) if tile.KERNEL_ATTRIBUTE in op.attributes
-    }
+    return {symbol_name(op): op for op in walk(module) if tile.KERNEL_ATTRIBUTE in op.attributes}
 
 
 def _pictures(kernel: ir.OpView) -> Facts:

@@ -9,7 +9,7 @@ import numpy as np
 from iree.compiler import ir
 
 from tilegate.dialect import tile
-from tilegate.dialect.core import TARGET_ATTRIBUTE, body_of, name_of, parent_of
+from tilegate.dialect.core import TARGET_ATTRIBUTE, body_of, name_of, parent_of, symbol_name
 from tilegate.simulator import nvvm, rocdl
 from tilegate.simulator.faults import SimulationError, require
 from tilegate.simulator.global_memory import GlobalMemory
@@ -20,7 +20,7 @@ from tilegate.simulator.translator import Translator
 
 class Kernel:
     def __init__(self, function: ir.OpView) -> None:
-        self.name = function.attributes["sym_name"].value
+        self.name = symbol_name(function)
         is_lowered = name_of(function) == "llvm.func"
         require(is_lowered, "unsupported", f'@{self.name} is not at the stage "nvvm" or "rocdl"')
         chip = parent_of(function).attributes[TARGET_ATTRIBUTE].value
