@@ -77,9 +77,9 @@ def plan(kernel: ir.OpView, without: Sequence[tile.Allocate] = ()) -> dict[Tenan
     chunks.update({op: Chunk(op.bytes, op.bytes) for op in find(kernel, tile.DescribeTensor)})
     chunks.update({op: Chunk(op.bytes, op.bytes) for op in find(kernel, tile.ReserveTensorMemory)})
     for owner, scope in enumerate(scopes_in(kernel)):
-        for op, lifetime in (
-            _lifetimes(scope.op).items() if scope.teams == 1 else ()
-        ):  # teams run side by side
+        if scope.teams > 1:  # they run side by side, so one team's free memory may be in use by another
+            continue
+        for op, lifetime in _lifetimes(scope.op).items():
             chunks[op] = Chunk(op.bytes, op.layout.alignment, owner, lifetime)
     for op in without:
         del chunks[op]

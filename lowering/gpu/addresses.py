@@ -76,9 +76,8 @@ class WindowAddresses:
             return self.base, self.is_inside
         if window.gathered_rows is not None:
             row = Value(self.thread.registers(window.gathered_rows)[offset, 0])
-            return llvm.advance(self.base, row.to(i64) * self.pitch), both(
-                self.is_inside, is_below(row, self.end)
-            )
+            pointer = llvm.advance(self.base, row.to(i64) * self.pitch)
+            return pointer, both(self.is_inside, is_below(row, self.end))
         pointer = llvm.advance(self.base, self.pitch * offset)
         if window.stop is None and self._fits(axis, ROWS):
             return pointer, self.is_inside

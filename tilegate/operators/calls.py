@@ -53,10 +53,6 @@ def _torch_must_see(inputs: Mapping[str, Any]) -> bool:
     return torch.is_grad_enabled() and any(getattr(array, "requires_grad", 0) for array in inputs.values())
 
 
-def is_traced(array: Any) -> bool:
-    return type(array) is _traced_type()
-
-
 def _traced_type() -> Any:
     return getattr(sys.modules.get("tilegate.tracing"), "Traced", None)
 
