@@ -170,6 +170,15 @@ def test_products_with_any_number_of_live_rows():
     check(program, {"x": random((14, 80)), "w": random((45, 80), seed=1)}, {"y": "15,14,48:f32"}, 1e-4, 15)
 
 
+def test_products_that_are_deeper_than_a_slab():
+    def program(x, w, y):
+        tokens = x[Span(0, 7, stop=tl.block_id()), Span(0, 2080)].load()
+        weights = w[Span(0, 32), Span(0, 2080)].load()
+        whole(y, tl.block_id()).store(tl.mma(tokens, weights.T) + tl.mma(tokens * 2.0 + 1.0, weights.T))
+
+    check(program, {"x": random((7, 2075)), "w": random((29, 2075), seed=1)}, {"y": "8,7,32:f32"}, 1e-3, 8)
+
+
 def test_no_tile_is_overwritten_while_it_is_still_needed():
     def compute(x):
         start = whole(x).load() * 0.5

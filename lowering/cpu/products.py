@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from math import gcd
 
 from tilegate.dialect.layout import COLUMNS, ROWS
-from tilegate.dialect.sizes import ceil_div
+from tilegate.dialect.sizes import ceil_div, round_up
 from tilegate.lowering.cpu.loops import assign, transpose
 from tilegate.lowering.cpu.registers import (
     Index,
@@ -19,12 +19,13 @@ from tilegate.lowering.cpu.registers import (
     when,
 )
 from tilegate.lowering.cpu.scratch import Stored
-from tilegate.lowering.cpu.tiles import Tile
+from tilegate.lowering.cpu.tiles import Splat, Tile
 
 PATCH_ROWS = 6
 """By two vectors it fills 16 registers, and by four, 32, with the factors."""
 _FEW_ROWS = 4
 """Up to here, transposing the right factor would cost more than it saves."""
+_SLAB_DEPTH = 1024
 _UNROLLED = 2
 _PREFETCH_DEPTH = 16
 """Elements of f32 in a cache line."""
@@ -56,9 +57,21 @@ class Product:
         live = self.lhs.live_rows()
         runs_along_depth = (self.lhs.grain, self.rhs.grain) == (COLUMNS, ROWS)
         if isinstance(live, Register) and runs_along_depth and gcd(self.depth, columns) % self.lanes == 0:
-            choose(live.compare("sle", _FEW_ROWS), self._by_dot_products, self._by_panels)
+            choose(live.compare("sle", _FEW_ROWS), self._by_dot_products, self._by_slabs)
         else:
-            self._by_panels()
+            self._by_slabs()
+
+    def _by_slabs(self) -> None:
+        """A part of the depth at a time, so that the left factor stays in the second cache."""
+        if self.depth <= _SLAB_DEPTH:
+            return self._by_panels()
+        (rows, columns), live = self.sums.shape, self.lhs.filled_rows
+        if self.starts_at_zero:
+            assign(self.sums, Splat(self.sums.shape, constant(0, "f32")), self.lanes)
+        most = round_up(ceil_div(self.depth, ceil_div(self.depth, _SLAB_DEPTH)), _PREFETCH_DEPTH)
+        for start, depth in pieces(self.depth, most):
+            lhs = replace(self.lhs.part(0, start, (rows, depth)), filled_rows=live)
+            Product(self.sums, lhs, self.rhs.part(start, 0, (depth, columns)), False, self.lanes)._by_panels()
 
     def _by_panels(self) -> None:
         """A few columns of the right factor stay in the nearest cache while all rows pass by."""
@@ -93,45 +106,42 @@ class Product:
             return sums
 
         sums = [self._initial(patch, *place) for place in places]
-        sums = self._along_depth(unrolled, sums, multiply, row, PATCH_ROWS, column, width)
+        sums = self._along_depth(unrolled, sums, multiply, row, column, width)
         for (i, start, _), total in zip(places, sums, strict=True):
             patch.writer(COLUMNS, i)(start, total)
 
     def _by_dot_products(self) -> None:
-        """Streams through the right factor where it lies, a vector's worth of columns at a time."""
-        lanes = self.lanes
-        for column in loop(0, self.sums.shape[COLUMNS], lanes):
-            for row in loop(0, self.lhs.live_rows()):
-                terms = transpose(self._dot_products(row, column))
-                total = sum(terms, self._initial(self.sums, row, column, lanes))
-                self.sums.writer(COLUMNS, row)(column, total)
+        """Streams through the right factor where it lies, each lane through its own run of columns.
 
-    def _dot_products(self, row: Index, column: Index) -> list[Register]:
+        Lanes on neighbouring columns would jump at every column's end. Long runs are what the
+        hardware's prefetcher follows, and read memory up to twice as fast.
+        """
+        lanes, run = self.lanes, self.sums.shape[COLUMNS] // self.lanes
+        for column in loop(0, run):
+            sums = self.sums.every(run, column)
+            for row in loop(0, self.lhs.live_rows()):
+                terms = transpose(self._dot_products(row, [column + run * i for i in range(lanes)]))
+                sums.writer(COLUMNS, row)(0, sum(terms, self._initial(sums, row, 0, lanes)))
+
+    def _dot_products(self, row: Index, columns: list[Index]) -> list[Register]:
         lanes = self.lanes
         read_left = self.lhs.reader(COLUMNS, row, {})
-        readers = [self.rhs.reader(ROWS, column + i, {}) for i in range(lanes)]
+        readers = [self.rhs.reader(ROWS, column, {}) for column in columns]
 
         def multiply(step: Index, sums: list[Register]) -> list[Register]:
             left = read_left(step, lanes)
             return [left.fma(read(step, lanes), total) for read, total in zip(readers, sums, strict=True)]
 
-        return self._along_depth(lanes, [constant(0, "f32", lanes)] * lanes, multiply, row, 1, column, lanes)
+        return fold(0, self.depth, lanes, [constant(0, "f32", lanes)] * lanes, multiply)
 
     def _along_depth(
-        self,
-        step: int,
-        sums: list[Register],
-        multiply: Turn,
-        row: Index,
-        height: int,
-        column: Index,
-        width: int,
+        self, step: int, sums: list[Register], multiply: Turn, row: Index, column: Index, width: int
     ) -> list[Register]:
         """The inner loop of one patch. The patches of some columns share the work of fetching the next."""
         if not (self.rhs.is_distant and self.rhs.grain == ROWS and self.depth % _PREFETCH_DEPTH == 0):
             return fold(0, self.depth, step, sums, multiply)
-        share = index(width - 1) // ceil_div(index(self.lhs.live_rows()), height) + 1
-        first = share * (row // height)
+        share = index(width - 1) // ceil_div(index(self.lhs.live_rows()), PATCH_ROWS) + 1
+        first = share * (row // PATCH_ROWS)
         stop = (first + share).minimum(width)
         # After the last columns, a loop most likely goes on to the first ones at the next depth.
         is_last = index(column + width).compare("sge", self.sums.shape[COLUMNS])

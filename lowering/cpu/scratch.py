@@ -125,6 +125,11 @@ class Stored(Memory):
         offset = self.offset + row * self.strides[ROWS] + column * self.strides[COLUMNS]
         return Stored(self.storage, shape, self.kind, self.strides, offset)
 
+    def every(self, step: int, column: Index) -> Stored:
+        """The columns that are `step` apart, from `column` on."""
+        spaced = self.part(0, column, (self.shape[ROWS], self.shape[COLUMNS] // step))
+        return replace(spaced, strides=(self.strides[ROWS], self.strides[COLUMNS] * step))
+
     def transposed(self) -> Stored:
         return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
 

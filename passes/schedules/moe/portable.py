@@ -9,7 +9,8 @@ from tilegate.passes.schedules.schedule import MMA_STEP, power_of_two_above
 SIZES = (256, 128, 64, 32, 16)
 LEAST_QUANTISED_DEPTH = 32
 GPU_STEP_BYTES = 128
-CPU_DEPTH = 1024
+CPU_DEPTHS = (8192, 1024)
+"""The deeper a step, the longer the runs in which few rows read their weights."""
 
 
 class PortableGemm(GemmSchedule):
@@ -30,11 +31,12 @@ class PortableGemm(GemmSchedule):
     def _depth(self, **_: int) -> Rule:
         least = LEAST_QUANTISED_DEPTH if self.quantised else MMA_STEP
         deepest = GPU_STEP_BYTES // self.dtype.bytes if self.target.is_gpu else SIZES[0]
-        most = max(least, min(deepest, power_of_two_above(self.full_depth)))
+        best = [max(least, min(deepest, power_of_two_above(self.full_depth)))]
         if not (self.target.is_gpu or self.quantised):
-            most = round_up(ceil_div(self.full_depth, ceil_div(self.full_depth, CPU_DEPTH)), MMA_STEP)
+            steps = sorted({ceil_div(self.full_depth, most) for most in CPU_DEPTHS})
+            best = [round_up(ceil_div(self.full_depth, count), MMA_STEP) for count in steps]
         because = f"a step is a power of two from {least}, no deeper than fast memory or the factors allow"
-        return Rule([most, *(size for size in SIZES if least <= size < most)], because)
+        return Rule([*best, *(size for size in SIZES if least <= size < best[-1])], because)
 
     def blocks(self) -> Size:
         return self.most_tiles
