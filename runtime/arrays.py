@@ -25,7 +25,7 @@ def adopt(name: str, given: Any) -> Any:
     """The same memory as a NumPy array if it is the host's, or else as a torch tensor."""
     if isinstance(given, np.ndarray):
         return np.asarray(given).view(np.int8) if dtype_of(given) == "i8" else np.asarray(given)
-    if _is_tensor(given):
+    if is_tensor(given):
         if given.layout is not sys.modules["torch"].strided:
             raise InputError(f"{name}: got a tensor of layout {given.layout}; expected a dense one")
         if given.is_cuda:
@@ -51,7 +51,7 @@ def like(given: Any, result: Any) -> Any:
     on_host = isinstance(result, np.ndarray)
     if isinstance(given, np.ndarray):
         return result
-    if _is_tensor(given):
+    if is_tensor(given):
         if not on_host:
             return result
         torch = sys.modules["torch"]
@@ -137,7 +137,7 @@ def dense(array: Any, dtype: str, host_alignment: int = 1) -> Any:
     return source.new_empty(source.shape, dtype=torch_dtype(dtype)).copy_(source)
 
 
-def _is_tensor(given: Any) -> bool:
+def is_tensor(given: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(given, torch.Tensor)
 

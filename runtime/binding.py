@@ -40,6 +40,12 @@ class Signature:
         ]
         return tuple(shown) if self.plan.returns_tuple else shown[0]
 
+    def symbols(self, inputs: Sequence[Any]) -> dict[str, int]:
+        return {
+            symbol.name: max(0, (inputs[symbol.input].shape[symbol.axis] - symbol.offset) // symbol.slope)
+            for symbol in self.plan.symbols
+        }
+
     def bind(self, inputs: Sequence[Any]) -> dict[str, int]:
         for declared, array in zip(self.plan.inputs, inputs, strict=True):
             dtype = arrays.dtype_of(array)
@@ -51,10 +57,7 @@ class Signature:
                 raise InputError(
                     f"{self.names[index]}: got a read-only array; expected one to update in place"
                 )
-        symbols = {
-            symbol.name: max(0, (inputs[symbol.input].shape[symbol.axis] - symbol.offset) // symbol.slope)
-            for symbol in self.plan.symbols
-        }
+        symbols = self.symbols(inputs)
         if self._extents(symbols) != list(chain.from_iterable(array.shape for array in inputs)):
             raise self._first_mismatch(inputs, symbols)
         for promise, size in zip(self.plan.promises, self._promised(symbols), strict=True):

@@ -12,7 +12,7 @@ from typing import Any
 import iree.runtime as rt
 import numpy as np
 
-from tilegate.runtime import devices, dlpack
+from tilegate.runtime import devices, dlpack, openmp
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.plan import ENTRY, GPU_BINDINGS, SCRATCH, Plan
 
@@ -114,8 +114,9 @@ class HalExecutor:
         weights: Sequence[rt.HalBuffer],
     ) -> None:
         """On the device's own memory: the inputs, the results and the workspace."""
-        with self.device.lock, self.device.current():
-            self._invoke(self._function, symbols, [*map(self.device.borrow, addresses, sizes), *weights])
+        device = self.device
+        with device.lock, openmp.torch_threads_asleep() if device.is_host else device.current():
+            self._invoke(self._function, symbols, [*map(device.borrow, addresses, sizes), *weights])
 
     def run_from_host(
         self,

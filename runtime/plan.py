@@ -152,6 +152,20 @@ class Plan:
         return Plan(**fields)
 
 
+@dataclass(frozen=True, eq=False)
+class Sizes:
+    """The plan's formulas, evaluated for one call. They are not saved."""
+
+    symbols: list[int]
+    bytes: list[int]
+    """Of each input and result, and last of the workspace."""
+    offsets: list[int]
+    """Of each temporary, within the workspace."""
+    constants: list[int]
+    grids: list[int]
+    output_shapes: list[tuple[int, ...]]
+
+
 _LISTS: dict[str, type] = {
     "symbols": Symbol,
     "promises": Promise,

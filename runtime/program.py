@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import accumulate, islice
 from typing import Any
 
@@ -15,24 +14,10 @@ import numpy as np
 from tilegate.runtime import arrays, devices, formulas, hal, saved
 from tilegate.runtime.binding import Signature
 from tilegate.runtime.errors import InputError
-from tilegate.runtime.plan import CORES, ENTRY, SPARE_BYTES, Plan
+from tilegate.runtime.plan import CORES, ENTRY, SPARE_BYTES, Plan, Sizes
 from tilegate.runtime.weights import Weights
 
 _MAX_EXTENT = 2**31 - 1  # kernels count in i32
-
-
-@dataclass(frozen=True)
-class Sizes:
-    """The plan's formulas, evaluated for one call."""
-
-    symbols: list[int]
-    bytes: list[int]
-    """Of each input and result, and last of the workspace."""
-    offsets: list[int]
-    """Of each temporary, within the workspace."""
-    constants: list[int]
-    grids: list[int]
-    output_shapes: list[tuple[int, ...]]
 
 
 class Program:
@@ -100,18 +85,18 @@ class Program:
         sizes, dense, results = self._prepare(symbols, executor, inputs)
         workspace = arrays.empty_beside(inputs[0], sizes.bytes[-1:], "i8")
         *addresses, start = _addresses([*dense, *results], workspace)
-        executor.run(addresses + [start + offset for offset in sizes.offsets], sizes.constants, sizes.grids)
+        executor.run(addresses + [start + offset for offset in sizes.offsets], sizes)
         return self._outputs(inputs, [*dense, *results], sizes)
 
-    def repeat_of(self, inputs: Sequence[Any], gpu: int, outputs: Sequence[Any]) -> Callable[..., Any] | None:
-        """A quicker way to do what `run_on_stream` has just done, for inputs of these types and strides."""
-        if (executor := self._stream_executors.get(gpu)) is None:
-            return None
-        from tilegate.runtime.repeat import Repeat
+    def repeat_of(self, given: Sequence[Any], gpu: int | None, returned: Any) -> Callable[..., Any] | None:
+        """A quicker way to do what an eager call has just done, for torch tensors of these types."""
+        from tilegate.runtime.repeat import repeat_of
 
-        if not Repeat.is_possible(self.plan, inputs, outputs):
+        executor = self._executor(None) if gpu is None else self._stream_executors.get(gpu)
+        if executor is None:
             return None
-        return Repeat(self.plan, executor, self._sizes_for(self.signature.bind(inputs), executor), outputs)
+        sizes = self._sizes_for(self.signature.symbols(given), executor)
+        return repeat_of(self.plan, executor, sizes, given, returned)
 
     def _executor(self, gpu: int | None) -> hal.HalExecutor:
         plan, key = self.plan, (gpu or 0, os.getpid())

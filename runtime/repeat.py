@@ -1,56 +1,86 @@
-"""An eager call on CUDA tensors that are like an earlier call's: it only allocates and launches."""
+"""An eager call on torch tensors that are like an earlier call's: it only allocates and launches.
+
+A decoding step is made of such calls, so the loops here are `map`s, which run no Python.
+"""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
-from functools import reduce
-from operator import or_
-from typing import TYPE_CHECKING, Any
+from itertools import starmap
+from operator import itemgetter, mod
+from typing import Any
 
 import torch
-from torch._C._dynamo.guards import _empty_strided_cuda
+from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda
 
 from tilegate.runtime.arrays import ALIGNMENT
-from tilegate.runtime.plan import Plan
-from tilegate.runtime.stream import StreamExecutor, current_stream
+from tilegate.runtime.plan import Plan, Sizes
+from tilegate.runtime.spec import NUMPY_DTYPES
 
-if TYPE_CHECKING:
-    from tilegate.runtime.program import Sizes
+_address, _is_contiguous = torch.Tensor.data_ptr, torch.Tensor.is_contiguous
+
+
+def repeat_of(plan: Plan, executor: Any, sizes: Sizes, inputs: Sequence[Any], returned: Any) -> Repeat | None:
+    """None for a call that copies a result, reads an input on the host, or has an empty array."""
+    outputs = returned if plan.returns_tuple else [returned]
+    is_on_host = plan.driver == "local-task"
+    is_possible = (
+        len({output.buffer for output in plan.outputs}) == len(outputs)
+        and all(o.buffer >= len(plan.inputs) or plan.is_updated_input(o) for o in plan.outputs)
+        and all(tensor.numel() for tensor in (*inputs, *outputs))
+        and not (is_on_host and any(promise.kind != "one_per_sequence" for promise in plan.promises))
+    )
+    return (_OnHost if is_on_host else _OnStream)(plan, executor, sizes, outputs) if is_possible else None
 
 
 class Repeat:
-    def __init__(self, plan: Plan, executor: StreamExecutor, sizes: Sizes, outputs: Sequence[Any]) -> None:
-        self._executor, self._sizes, self._returns_tuple = executor, sizes, plan.returns_tuple
-        self._shown = [output.buffer for output in plan.outputs]
-        results = (outputs[self._shown.index(number)] for number in range(len(plan.inputs), plan.own))
-        self._results = [(tuple(result.shape), result.stride(), result.dtype) for result in results]
-
-    @staticmethod
-    def is_possible(plan: Plan, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
-        """Whether the call was one that copies nothing, and had no array without an address."""
+    def __init__(self, plan: Plan, executor: Any, sizes: Sizes, outputs: Sequence[Any]) -> None:
+        self._executor, self._sizes, self._process = executor, sizes, os.getpid()
         shown = [output.buffer for output in plan.outputs]
-        return (
-            len(set(shown)) == len(shown)
-            and all(o.buffer >= len(plan.inputs) or plan.is_updated_input(o) for o in plan.outputs)
-            and all(tensor.is_contiguous() and tensor.numel() for tensor in (*inputs, *outputs))
-        )
+        results = (outputs[shown.index(number)] for number in range(len(plan.inputs), plan.own))
+        self._results = [(tuple(result.shape), result.stride(), result.dtype) for result in results]
+        self._outputs = itemgetter(*shown)
+        self._alignments = [
+            ALIGNMENT if plan.driver == "cuda" else NUMPY_DTYPES[each.dtype].itemsize for each in plan.inputs
+        ]
 
-    def __call__(self, tensors: list[Any]) -> Any:
-        """The results; None if these tensors, or this thread's device, need the long way after all."""
-        executor, sizes = self._executor, self._sizes
-        addresses = [tensor.data_ptr() for tensor in tensors]
-        if reduce(or_, addresses) % ALIGNMENT or not executor.is_current():
+    def __call__(self, inputs: list[Any]) -> Any:
+        """What the operator returns; None if these tensors, or this thread, need the long way after all."""
+        if not all(map(_is_contiguous, inputs)):
             return None
-        results = [_empty_strided_cuda(*result) for result in self._results]
-        stream = current_stream(executor.gpu)
+        addresses = [*map(_address, inputs)]
+        if any(map(mod, addresses, self._alignments)) or (results := self._run(addresses)) is None:
+            return None
+        return self._outputs(inputs + results)
+
+    def _run(self, addresses: list[int]) -> list[Any] | None:
+        raise NotImplementedError
+
+
+class _OnHost(Repeat):
+    def _run(self, addresses: list[int]) -> list[Any] | None:
+        if os.getpid() != self._process:
+            return None
+        sizes, results = self._sizes, [*starmap(_empty_strided_cpu, self._results)]
+        workspace = _empty_strided_cpu((sizes.bytes[-1],), (1,), torch.int8)
+        addresses += map(_address, (*results, workspace))
+        self._executor.run(sizes.symbols, addresses, sizes.bytes, ())
+        return results
+
+
+class _OnStream(Repeat):
+    def _run(self, addresses: list[int]) -> list[Any] | None:
+        executor, sizes = self._executor, self._sizes
+        if not executor.is_current():
+            return None
+        results = [*starmap(_empty_strided_cuda, self._results)]
+        stream = torch._C._cuda_getCurrentRawStream(executor.gpu)
         workspace = torch._C._cuda_cudaCachingAllocator_raw_alloc(sizes.bytes[-1], stream)
         try:
-            addresses += [result.data_ptr() for result in results]
-            addresses += [workspace + offset for offset in sizes.offsets]
-            executor.launch(stream, addresses, sizes.constants, sizes.grids)
+            addresses += map(_address, results)
+            addresses += map(workspace.__add__, sizes.offsets)
+            executor.launch(stream, addresses, sizes)
         finally:
             torch._C._cuda_cudaCachingAllocator_raw_delete(workspace)
-        tensors += results
-        return (
-            tuple(map(tensors.__getitem__, self._shown)) if self._returns_tuple else tensors[self._shown[0]]
-        )
+        return results

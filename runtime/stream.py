@@ -13,7 +13,7 @@ import torch
 from cuda.bindings import driver
 
 from tilegate.runtime import devices
-from tilegate.runtime.plan import Dispatch, Plan
+from tilegate.runtime.plan import Dispatch, Plan, Sizes
 
 _SLOT_BYTES = 8
 
@@ -23,10 +23,11 @@ class StreamExecutor:
         self.gpu, self.cores = gpu, devices.gpu_for(plan.target, gpu).multiprocessors
         # Every kernel argument has a slot: the buffers' addresses, then all constants. The driver
         # reads an i32 from the low half of its slot, and copies the arguments when it launches.
-        count = len(plan.buffers) + sum(len(dispatch.constants) for dispatch in plan.dispatches)
-        self._slots, self._packer = array("Q", [0] * count), struct.Struct(f"<{count}q")
+        self._addresses = struct.Struct(f"<{len(plan.buffers)}q")
+        self._constants = struct.Struct(f"<{sum(len(dispatch.constants) for dispatch in plan.dispatches)}q")
+        self._slots = array("B", bytes(self._addresses.size + self._constants.size))
         self._lock = threading.Lock()
-        self._launches = []
+        self._kernels = []
         first_slot, next_constant = self._slots.buffer_info()[0], len(plan.buffers)
         with devices.CudaContext(gpu):
             self._context = int(driver.cuCtxGetCurrent()[1])
@@ -34,40 +35,40 @@ class StreamExecutor:
                 constants = range(next_constant, next_constant := next_constant + len(dispatch.constants))
                 table = array("Q", [first_slot + _SLOT_BYTES * i for i in (*dispatch.buffers, *constants)])
                 code = ptx[dispatch.kernel]
-                self._launches.append((dispatch, _load(dispatch, code), _configuration(dispatch), table))
+                self._kernels.append((dispatch, _load(dispatch, code), _configuration(dispatch), table))
         self._starts_early = all("griddepcontrol.wait" in code for code in ptx.values())
+        self._configured_for: tuple[int, Sizes] | None = None
+        self._launches: list[tuple[Dispatch, tuple[Any, ...]]] = []
 
     def is_current(self) -> bool:
         """Whether this thread works on our GPU, for torch and for the driver, which can disagree."""
         return torch._C._cuda_getDevice() == self.gpu and int(driver.cuCtxGetCurrent()[1]) == self._context
 
-    def run(self, addresses: Sequence[int], constants: Sequence[int], grids: Sequence[int]) -> None:
+    def run(self, addresses: Sequence[int], sizes: Sizes) -> None:
         with devices.CudaContext(self.gpu):
-            self.launch(current_stream(self.gpu), addresses, constants, grids)
+            self.launch(torch._C._cuda_getCurrentRawStream(self.gpu), addresses, sizes)
 
-    def launch(
-        self, stream: int, addresses: Sequence[int], constants: Sequence[int], grids: Sequence[int]
-    ) -> None:
-        handle = driver.CUstream(stream)
+    def launch(self, stream: int, addresses: Sequence[int], sizes: Sizes) -> None:
         with self._lock:
-            self._packer.pack_into(self._slots, 0, *addresses, *constants)
-            # The first launch waits as usual, since earlier work may still be using this workspace.
-            is_early = False
-            for (dispatch, function, configuration, table), blocks in zip(self._launches, grids, strict=True):
-                if blocks:
-                    configuration.gridDimX = blocks
-                    configuration.hStream = handle
-                    configuration.numAttrs = is_early
-                    _check(
-                        driver.cuLaunchKernelEx(configuration, function, table.buffer_info()[0], 0),
-                        "launch",
-                        dispatch,
-                    )
-                    is_early = self._starts_early
+            if self._configured_for != (stream, sizes):
+                self._configure(stream, sizes)
+            self._addresses.pack_into(self._slots, 0, *addresses)
+            for dispatch, arguments in self._launches:
+                if (answer := driver.cuLaunchKernelEx(*arguments))[0]:
+                    _check(answer, "launch", dispatch)
 
-
-def current_stream(gpu: int) -> int:
-    return int(torch._C._cuda_getCurrentRawStream(gpu))
+    def _configure(self, stream: int, sizes: Sizes) -> None:
+        self._configured_for, self._launches, handle = None, [], driver.CUstream(stream)
+        self._constants.pack_into(self._slots, self._addresses.size, *sizes.constants)
+        for (dispatch, function, configuration, table), blocks in zip(
+            self._kernels, sizes.grids, strict=True
+        ):
+            if blocks:
+                configuration.gridDimX, configuration.hStream = blocks, handle
+                # The first launch waits as usual, since earlier work may still be using this workspace.
+                configuration.numAttrs = self._starts_early and bool(self._launches)
+                self._launches.append((dispatch, (configuration, function, table.buffer_info()[0], 0)))
+        self._configured_for = stream, sizes
 
 
 def _configuration(dispatch: Dispatch) -> Any:

@@ -1,6 +1,7 @@
 """Operators called on data: one program for each set of fixed sizes, whatever the token count."""
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 from tilegate import building
@@ -13,16 +14,21 @@ from tilegate.runtime.spec import Spec
 _programs: dict[tuple[Any, ...], Program] = {}
 _repeats: dict[tuple[Any, ...], Callable[..., Any] | None] = {}
 _MOST_REPEATS = 4096
+_kind_of = attrgetter("shape", "dtype", "device", "layout", "__class__")
+"""All that checking and planning read of a torch tensor. Other arrays have no layout."""
 
 
 def run(
     op_name: str, given: Mapping[str, Any], dynamic: Mapping[str, str], options: Mapping[str, Any]
 ) -> Any:
     # An option's type is part of the key, since 2 == 2.0 and only one of them may be valid.
-    call = (op_name, *given, *options.items(), *map(type, options.values()))
-    exact = _on_cuda(call, tensors := list(given.values()))
-    if (repeat := _repeats.get(exact)) and (results := repeat(tensors)) is not None:
-        return results
+    call, tensors = (op_name, *given, *options.items(), *map(type, options.values())), [*given.values()]
+    try:
+        repeat = _repeats.get(exact := (*call, *map(_kind_of, tensors)))
+    except (AttributeError, RuntimeError, TypeError):  # the long way takes it, or says what is wrong
+        repeat, exact = None, ()
+    if repeat and (returned := repeat(tensors)) is not None:
+        return returned
 
     names = list(given)
     inputs = list(map(arrays.adopt, names, given.values()))
@@ -36,21 +42,12 @@ def run(
         _programs[key] = _compile(op_name, names, inputs, shapes, options, _target_for(names[0], gpu))
     program = _programs[key]
     outputs = program.run(inputs, None) if gpu is None else program.run_on_stream(inputs, gpu)
-    if gpu is not None and exact and exact not in _repeats:
+    returned = program.signature.present(tensors, outputs)
+    if exact and exact not in _repeats and all(map(arrays.is_tensor, tensors)):
         if len(_repeats) >= _MOST_REPEATS:
             _repeats.clear()
-        _repeats[exact] = program.repeat_of(inputs, gpu, outputs)
-    return program.signature.present(tensors, outputs)
-
-
-def _on_cuda(call: tuple[Any, ...], tensors: Sequence[Any]) -> tuple[Any, ...]:
-    """All that checking and planning would read of torch's CUDA tensors; nothing for other arrays."""
-    try:
-        if tensors[0].is_cuda:
-            return call, *[(t.shape, t.stride(), t.dtype, t.get_device()) for t in tensors]
-    except (AttributeError, RuntimeError):  # the long way says what is wrong with it
-        pass
-    return ()
+        _repeats[exact] = program.repeat_of(tensors, gpu, returned)
+    return returned
 
 
 def _target_for(name: str, gpu: int | None) -> str:

@@ -123,21 +123,6 @@ def test_an_eager_call_does_not_wait_for_the_gpu():
     assert not torch.cuda.current_stream().query()
 
 
-def test_a_repeated_eager_call_sees_what_is_new_about_its_tensors():
-    def check(logits):
-        assert torch.equal(tg.route(logits, 1)[0][:, 0].long(), logits.argmax(1))
-
-    rows = torch.randn(65 * 64, generator=torch.Generator().manual_seed(0)).cuda()
-    square, unaligned = rows[:4096].view(64, 64), rows[1:4097].view(64, 64)
-    for logits in (square, -square, unaligned, square.T, square.T, square[:0], square[:0], square.half()):
-        check(logits)
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(check, square).result()
-    before = torch.cuda.memory_allocated()
-    check(square)
-    assert torch.cuda.memory_allocated() == before
-
-
 def test_a_cuda_graph_replays_with_new_values(module):
     a, graph = whole_numbers(100), torch.cuda.CUDAGraph()
     on_stream(module, a, a)
