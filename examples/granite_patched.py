@@ -47,16 +47,18 @@ def main() -> int:
     prompt = prompt.to(args.device)
     passage = tokenizer(__doc__, return_tensors="pt").input_ids[:, :PREFILL_TOKENS].to(args.device)
 
-    def generate() -> torch.Tensor:
-        count = {"min_new_tokens": args.tokens, "max_new_tokens": args.tokens}
-        return model.generate(**prompt, **count, do_sample=False)[0, -args.tokens :]
+    def generate(tokens: int = args.tokens) -> torch.Tensor:
+        count = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+        return model.generate(**prompt, **count, do_sample=False)[0, -tokens:]
 
     def run(label: str) -> str:
         print(f"{label}: {(text := tokenizer.decode(generate()))!r}")
         if args.rounds:
             prefill = best_seconds(lambda: model(passage, logits_to_keep=1).logits, args.rounds)
             print(f"  prefill of {passage.shape[1]} tokens: {prefill:.2f} s")
-            print(f"  prompt and {args.tokens} new tokens: {best_seconds(generate, args.rounds):.2f} s")
+            first, whole = best_seconds(lambda: generate(1), args.rounds), best_seconds(generate, args.rounds)
+            print(f"  prompt and {args.tokens} new tokens: {whole:.2f} s")
+            print(f"  each token after the first: {(whole - first) / max(args.tokens - 1, 1) * 1e3:.0f} ms")
         return text
 
     before = run("Transformers")

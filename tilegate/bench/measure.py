@@ -30,6 +30,8 @@ class Entry:
     rate: float | None = None
     megabytes: float | None = None
     """The most GPU memory that a warm call holds at once: its results and its workspace."""
+    host_us: float | None = None
+    """What an eager call on a GPU takes to return."""
     samples_ms: list[float] = field(default_factory=list)
     kernels_ms: dict[str, float] = field(default_factory=dict)
 
@@ -65,6 +67,17 @@ def _peak_bytes(call: Call) -> int:
     return int(torch.cuda.max_memory_allocated() - before)
 
 
+def _in_turns(
+    clocks: Mapping[str, Callable[[], float]], entries: Mapping[str, Entry], rounds: int
+) -> dict[str, list[float]]:
+    samples: dict[str, list[float]] = {}
+    for _ in range(rounds):
+        for name, clock in clocks.items():
+            with entries[name].noting_failure():
+                samples[name] = [*samples.get(name, ()), clock()]
+    return samples
+
+
 @torch.no_grad()
 def measure(case: Case, device: str, peers: Mapping[str, Peer], rounds: int, kernels: bool = False) -> Result:
     arguments = case.arguments(device)
@@ -77,7 +90,7 @@ def measure(case: Case, device: str, peers: Mapping[str, Peer], rounds: int, ker
     contenders |= {name: partial(peer, **case.own(arguments)) for name, peer in peers.items()}
 
     entries = {name: Entry(is_peer=name in peers) for name in contenders}
-    calls, stopwatches = {}, {}
+    calls, stopwatches, host_clocks = {}, {}, {}
     for name, entry in entries.items():
         with entry.noting_failure():
             calls[name] = call = contenders[name]()  # a graph does not keep the call's tensors alive
@@ -90,11 +103,13 @@ def measure(case: Case, device: str, peers: Mapping[str, Peer], rounds: int, ker
             is_whole = name == OURS_THROUGH_IREE or case.is_model
             is_graphed = device == "cuda" and not torch.version.hip and not is_whole
             stopwatches[name] = (timing.on_device if is_graphed else timing.on_host)(call)
+            if is_graphed:
+                host_clocks[name] = partial(timing.host_microseconds, call)
 
-    for _ in range(rounds):
-        for name, stopwatch in stopwatches.items():
-            with entries[name].noting_failure():
-                entries[name].samples_ms.append(stopwatch())
+    for name, samples in _in_turns(stopwatches, entries, rounds).items():
+        entries[name].samples_ms = samples
+    for name, samples in _in_turns(host_clocks, entries, rounds).items():
+        entries[name].host_us = median(samples)
     for name, entry in entries.items():
         if entry.samples_ms:
             entry.ms = median(entry.samples_ms)

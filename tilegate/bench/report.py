@@ -32,6 +32,8 @@ def _lines(name: str, result: Result) -> Iterator[str]:
             cells.append(f"{entry.ms:9.3f} ms {entry.rate:8.4g} {result.unit:<7}")
         if entry.megabytes is not None:
             cells.append(f"{entry.megabytes:7.1f} MB")
+        if entry.host_us is not None:
+            cells.append(f"host {entry.host_us:4.0f} us")
         if entry.error is not None:
             cells.append(f"error {entry.error:.1e}")
         if entry.status != "ok":

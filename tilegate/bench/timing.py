@@ -1,5 +1,7 @@
 """Times calls on torch tensors: as a whole, and kernel by kernel."""
 
+import time
+
 import torch
 
 from tilegate.bench.cases import Call
@@ -9,6 +11,15 @@ from tilegate.runtime.stopwatch import on_device as on_device
 
 def on_host(call: Call) -> stopwatch.Stopwatch:
     return stopwatch.on_host(call, torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None)
+
+
+def host_microseconds(call: Call, repeats: int = 10) -> float:
+    """What a call takes to return. So few never fill the GPU's queue, and thus never wait for it."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return 1e6 * (time.perf_counter() - start) / repeats
 
 
 def kernel_times(call: Call, repeats: int = 5) -> dict[str, float]:
