@@ -118,6 +118,59 @@ def test_copies_along_two_dynamic_axes_reach_every_row(device):
         check(module, regroup, randn(*shape, 160), device=device)
 
 
+@pytest.mark.parametrize(("padding", "dilation"), [(3, 1), (0, 2), (5, 3)])
+def test_a_short_convolution_of_joined_arrays_stores_no_joined_array(padding, dilation, device):
+    def mix(a, b, taps, bias):
+        joined = torch.cat([a, b[..., 8:]], dim=2).mT
+        y = functional.silu(functional.conv1d(joined, taps, bias, 1, padding, dilation, 200)).mT
+        return y[..., :72], y[..., 72:136] * 2, y[..., -64:]
+
+    fixed = randn(200, 1, 4), randn(200)
+    specs = tg.Spec(("B", "T", 72), "f32"), tg.Spec(("B", "T", 136), "f32")
+    module = compiled(mix, *specs, *fixed, device=device)
+    assert "x?x200x" not in module.ir("graph")
+    for shape in [(1, 9), (3, 70)]:
+        check(module, mix, randn(*shape, 72), randn(*shape, 136), *fixed, device=device)
+
+
+def test_parts_that_overlap_or_cross_a_seam_stay_right(device):
+    def cut(a, b):
+        across, twice, mixed = (torch.cat([a, b * k], dim=1).exp() for k in (1, 2, 3))
+        promoted = torch.cat([a, (b > 0).int()], dim=1) * 0.5
+        return across[:, 5:11], twice[:, :4], twice[:, 2:6], mixed[:, :8], mixed[:, ::2], promoted[:, 8:]
+
+    check(compiled(cut, ROWS, ROWS, device=device), cut, randn(5, 8), randn(5, 8) / 2, device=device)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64, torch.bool], ids=str)
+def test_copies_of_rows_that_no_vector_fits(dtype, device):
+    def shift(x):
+        heads = x.view(-1, 3, 343)
+        return torch.cat([x[:, 1:129], x[:, 7:1016], x[:, 3:4]], dim=1), heads[..., 5:101]
+
+    x = (8 * randn(37, 1029)).relu().round().to(dtype)
+    check(compiled(shift, tg.Spec(("T", 1029), dtype), device=device), shift, x, device=device, tolerance=0)
+
+
+def test_a_gpu_copies_sixteen_bytes_to_a_thread():
+    module = tg.compile(Function(lambda x: x[:, 64:576]), tg.Spec(("T", 1024), "bf16"), target="sm_80")
+    assert set(re.findall(r"(?:ld|st)\.global[.\w]*", module.asm())) == {
+        "ld.global.nc.v4.b32",
+        "st.global.v4.b32",
+    }
+
+
+def test_no_index_looks_into_an_empty_axis():
+    def look(x, ids):
+        return x[ids], x.index_select(0, ids)
+
+    module, ids = compiled(look, ROWS, tg.Spec(("N",), "i64")), torch.tensor([1, 0])
+    check(module, look, randn(2, 8), ids)
+    check(module, look, randn(0, 8), ids[:0])
+    with pytest.raises(tg.InputError, match="got T = 0, N = 2; expected T >= 1"):
+        module(randn(0, 8), ids)
+
+
 def test_the_graph_is_the_same_on_whatever_device_the_model_lies():
     def choose(x):
         ids = torch.arange(8, device=x.device, dtype=torch.int32)

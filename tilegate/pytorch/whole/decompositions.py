@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.nn import functional
 
 from tilegate.dialect.graph.attention import WIDEST_HEAD
 from tilegate.operators.attention import attention
@@ -139,9 +138,16 @@ def _convolution(x: Tensor, w: Tensor, bias: Tensor | None, *options: Any) -> An
         or w.shape[2] > _FEW
     ):
         return safeguards.in_f32(aten.convolution.default, x, w, bias, *options)
-    rows, taps = functional.pad(x.mT, (0, 0, padding[0], padding[0])), range(w.shape[2])
-    length = rows.shape[1] - taps[-1] * dilation[0]
-    terms = [rows.narrow(1, tap * dilation[0], length).float() * w[:, 0, tap].float() for tap in taps]
+    weights, taps, tokens = w[:, 0].t(), range(w.shape[2]), x.shape[2]
+    length = tokens + 2 * padding[0] - taps[-1] * dilation[0]
+
+    def shifted(by: int) -> Tensor:
+        """IREE would copy a slice, but fuses a gather into what reads it."""
+        places = torch.arange(length, device=x.device) + by
+        is_inside = (places >= 0) & (places < tokens)
+        return torch.where(is_inside[:, None], x.mT.index_select(1, places).float(), 0.0)
+
+    terms = [shifted(tap * dilation[0] - padding[0]) * weights[tap].float() for tap in taps]
     return reduce(torch.add, terms + ([] if bias is None else [bias.float()])).to(x.dtype).mT
 
 

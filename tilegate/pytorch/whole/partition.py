@@ -10,6 +10,11 @@ from tilegate.pytorch.whole import views
 from tilegate.pytorch.whole.nodes import is_ours, value_of
 from tilegate.runtime.spec import NUMPY_DTYPES, dtype_name
 
+aten = torch.ops.aten
+
+_MAKERS = {aten.arange.start_step, aten.scalar_tensor.default}
+_SMALL = 1 << 18
+
 
 class Group(NamedTuple):
     inputs: list[Node]
@@ -34,12 +39,14 @@ def is_size(node: Node) -> bool:
 def partition(graph: Graph) -> dict[Node, Group]:
     """An array is stored if an operator of ours or the caller reads it, or if two groups would compute it."""
     stored: set[Node] = set()
+    counters = _counters(graph)
     needed_by: dict[Node, set[Node]] = {node: set() for node in graph.nodes}
     for node in reversed(graph.nodes):
         if is_ours(node) or node.op == "output":
             stored.update(views.source_of(source) for source in node.all_input_nodes if not is_size(source))
         elif not is_given(node) and not is_size(node):
-            if len(needed_by[node]) > 1 and _is_worth_storing(node):
+            is_shared = len(needed_by[node]) > 1 and node not in counters and _is_worth_storing(node)
+            if is_shared or _transposes_a_small_input(node):
                 stored.add(node)
             for source in node.all_input_nodes:
                 needed_by[source] |= {node} if node in stored else needed_by[node]
@@ -50,7 +57,32 @@ def partition(graph: Graph) -> dict[Node, Group]:
 def _is_worth_storing(node: Node) -> bool:
     value = value_of(node)
     can_be = isinstance(value, torch.Tensor) and dtype_name(value.dtype) in NUMPY_DTYPES
-    return can_be and node.target not in views.CHEAP
+    return can_be and (node.target not in views.CHEAP or _rounds_a_result(node))
+
+
+def _rounds_a_result(node: Node) -> bool:
+    """Then its source would be stored instead, and take more memory."""
+    if node.target is not aten._to_copy.default or is_given(views.source_of(source := node.args[0])):
+        return False
+    return bool(value_of(node).itemsize < value_of(source).itemsize)
+
+
+def _transposes_a_small_input(node: Node) -> bool:
+    """Fused into a kernel over all tokens, it would be read element by element for each of them."""
+    if node.target is not aten.permute.default or views.is_reshape(node):
+        return False
+    size = value_of(node).numel()
+    return isinstance(size, int) and size <= _SMALL and is_given(views.source_of(node.args[0]))
+
+
+def _counters(graph: Graph) -> set[Node]:
+    """Positions and masks that follow from sizes alone, and are quicker to compute than to read."""
+    counters: set[Node] = set()
+    for node in graph.nodes:
+        is_simple = node.target in _MAKERS | views.CHEAP or views.is_pointwise(node)
+        if is_simple and all(source in counters or is_size(source) for source in node.all_input_nodes):
+            counters.add(node)
+    return counters
 
 
 def _group(result: Node, stored: set[Node], order: dict[Node, int]) -> Group:

@@ -4,16 +4,24 @@ IREE checks no index. It would also round each constant and partial sum to 16 bi
 """
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
+
+from tilegate.pytorch.whole.nodes import value_of
 
 aten = torch.ops.aten
 
 _NARROW = {torch.bfloat16, torch.float16}
+_ALONG_EACH_AXIS = [aten.index.Tensor, aten.index_put.default]
+_ALONG_ONE_AXIS = [
+    *(aten.gather.default, aten.index_select.default),
+    *(aten.scatter.src, aten.scatter_add.default, aten.scatter_reduce.two),
+]
 _clamping = threading.local()
 
 
@@ -46,6 +54,17 @@ def _clamp_each(x: Tensor, indices: Sequence[Tensor | None], *_: Any) -> tuple[A
     return x, clamped
 
 
+def lookups(node: Node) -> Iterator[tuple[Any, Node]]:
+    """The length of each axis that the node indexes, and its indices. No clamp helps on an empty one."""
+    if node.target is aten.embedding.default:
+        yield value_of(node.args[0]).shape[0], node.args[1]
+    elif node.target in _ALONG_ONE_AXIS and value_of(node.args[0]).ndim:
+        yield value_of(node.args[0]).shape[node.args[1]], node.args[2]
+    elif node.target in _ALONG_EACH_AXIS:
+        pairs = zip(value_of(node.args[0]).shape, node.args[1], strict=False)
+        yield from ((extent, index) for extent, index in pairs if index is not None)
+
+
 def in_f32(op: Any, *arguments: Any, **keywords: Any) -> Any:
     types = {argument.dtype for argument in arguments if isinstance(argument, Tensor)}
     if len(types) != 1 or not types <= _NARROW or keywords.get("dtype") not in (None, *types):
@@ -65,14 +84,8 @@ def _softmax_in_f32(op: Any, x: Tensor, dim: int, half_to_float: bool) -> Any:
 
 _GUARDS: dict[Callable[..., Any], list[Any]] = {
     partial(_with_clamped, _clamp_ids): [aten.embedding.default],
-    partial(_with_clamped, _clamp_each): [aten.index.Tensor, aten.index_put.default],
-    partial(_with_clamped, _clamp_along): [
-        aten.gather.default,
-        aten.index_select.default,
-        aten.scatter.src,
-        aten.scatter_add.default,
-        aten.scatter_reduce.two,
-    ],
+    partial(_with_clamped, _clamp_each): _ALONG_EACH_AXIS,
+    partial(_with_clamped, _clamp_along): _ALONG_ONE_AXIS,
     _with_number_in_f32: [
         form for op in (aten.add, aten.sub, aten.mul, aten.div) for form in (op.Tensor, op.Scalar)
     ],

@@ -25,6 +25,7 @@ from tilegate.pytorch.whole import exporting, views
 from tilegate.pytorch.whole.functions import Functions, location_of
 from tilegate.pytorch.whole.nodes import error_in, is_ours, is_update, value_of
 from tilegate.pytorch.whole.partition import Group, is_given, is_size, partition
+from tilegate.pytorch.whole.slices import slice_early
 from tilegate.pytorch.whole.symbols import Symbols
 from tilegate.pytorch.whole.weights import LiveWeights, take_as_stored, tied_keys
 from tilegate.runtime.errors import InputError
@@ -67,6 +68,7 @@ class _Translation:
         keys = {node: spec.target for node, spec in specs.items() if node not in inputs}
         stored = self._take_weights(keys, weights)
         views.simplify(self.graph)
+        slice_early(self.graph)
         for node in filter(lambda node: node.users, stored):
             if dtype_name(value_of(node).dtype) not in NUMPY_DTYPES:
                 got = f"{stored[node][NAME]}: got a weight of {value_of(node).dtype}"
@@ -89,7 +91,8 @@ class _Translation:
 
     def write(self) -> None:
         self._refuse_data_dependence()
-        groups, conditions = partition(self.graph), self.symbols.conditions()
+        groups = partition(self.graph)
+        conditions = self.symbols.conditions() + self.symbols.lookup_conditions(self.graph)
         main = create("func.func", regions=1, sym_name=MAIN, arg_attrs=list(self.parameters.values()))
         types = [(self.declared.get(node) or self.symbols.type_of(node)).mlir for node in self.parameters]
         body = main.regions[0].blocks.append(*types)

@@ -33,7 +33,7 @@ def simplify(graph: Graph) -> None:
             node.args = source, [inner[axis] for axis in node.args[1]]
         if _is_identity(node) and not (_is_updated(node) or _is_updated(node.args[0])):
             node.replace_all_uses_with(node.args[0])
-        elif node.target in (aten.slice.Tensor, aten.cat.default) or _is_pointwise(node):
+        elif node.target in (aten.slice.Tensor, aten.cat.default) or is_pointwise(node):
             _permute_afterwards(node)
     _drop_unused(graph)
 
@@ -68,7 +68,7 @@ def _permute_afterwards(node: Node) -> None:
     for source in tensors:
         with node.graph.inserting_before(node):
             node.replace_input_with(source, source.args[0] if source in moved else permuted(source, back))
-    if not _is_pointwise(node):
+    if not is_pointwise(node):
         first, dim, *rest = (*node.args, 0) if len(node.args) == 1 else node.args
         node.args = first, axes[dim], *rest
     node.meta["val"] = value_of(node).permute(back)
@@ -93,7 +93,7 @@ def _is_permutation(node: Node) -> bool:
     return node.target is aten.permute.default
 
 
-def _is_pointwise(node: Node) -> bool:
+def is_pointwise(node: Node) -> bool:
     return node.target is aten._to_copy.default or Tag.pointwise in getattr(node.target, "tags", ())
 
 
