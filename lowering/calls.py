@@ -144,8 +144,11 @@ def _build_entry(name: str, call: graph.Call, symbols: Sequence[str]) -> None:
         ]
         arguments += [create("arith.index_cast", [indices[size]], [i64.mlir]).result for size in call.sizes]
         result = create("func.call", arguments, [written.plain], callee=call.attributes["callee"]).result
-        placed = hal.TensorAliasOp(result, extents(written), destination).result
-        create("func.return", [hal.TensorExportOp(buffer, placed, written.plain, extents(written)).result])
+        # IREE writes in place only if it sees that the sizes agree, so they are its own and not our formulas.
+        dynamic = (axis for axis, size in enumerate(written.shape) if not isinstance(size, int))
+        own = [create("tensor.dim", [result, indices[axis]], [index]).result for axis in dynamic]
+        placed = hal.TensorAliasOp(result, own, destination).result
+        create("func.return", [hal.TensorExportOp(buffer, placed, written.plain, own).result])
 
 
 def _in_order(region: ir.OpView) -> Iterator[ir.OpView]:
