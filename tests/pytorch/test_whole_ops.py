@@ -171,6 +171,28 @@ def test_no_index_looks_into_an_empty_axis():
         module(randn(0, 8), ids)
 
 
+@pytest.mark.parametrize(
+    ("function", "least"),
+    [
+        (lambda x: x[:2] + 1, 2),
+        (lambda x: x[-2:] + 1, 2),
+        (lambda x: x[1] + 1, 2),
+        (lambda x: x[-1] + 1, 1),
+        (lambda x: x.diff(dim=0), 1),
+        (lambda x: torch.cat([x[1:], x.new_ones(2, 8)]), 1),
+        (lambda x: functional.pad(x, (0, 0, 3, 0))[: x.shape[0]] + 1, 0),
+    ],
+    ids=["head", "tail", "second", "last", "steps", "rest", "shift"],
+)
+def test_sizes_that_torch_never_considers_are_right_or_refused(function, least):
+    module = compiled(function, ROWS)
+    check(module, function, randn(least, 8))
+    assert re.findall(r"only where: T >= (\d+)", module.explain()) == [str(least)] * bool(least)
+    for tokens in range(least):
+        with pytest.raises(tg.InputError, match=f"got T = {tokens}; expected T >= {least}"):
+            module(randn(tokens, 8))
+
+
 def test_the_graph_is_the_same_on_whatever_device_the_model_lies():
     def choose(x):
         ids = torch.arange(8, device=x.device, dtype=torch.int32)

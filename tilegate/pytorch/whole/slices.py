@@ -17,7 +17,6 @@ from tilegate.pytorch.whole.nodes import value_of
 aten = ops.aten
 
 _ALONG_ONE_AXIS = (aten.slice.Tensor, aten.index_select.default)
-_SLICE_DEFAULTS = [None, 0, None, None, 1]
 
 
 class Part(NamedTuple):
@@ -63,7 +62,7 @@ def _part_read_by(node: Node) -> Part | None:
     """None unless it is a slice of fixed bounds."""
     if node.target is not aten.slice.Tensor:
         return None
-    source, dim, start, stop, step = list(node.args) + _SLICE_DEFAULTS[len(node.args) :]
+    source, dim, start, stop, step = views.slice_arguments(node)
     extent = value_of(source).shape[dim]
     if step != 1 or not all(isinstance(size, int | None) for size in (extent, start, stop)):
         return None

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from itertools import product
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Node
 from torch.utils._sympy.functions import FloorDiv, Max, Min
 
 from tilegate.dialect import dtypes, sizes
@@ -16,8 +15,7 @@ from tilegate.dialect.errors import CompileError
 from tilegate.dialect.sizes import Formula, Size
 from tilegate.dialect.symbolic import simplify, symbols_in
 from tilegate.dialect.types import ArrayType
-from tilegate.pytorch.whole import safeguards
-from tilegate.pytorch.whole.nodes import error_in, is_update, value_of
+from tilegate.pytorch.whole.nodes import error_in, value_of
 from tilegate.runtime.spec import NUMPY_DTYPES, dtype_name
 
 _AS_SYMPY = {**sizes.INTEGER_ARITHMETIC, "FloorDiv": FloorDiv, "min": Min, "max": Max}
@@ -80,25 +78,6 @@ class Symbols:
                 f"the model depends on its sizes in a way that cannot be checked: {problem}"
             ) from None
 
-    def lookup_conditions(self, graph: Graph) -> list[dict[str, str]]:
-        """No index may look into an empty axis, unless the call has nothing to compute and is skipped."""
-
-        def is_filled(node: Node) -> Size:
-            return reduce(sizes.minimum, [1, *(self.size(extent, node) for extent in value_of(node).shape)])
-
-        outputs = [node for node in graph.output_node().all_input_nodes if isinstance(value_of(node), Tensor)]
-        is_run = reduce(sizes.maximum, [int(any(map(is_update, graph.nodes))), *map(is_filled, outputs)])
-        lengths = {
-            sizes.at_most(sizes.minimum(is_filled(index), is_run), self.size(extent, node)): self.size(
-                extent, node
-            )
-            for node in graph.nodes
-            for extent, index in safeguards.lookups(node)
-        }
-        return [
-            {"formula": str(f), "text": f"{length} >= 1"} for f, length in lengths.items() if _can_fail(f)
-        ]
-
     def _names(self) -> set[Any]:
         return {name for _, ours in self._axes for name in ours.free_symbols}
 
@@ -112,12 +91,6 @@ class Symbols:
             yield from (guard.expr for guard in node.shape_env.guards)
             for checks in node.shape_env.deferred_runtime_asserts.values():
                 yield from (check.expr for check in checks)
-
-
-def _can_fail(formula: Size) -> bool:
-    names = symbols_in(formula)
-    points = (dict(zip(names, values, strict=True)) for values in product((0, 1), repeat=len(names)))
-    return not all(sizes.evaluate(formula, point) for point in points)
 
 
 def _as_sympy(size: Size) -> Any:

@@ -23,6 +23,7 @@ from tilegate.passes.decompose.rules import reshaped
 from tilegate.pytorch import library
 from tilegate.pytorch.whole import exporting, views
 from tilegate.pytorch.whole.functions import Functions, location_of
+from tilegate.pytorch.whole.least_sizes import least_sizes
 from tilegate.pytorch.whole.nodes import error_in, is_ours, is_update, value_of
 from tilegate.pytorch.whole.partition import Group, is_given, is_size, partition
 from tilegate.pytorch.whole.slices import slice_early
@@ -91,8 +92,8 @@ class _Translation:
 
     def write(self) -> None:
         self._refuse_data_dependence()
-        groups = partition(self.graph)
-        conditions = self.symbols.conditions() + self.symbols.lookup_conditions(self.graph)
+        groups, conditions = partition(self.graph), self.symbols.conditions()
+        conditions += least_sizes(self.graph, self.symbols, conditions)
         main = create("func.func", regions=1, sym_name=MAIN, arg_attrs=list(self.parameters.values()))
         types = [(self.declared.get(node) or self.symbols.type_of(node)).mlir for node in self.parameters]
         body = main.regions[0].blocks.append(*types)

@@ -45,6 +45,11 @@ def permuted(node: Node, axes: Sequence[int]) -> Node:
     return view
 
 
+def slice_arguments(node: Node) -> list[Any]:
+    """The source, the axis, the start, the stop and the step."""
+    return list(node.args) + [None, 0, None, None, 1][len(node.args) :]
+
+
 def inverse(axes: Sequence[int]) -> list[int]:
     return sorted(range(len(axes)), key=lambda place: axes[place] % len(axes))
 
