@@ -41,7 +41,8 @@ ODD = Layer(6, 2, 21, 37, f32, window=70)
 SLIDING = Layer(6, 2, 72, 40, bf16, window=150)
 WIDE = Layer(2, 1, 256, 256, bf16, has_extras=False)
 ENCODER = Layer(2, 2, 192, 128, f16, causal=False, has_extras=False)
-every_kind = pytest.mark.parametrize("layer", [ODD, SLIDING, WIDE, ENCODER], ids=str)
+NARROW = Layer(4, 2, 64, 56, f16, window=300)
+every_kind = pytest.mark.parametrize("layer", [ODD, SLIDING, WIDE, ENCODER, NARROW], ids=str)
 with_extras = pytest.mark.parametrize("layer", [ODD, SLIDING], ids=str)
 
 
@@ -53,7 +54,7 @@ def check(run, inputs):
 
 
 @pytest.mark.small
-@pytest.mark.parametrize("layer", [SLIDING, WIDE], ids=str)
+@pytest.mark.parametrize("layer", [SLIDING, WIDE, NARROW], ids=str)
 def test_a_few_queries_after_many_keys(run, layer):
     check(run, layer.inputs(1, 3, 170))
 
@@ -85,6 +86,26 @@ def test_peaked_scores_and_scores_far_below_zero(run, layer):
     inputs["q"][0] *= layer.dtype.type(32)  # the widest logits pass 89, where exp overflows f32
     inputs["q"][1, ..., 0], inputs["k"][1, ..., 0] = -32, 32
     inputs["sinks"][:3] = -np.inf
+    check(run, inputs)
+
+
+@pytest.mark.parametrize("hidden", [None, 399, 600])
+def test_tiles_that_hide_no_key_skip_the_mask_and_no_others_do(run, hidden):
+    inputs = NARROW.inputs(1, 100, 640)
+    inputs["key_mask"][:] = np.arange(640) != hidden
+    inputs["k"][0, :241] = inputs["k"][0, inputs["key_mask"][0] == 0] = np.nan  # no query sees these
+    inputs["v"][0, 241::7] *= 100
+    (out,) = run("attention", **inputs)
+    assert_close(out, reference.attention(**inputs | {"k": np.nan_to_num(inputs["k"])}), RMS_LIMIT[out.dtype])
+
+
+@pytest.mark.parametrize("layer", [NARROW, SLIDING], ids=str)
+def test_scores_too_large_for_fractions_choose_one_key(run, layer):
+    inputs = layer.inputs(2, 20, 140)
+    inputs["q"][:], inputs["sinks"][:] = 0, -np.inf
+    inputs["q"][0, ..., 0], inputs["q"][1, ..., 0] = 59_000, -59_000
+    inputs["k"][..., 0] = 20_000 + 256 * np.random.default_rng(0).permutation(140)[:, None]
+    inputs["q"][..., 1:40], inputs["k"][..., 1:40] = inputs["q"][..., :1], inputs["k"][..., :1]
     check(run, inputs)
 
 

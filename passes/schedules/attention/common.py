@@ -14,7 +14,7 @@ from tilegate.dialect.dtypes import f32
 from tilegate.dialect.kernels import Attention
 from tilegate.dialect.sizes import Size, ceil_div
 from tilegate.passes.schedules import softmax
-from tilegate.passes.schedules.schedule import LOG2_E, Schedule
+from tilegate.passes.schedules.schedule import LOG2_E, Schedule, power_of_two_above
 
 Buffers: TypeAlias = Mapping[str, tl.Buffer]
 
@@ -54,16 +54,36 @@ class Queries:
             start = tl.maximum(self._position(self.first) + 1, self.op.window) - self.op.window
         return start, stop
 
-    def scores(self, products: tl.Value, keys: tl.Span) -> tl.Value:
-        """In base 2, and -inf for each key that is hidden from its query."""
+    def advance(
+        self, peak: tl.Variable, mass: tl.Variable, products: tl.Value, keys: tl.Span
+    ) -> tuple[tl.Value, tl.Value]:
+        """`softmax.advance` by the keys that each query sees. Most tiles hide none, and skip the mask."""
+        scale = self.op.scale * LOG2_E
+        if scale <= 0:
+            products, scale = products * scale, 1.0
+        seen = tl.Variable(products)
+        for _ in tl.loop(0, tl.where(self._may_hide_one_of(keys), tl.as_value(1), 0), carrying=[seen]):
+            seen.set(tl.where(self._sees(keys), seen, -inf))
+        return softmax.advance_scaled(peak, mass, seen, scale)
+
+    def _sees(self, keys: tl.Span) -> tl.Value:
         positions = tl.iota(keys.size, tl.COLUMNS) + keys.start
         if mask := self.buffers.get("key_mask"):
             positions = tl.where(mask[self.sequence, keys].load() != 0, positions, NEVER)
         last = self._position(self._numbers) if self.op.causal else self._key_count - 1
         is_visible = positions <= last
+        return is_visible & (positions > last - self.op.window) if self.op.window else is_visible
+
+    def _may_hide_one_of(self, keys: tl.Span) -> tl.Value:
+        stop = self._position(self.first) + 1 if self.op.causal else self._key_count
+        may_hide = keys.start + keys.size > stop
         if self.op.window:
-            is_visible &= positions > last - self.op.window
-        return tl.where(is_visible, products * (self.op.scale * LOG2_E), -inf)
+            may_hide |= self._position(self.first + (self.rows - 1)) - self.op.window >= keys.start
+        if mask := self.buffers.get("key_mask"):
+            spread = tl.Span(keys.start, power_of_two_above(keys.size))  # so that all lanes share the load
+            is_padding = tl.where(mask[self.sequence, spread].load() == 0, tl.as_value(1), 0)
+            may_hide |= tl.scalar(tl.reduce("max", is_padding, tl.COLUMNS)) > 0
+        return may_hide
 
     def normalizer(self, peak: tl.Value, mass: tl.Value) -> tl.Value:
         sinks = self.buffers.get("sinks")

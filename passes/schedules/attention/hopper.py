@@ -1,7 +1,7 @@
-"""Dense attention on Hopper: one role loads keys and values, and two attend to them by turns.
+"""Dense attention on Hopper: one role loads keys and values, and the others attend to them by turns.
 
-Each of the two has half of a tile's queries. In its turn it starts the scores of the next keys and
-the sum of the last values, and it takes its softmax while those of the other role run.
+Each of those has 64 of a tile's queries. In its turn it starts the scores of the next keys and the
+sum of the last values, and it takes its softmax while the other roles' products run.
 """
 
 from collections.abc import Iterator
@@ -15,13 +15,13 @@ from tilegate.passes.schedules import softmax
 from tilegate.passes.schedules.attention.common import AttentionSchedule, Buffers, Queries
 from tilegate.passes.schedules.schedule import why_not_hopper
 
-ROLE_ROWS, ROLES = 64, 2
+ROLE_ROWS = 64
 PANEL, PIECE = 64, 8
 """The elements that one swizzle spans, and those that one copy moves at least."""
 STAGES = 2
 KEY_TILES = (128, 96, 80, 64)
-TILE_REGISTERS = 192
-"""What a role can spend on its output, its scores and their odds."""
+TILE_REGISTERS = {2: 192, 3: 104}
+"""What each of so many roles can spend on its output, its scores and their odds."""
 SMALL_BUFFERS = 2 * 1024
 
 
@@ -64,12 +64,14 @@ class HopperAttention(AttentionSchedule):
 
     def tiling(self) -> dict[str, int]:
         depth, columns = (round_up(self.types[name].extent(3), PANEL) for name in ("k", "v"))
-        rows, element_bytes = ROLES * ROLE_ROWS, self.types["q"].dtype.bytes
+        # With narrow heads, a softmax takes twice as long as the products between two of them.
+        roles = 3 if max(depth, columns) == PANEL else 2
+        rows, element_bytes = roles * ROLE_ROWS, self.types["q"].dtype.bytes
 
         def fits(keys: int) -> bool:
             elements = rows * max(depth, columns) + STAGES * keys * (depth + columns)
             has_room = elements * element_bytes + SMALL_BUFFERS <= self.target.shared_bytes
-            return has_room and columns // 2 + keys // 2 + keys // 4 <= TILE_REGISTERS
+            return has_room and columns // 2 + keys // 2 + keys // 4 <= TILE_REGISTERS[roles]
 
         return {"rows": rows, "keys": next(filter(fits, KEY_TILES)), "depth": depth, "columns": columns}
 
@@ -99,10 +101,11 @@ class HopperAttention(AttentionSchedule):
     def program(self, **buffers: tl.Buffer) -> None:
         dtype = buffers["q"].dtype
         k, v = Stream("k", self.keys, self.depth, dtype), Stream("v", self.keys, self.columns, dtype)
-        stage = Stage(buffers, k, v, [tl.Channel(f"turn {half}") for half in range(ROLES)])
-        for half in range(ROLES):
-            with tl.role(f"attend {half}", warps=4):
-                self.attend(stage, half)
+        roles = range(self.rows // ROLE_ROWS)
+        stage = Stage(buffers, k, v, [tl.Channel(f"turn {part}") for part in roles])
+        for part in roles:
+            with tl.role(f"attend {part}", warps=4):
+                self.attend(stage, part)
         with tl.role("load", warps=4):
             item = tl.Variable(0)
             for queries, start, count in self.own_tiles(buffers, item):
@@ -110,25 +113,26 @@ class HopperAttention(AttentionSchedule):
                     for stream in (k, v):
                         stream.load(item + index, queries, start + index * self.keys)
 
-    def attend(self, stage: Stage, half: int) -> None:
+    def attend(self, stage: Stage, part: int) -> None:
         item, dtype = tl.Variable(0), stage.k.ring.dtype
         rows = tl.shared("queries", (ROLE_ROWS, max(self.depth, self.columns)), dtype)
         q, staging = rows[:, : self.depth], rows[:, : self.columns]
-        own_turn, other_turn = stage.turns[half], stage.turns[1 - half]
-        if half:
-            other_turn.commit(0)
+        own_turn, next_turn = stage.turns[part], stage.turns[(part + 1) % len(stage.turns)]
+        ends_round = int(next_turn is stage.turns[0])
+        if ends_round:
+            next_turn.commit(0)
 
         for tile, start, count in self.own_tiles(stage.buffers, item):
-            queries = tile.part(half, ROLE_ROWS)
+            queries = tile.part(part, ROLE_ROWS)
             tl.copy(queries.window("q", self.depth), q)
             peak, mass, total = softmax.start(ROLE_ROWS, self.columns)
 
             own_turn.wait(item)
             products = tl.mma(q, stage.k.wait(item).T, is_async=True)
-            other_turn.commit(item + half)
+            next_turn.commit(item + ends_round)
             (products,) = tl.finish(products)
             stage.k.channel.release(item)
-            _, first_odds = softmax.advance(peak, mass, queries.scores(products, tl.Span(start, self.keys)))
+            _, first_odds = queries.advance(peak, mass, products, tl.Span(start, self.keys))
             odds = tl.Variable(first_odds.to(dtype))
 
             for index in tl.loop(1, count, carrying=[peak, mass, total, odds]):
@@ -137,10 +141,10 @@ class HopperAttention(AttentionSchedule):
                 own_turn.wait(current)
                 products = tl.mma(q, k.T, is_async=True)
                 attended = tl.mma(odds, v, total, is_async=True)
-                other_turn.commit(current + half)
+                next_turn.commit(current + ends_round)
                 (products,) = tl.finish(products, pending=1)
                 stage.k.channel.release(current)
-                fade, new_odds = softmax.advance(peak, mass, queries.scores(products, keys))
+                fade, new_odds = queries.advance(peak, mass, products, keys)
                 (attended,) = tl.finish(attended)
                 stage.v.channel.release(current - 1)
                 total.set(attended * fade)

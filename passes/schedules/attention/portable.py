@@ -41,6 +41,6 @@ class PortableAttention(AttentionSchedule):
             keys = tl.Span(first_key, self.keys)
             k = tl.staged("keys", queries.key_window("k", keys, self.depth), dtype)
             v = tl.staged("values", queries.key_window("v", keys, self.columns), dtype)
-            fade, odds = softmax.advance(peak, mass, queries.scores(tl.mma(q, k.T), keys))
+            fade, odds = queries.advance(peak, mass, tl.mma(q, k.T), keys)
             total.set(tl.mma(odds, v, total * fade))
         queries.window("out", self.columns).store(total * queries.normalizer(peak, mass))
