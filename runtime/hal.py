@@ -20,10 +20,11 @@ _AMD_COMPUTE_UNITS = 304  # without torch nothing can tell; any count works, and
 _READ_WRITE = int(rt.MemoryAccess.READ) | int(rt.MemoryAccess.WRITE)
 _ON_DEVICE = {"memory_type": rt.MemoryType.DEVICE_LOCAL, "allowed_usage": rt.BufferUsage.DEFAULT}
 
+rt._binding.disable_leak_checker()  # it would list all that is still alive when Python exits
+
 
 @cache
 def vm_instance() -> rt.VmInstance:
-    rt._binding.disable_leak_checker()  # it would report the devices, which are kept to the end
     return rt.VmInstance()
 
 
