@@ -17,6 +17,7 @@ from tilegate.dialect.types import ArrayType
 from tilegate.lowering import toolchain
 from tilegate.lowering.copies import tile_copies
 from tilegate.lowering.executables import written_by_iree
+from tilegate.lowering.gathers import mend_gathers
 from tilegate.lowering.indices import Indices
 from tilegate.lowering.workloads import mend_workloads
 
@@ -107,6 +108,7 @@ def compile_calls(
                 _build_entry(name, distinct[key], symbols)
     scheduled = toolchain.form_kernels(program, target)
     mend_workloads(scheduled)
+    mend_gathers(scheduled)
     if target.backend == "nvvm":
         tile_copies(scheduled, target)
     for executable in written_by_iree(scheduled):

@@ -133,6 +133,40 @@ def test_a_short_convolution_of_joined_arrays_stores_no_joined_array(padding, di
         check(module, mix, randn(*shape, 72), randn(*shape, 136), *fixed, device=device)
 
 
+def look_into_slices(x, ids):
+    """Each is a gather to IREE, of a source whose rows do not lie end to end."""
+    rows = x[:, 1, 8:72]
+    picked = (
+        rows.index_select(0, ids),
+        rows[ids],
+        x[:, :, 3:70:2].gather(0, ids[:, None, None].expand(-1, 2, 30)),
+    )
+    return *picked, rows.flip(0), x[:, 1:, 5:8].flip(0, 2), x[1:, :1, 40:][:, :, ids]
+
+
+SLICED = tg.Spec(("T", 3, 136), "f32"), tg.Spec(("N",), "i64")
+
+
+def test_lookups_into_slices(device):
+    module, ids = compiled(look_into_slices, *SLICED, device=device), torch.tensor([4, 0, 8, 3, 3])
+    check(module, look_into_slices, randn(9, 3, 136), ids, device=device, tolerance=0)
+
+
+def test_no_lookup_of_a_gpu_kernel_reads_a_slice():
+    stage = driver.open_pipeline(Function(look_into_slices), SLICED, "gfx942").text_at("hal")
+    assert set(re.findall(r"tensor\.extract %.* : tensor<(.*)xf32>", stage)) == {"?x3x136"}
+
+
+def test_indices_that_share_a_dynamic_axis(device):
+    def pick(x, last):
+        return x[torch.arange(x.shape[0], device=x.device), last], x[last, :, last], x[:, last - 3, -last]
+
+    module = compiled(pick, tg.Spec(("B", "T", 8), "f32"), tg.Spec(("B",), "i64"), device=device)
+    x, last = randn(5, 7, 8), torch.tensor([4, 0, -2, 2, 1])
+    check(module, pick, x, last, device=device, tolerance=0)
+    assert torch.equal(module(x.to(device), (last + 99).to(device))[0].cpu(), x[:, -1])
+
+
 def test_parts_that_overlap_or_cross_a_seam_stay_right(device):
     def cut(a, b):
         across, twice, mixed = (torch.cat([a, b * k], dim=1).exp() for k in (1, 2, 3))

@@ -172,6 +172,26 @@ def _top_k(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool 
     return x.gather(dim, ids), ids
 
 
+@_replaces(aten.index.Tensor)
+def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
+    """IREE takes no two indices that share a dynamic axis, as in `x[arange(batch), last]`. They become one."""
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    dynamic = [
+        place for i in given.values() for place, size in enumerate(i.shape[::-1]) if not isinstance(size, int)
+    ]
+    if len(set(dynamic)) == len(dynamic) or any(index.dtype == torch.bool for index in given.values()):
+        return safeguards.RULES[aten.index.Tensor](x, indices)
+    joined: Any = 0
+    for axis, index in given.items():
+        place = torch.where(index < 0, index + x.shape[axis], index).long()
+        joined = joined * x.shape[axis] + place.clamp(0, x.shape[axis] - 1)
+    first = min(given) if max(given) - min(given) < len(given) else 0  # where torch puts the indices' axes
+    rows = x.movedim(list(given), list(range(first, first + len(given)))).flatten(
+        first, first + len(given) - 1
+    )
+    return aten.index.Tensor(rows, [*[None] * first, joined])
+
+
 @_replaces(aten.scatter.value)
 def _mark(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     """IREE's scatter takes one element at a time."""
