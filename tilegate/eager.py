@@ -18,36 +18,47 @@ _kind_of = attrgetter("shape", "dtype", "device", "layout", "__class__")
 """All that checking and planning read of a torch tensor. Other arrays have no layout."""
 
 
+def repeat(op_name: str, given: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
+    """The results, if an earlier call has passed all checks with such arguments; or else None."""
+    try:
+        known = _repeats.get(_likeness(op_name, given, options))
+    except (AttributeError, RuntimeError, TypeError):  # `run` takes it, or says what is wrong with it
+        return None
+    return known and known([*given.values()])
+
+
 def run(
     op_name: str, given: Mapping[str, Any], dynamic: Mapping[str, str], options: Mapping[str, Any]
 ) -> Any:
-    # An option's type is part of the key, since 2 == 2.0 and only one of them may be valid.
-    call, tensors = (op_name, *given, *options.items(), *map(type, options.values())), [*given.values()]
-    try:
-        repeat = _repeats.get(exact := (*call, *map(_kind_of, tensors)))
-    except (AttributeError, RuntimeError, TypeError):  # the long way takes it, or says what is wrong
-        repeat, exact = None, ()
-    if repeat and (returned := repeat(tensors)) is not None:
+    """An option that is None counts as not given."""
+    if (returned := repeat(op_name, given, options)) is not None:
         return returned
-
-    names = list(given)
-    inputs = list(map(arrays.adopt, names, given.values()))
+    names, tensors = list(given), list(given.values())
+    inputs = list(map(arrays.adopt, names, tensors))
     gpu = arrays.common_gpu(names, inputs)
+    chosen = {name: value for name, value in options.items() if value is not None}
     shapes = [
         (*(symbols := dynamic.get(name, "").split())[: array.ndim], *array.shape[len(symbols) :])
         for name, array in zip(names, inputs, strict=True)
     ]
-    key = (*call, gpu, *shapes, *map(arrays.dtype_of, inputs))
+    key = (op_name, *names, *chosen.items(), *map(type, chosen.values()), gpu, *shapes)
+    key += tuple(map(arrays.dtype_of, inputs))
     if key not in _programs:
-        _programs[key] = _compile(op_name, names, inputs, shapes, options, _target_for(names[0], gpu))
+        _programs[key] = _compile(op_name, names, inputs, shapes, chosen, _target_for(names[0], gpu))
     program = _programs[key]
     outputs = program.run(inputs, None) if gpu is None else program.run_on_stream(inputs, gpu)
     returned = program.signature.present(tensors, outputs)
-    if exact and exact not in _repeats and all(map(arrays.is_tensor, tensors)):
+    if all(map(arrays.is_tensor, tensors)) and (like := _likeness(op_name, given, options)) not in _repeats:
         if len(_repeats) >= _MOST_REPEATS:
             _repeats.clear()
-        _repeats[exact] = program.repeat_of(tensors, gpu, returned)
+        _repeats[like] = program.repeat_of(tensors, gpu, returned)
     return returned
+
+
+def _likeness(op_name: str, given: Mapping[str, Any], options: Mapping[str, Any]) -> tuple[Any, ...]:
+    """An option's type is part of it, since 2 == 2.0 and only one of them may be valid."""
+    values = options.values()
+    return op_name, *given, *options, *values, *map(type, values), *map(_kind_of, given.values())
 
 
 def _target_for(name: str, gpu: int | None) -> str:

@@ -25,8 +25,8 @@ HAS_OUR_INDEXER = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5
 
 @pytest.fixture
 def operators_run(monkeypatch):
-    seen, run = set(), eager.run
-    monkeypatch.setattr(eager, "run", lambda name, *rest: seen.add(name) or run(name, *rest))
+    seen, repeat = set(), eager.repeat
+    monkeypatch.setattr(eager, "repeat", lambda name, *rest: seen.add(name) or repeat(name, *rest))
     return seen
 
 

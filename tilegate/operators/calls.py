@@ -24,28 +24,36 @@ def call(
     **options: Any,
 ) -> Any:
     """`dynamic` names the leading axes of each input, as in "T S", that may change between eager calls."""
-    inputs = {**required, **{name: array for name, array in optional.items() if array is not None}}
-    options = {name: value for name, value in options.items() if value is not None}
+    inputs = {**required}
+    for name, array in optional.items():
+        if array is not None:
+            inputs[name] = array
+    if _torch_must_see(inputs) is False and (returned := eager.repeat(op_name, inputs, options)) is not None:
+        return returned
     if formats := formats_of(inputs):
         inputs, options = spread(inputs), options | formats
-    for name, value in options.items():
+    chosen = {name: value for name, value in options.items() if value is not None}
+    for name, value in chosen.items():
         if not isinstance(value, _PLAIN):
             raise InputError(f"{name}: got a {type(value).__name__}; expected one plain Python value")
     if _torch_must_see(inputs):
         from tilegate.pytorch import library
 
-        return library.call(op_name, inputs, dynamic, options)
+        return library.call(op_name, inputs, dynamic, chosen)
     if _traced_type() in map(type, inputs.values()):
-        results = sys.modules["tilegate.tracing"].apply(op_name, inputs, options)
+        results = sys.modules["tilegate.tracing"].apply(op_name, inputs, chosen)
         return tuple(results) if len(results) > 1 else results[0]
     return eager.run(op_name, inputs, dynamic, options)
 
 
-def _torch_must_see(inputs: Mapping[str, Any]) -> bool:
-    """Whether torch is compiling, tracing or recording gradients. If not, its dispatcher only costs time."""
+def _torch_must_see(inputs: Mapping[str, Any]) -> bool | None:
+    """Whether torch is compiling, tracing or recording gradients. If not, its dispatcher only costs time.
+
+    None if the first input is no tensor.
+    """
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(next(iter(inputs.values())), torch.Tensor):
-        return False
+        return None
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return True
     if torch.autograd.forward_ad._current_level >= 0:
