@@ -101,7 +101,8 @@ def test_ops_that_iree_has_no_rule_for(device):
     def mixed(x, ordered):
         steps = x.diff(dim=1)[:, None, :, None].squeeze((1, 3))
         found = torch.searchsorted(ordered, x, right=True)
-        return steps, (x > 0) & (x < 1), *x.cummax(1), found, x.new_ones(torch.sym_min(x.shape[0], 4))
+        few = x.new_ones(torch.sym_min(x.shape[0], 4))
+        return steps, (x > 0) & (x < 1), *x.cummax(1), found, few, x.roll(3, 1), (found - 3).fmod(2)
 
     module = compiled(mixed, ROWS, randn(5), device=device)
     for tokens in (2, 9):

@@ -174,7 +174,7 @@ def _top_k(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool 
 
 @_replaces(aten.index.Tensor)
 def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
-    """IREE takes no two indices that share a dynamic axis, as in `x[arange(batch), last]`. They become one."""
+    """IREE takes no two indices that share a dynamic axis, as in `x[arange(batch), last]`."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     dynamic = [
         place for i in given.values() for place, size in enumerate(i.shape[::-1]) if not isinstance(size, int)
@@ -203,6 +203,12 @@ def _mark(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     places = torch.arange(x.shape[dim], device=x.device)
     is_marked = (index.movedim(dim, -1)[..., None, :] == places[:, None]).any(-1)
     return x.masked_fill(is_marked.movedim(-1, dim), value)
+
+
+@_replaces(aten.fmod.Scalar)
+def _remainder(x: Tensor, divisor: Any) -> Any:
+    """torch's `roll` needs it."""
+    return NotImplemented if x.is_floating_point() else x - x.div(divisor, rounding_mode="trunc") * divisor
 
 
 @_replaces(aten.cummax.default)
