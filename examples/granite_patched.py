@@ -7,8 +7,10 @@ It needs torch, Transformers and a download of 2.7 GB.
 """
 
 import argparse
+import copy
 import time
 from collections.abc import Callable
+from statistics import median
 from typing import Any
 
 import torch
@@ -21,14 +23,10 @@ QUESTION = "Explain in two sentences how a lighthouse's lens works."
 PREFILL_TOKENS = 64
 
 
-def best_seconds(call: Callable[[], Any], rounds: int) -> float:
-    """The first call compiles, and does not count."""
-    times = []
-    for _ in range(1 + rounds):
-        start = time.perf_counter()
-        call().cpu()
-        times.append(time.perf_counter() - start)
-    return min(times[1:])
+def seconds(call: Callable[..., torch.Tensor], *arguments: Any) -> float:
+    start = time.perf_counter()
+    call(*arguments).cpu()
+    return time.perf_counter() - start
 
 
 @torch.no_grad()
@@ -47,23 +45,29 @@ def main() -> int:
     prompt = prompt.to(args.device)
     passage = tokenizer(__doc__, return_tensors="pt").input_ids[:, :PREFILL_TOKENS].to(args.device)
 
-    def generate(tokens: int = args.tokens) -> torch.Tensor:
+    # A copy on the same weights is patched, so that the two can be timed in turns.
+    patched = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    print(f"patched {len(tilegate.pytorch.patch(patched))} modules")
+    models = {"Transformers": model, "tilegate": patched}
+
+    def generate(model: Any, tokens: int) -> torch.Tensor:
         count = {"min_new_tokens": tokens, "max_new_tokens": tokens}
         return model.generate(**prompt, **count, do_sample=False)[0, -tokens:]
 
-    def run(label: str) -> str:
-        print(f"{label}: {(text := tokenizer.decode(generate()))!r}")
-        if args.rounds:
-            prefill = best_seconds(lambda: model(passage, logits_to_keep=1).logits, args.rounds)
-            print(f"  prefill of {passage.shape[1]} tokens: {prefill:.2f} s")
-            first, whole = best_seconds(lambda: generate(1), args.rounds), best_seconds(generate, args.rounds)
-            print(f"  prompt and {args.tokens} new tokens: {whole:.2f} s")
-            print(f"  each token after the first: {(whole - first) / max(args.tokens - 1, 1) * 1e3:.0f} ms")
-        return text
+    def times_of(model: Any) -> tuple[float, float, float]:
+        prefill = seconds(lambda: model(passage, logits_to_keep=1).logits)
+        first, whole = (seconds(generate, model, tokens) for tokens in (1, args.tokens))
+        return prefill, whole, (whole - first) / max(args.tokens - 1, 1)
 
-    before = run("Transformers")
-    print(f"patched {len(tilegate.pytorch.patch(model))} modules")
-    after = run("tilegate")
+    before, after = texts = [tokenizer.decode(generate(each, args.tokens)) for each in models.values()]
+    rounds = [list(map(times_of, models.values())) for _ in range(args.rounds)]
+    for label, text, *times in zip(models, texts, *rounds, strict=True):
+        print(f"{label}: {text!r}")
+        if times:
+            prefill, whole, step = map(median, zip(*times, strict=True))
+            print(f"  prefill of {passage.shape[1]} tokens: {prefill:.2f} s")
+            print(f"  prompt and {args.tokens} new tokens: {whole:.2f} s")
+            print(f"  each token after the first: {step * 1e3:.0f} ms")
     print("the texts are the same" if before == after else "the texts differ")
     return 0 if before == after or args.dtype != "float32" else 1
 
