@@ -228,6 +228,13 @@ def test_sizes_that_torch_never_considers_are_right_or_refused(function, least):
             module(randn(tokens, 8))
 
 
+def test_a_size_may_divide_another():
+    def share(x, y):
+        return x.new_ones(4 * x.shape[0] // y.shape[0], 8) + y[:1]
+
+    check(compiled(share, ROWS, tg.Spec(("S", 8), "f32")), share, randn(40, 8), randn(3, 8))
+
+
 def test_the_graph_is_the_same_on_whatever_device_the_model_lies():
     def choose(x):
         ids = torch.arange(8, device=x.device, dtype=torch.int32)

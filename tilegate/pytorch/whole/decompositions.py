@@ -186,9 +186,8 @@ def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
         place = torch.where(index < 0, index + x.shape[axis], index).long()
         joined = joined * x.shape[axis] + place.clamp(0, x.shape[axis] - 1)
     first = min(given) if max(given) - min(given) < len(given) else 0  # where torch puts the indices' axes
-    rows = x.movedim(list(given), list(range(first, first + len(given)))).flatten(
-        first, first + len(given) - 1
-    )
+    axes = list(range(first, first + len(given)))
+    rows = x.movedim(list(given), axes).flatten(first, axes[-1])
     return aten.index.Tensor(rows, [*[None] * first, joined])
 
 

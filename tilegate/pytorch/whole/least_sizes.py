@@ -5,6 +5,7 @@ then read past the end of `x`.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import reduce
 from itertools import product
 from typing import Any
@@ -29,10 +30,12 @@ def least_sizes(graph: Graph, symbols: Symbols, assumed: Sequence[Mapping[str, s
     outputs = [node for node in graph.output_node().all_input_nodes if isinstance(value_of(node), Tensor)]
     updates = int(any(map(is_update, graph.nodes)))
     is_skipped = 1 - reduce(maximum, [updates, *(_is_filled(node, symbols) for node in outputs)])
-    facts = dict.fromkeys(fact for node in graph.nodes for fact in _facts(node, symbols) if fact != 1)
+    facts = dict.fromkeys(fact for node in graph.nodes for fact in _facts(node, symbols))
     conditions: dict[str, Size] = {}
-    for holds in (maximum(fact, is_skipped) for fact in facts):
-        if text := _remedy(holds, [parse(condition["formula"]) for condition in assumed]):
+    for fact in filter(_failures, facts):
+        holds = maximum(fact, is_skipped)
+        if failures := _failures(holds, [parse(condition["formula"]) for condition in assumed]):
+            text = _remedy(failures, symbols_in(fact)) or "no index into an empty array"
             conditions[text] = minimum(conditions.get(text, 1), holds)
     return [{"formula": str(formula), "text": text} for text, formula in conditions.items()]
 
@@ -75,12 +78,19 @@ def _is_filled(node: Node, symbols: Symbols) -> Size:
     return reduce(minimum, [1, *(extent * extent for extent in extents)])
 
 
-def _remedy(holds: Size, assumed: Sequence[Size]) -> str:
-    """The least sizes at which a condition holds; empty if it does wherever torch's own do."""
+def _failures(holds: Size, assumed: Sequence[Size] = ()) -> list[dict[str, int]]:
+    """Sizes at which a condition fails, though all that are `assumed` hold."""
     names = sorted({name for formula in (holds, *assumed) for name in symbols_in(formula)})
-    evaluate = formulas.evaluator(map(str, (holds, *assumed)))
-    points = [dict(zip(names, values, strict=True)) for values in product(_TRIED, repeat=len(names))]
-    failures = [point for point in points if not (held := evaluate(point))[0] and all(held[1:])]
-    least = {name: max((point[name] for point in failures), default=2) + 1 for name in symbols_in(holds)}
-    small = {name: size for name, size in least.items() if size <= 2} or dict.fromkeys(least, 2)
-    return " and ".join(f"{name} >= {size}" for name, size in small.items()) if failures else ""
+    evaluate, failures = formulas.evaluator(map(str, (holds, *assumed))), []
+    for values in product(_TRIED, repeat=len(names)):
+        with suppress(ZeroDivisionError):  # the model itself has no result there
+            held, *others = evaluate(point := dict(zip(names, values, strict=True)))
+            if not held and all(others):
+                failures.append(point)
+    return failures
+
+
+def _remedy(failures: Sequence[Mapping[str, int]], names: Sequence[str]) -> str:
+    least = {name: max(point[name] for point in failures) + 1 for name in names}
+    small = {name: size for name, size in least.items() if size <= 2} or dict.fromkeys(names, 2)
+    return " and ".join(f"{name} >= {size}" for name, size in small.items())

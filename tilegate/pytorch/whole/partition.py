@@ -13,7 +13,7 @@ from tilegate.runtime.spec import NUMPY_DTYPES, dtype_name
 aten = torch.ops.aten
 
 _MAKERS = {aten.arange.start_step, aten.scalar_tensor.default}
-_SMALL = 1 << 18
+_FEW_ELEMENTS = 1 << 18
 
 
 class Group(NamedTuple):
@@ -72,7 +72,7 @@ def _transposes_a_small_input(node: Node) -> bool:
     if node.target is not aten.permute.default or views.is_reshape(node):
         return False
     size = value_of(node).numel()
-    return isinstance(size, int) and size <= _SMALL and is_given(views.source_of(node.args[0]))
+    return isinstance(size, int) and size <= _FEW_ELEMENTS and is_given(views.source_of(node.args[0]))
 
 
 def _counters(graph: Graph) -> set[Node]:
