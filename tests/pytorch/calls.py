@@ -71,3 +71,10 @@ def draw(name, tokens, device="cpu", seed=0):
 
 def copies(tensors):
     return [tensor.clone() for tensor in tensors]
+
+
+def assert_right(name, results, arguments):
+    expected = CALLS[name][0](*(tensor.cpu() for tensor in arguments), ops=tg.reference)
+    limit = 1e-5 if arguments[0].dtype == torch.float32 else 1e-2
+    for result, values in zip(results, map(torch.as_tensor, expected), strict=True):
+        assert (result.cpu().double() - values).norm() <= limit * values.norm()

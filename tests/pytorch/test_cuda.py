@@ -6,7 +6,7 @@ import torch
 import tilegate as tg
 
 from . import models
-from .calls import CALLS, copies, draw
+from .calls import CALLS, assert_right, copies, draw
 
 pytestmark = pytest.mark.gpu
 TOKENS = 150
@@ -30,13 +30,6 @@ def fresh(request, name):
     CALLS[name][0](*arguments(0))
     torch.cuda.synchronize()
     return arguments
-
-
-def assert_right(name, results, arguments):
-    expected = CALLS[name][0](*(tensor.cpu() for tensor in arguments), ops=tg.reference)
-    limit = 1e-5 if arguments[0].dtype == torch.float32 else 1e-2
-    for result, values in zip(results, map(torch.as_tensor, expected), strict=True):
-        assert (result.cpu().double() - values).norm() <= limit * values.norm()
 
 
 def overwrite(targets, sources):

@@ -12,19 +12,13 @@ import tilegate as tg
 from tilegate.runtime import openmp
 from tilegate.runtime.program import Program
 
-from .calls import CALLS, copies, draw, moe, prefill
+from .calls import CALLS, assert_right, copies, draw, moe, prefill
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
 
 
 def assert_routes(logits):
     assert torch.equal(tg.route(logits, 1)[0][:, 0].long(), logits.argmax(1))
-
-
-def assert_like_reference(call, arguments):
-    expected = call(*(tensor.cpu().clone() for tensor in arguments), ops=tg.reference)
-    for result, values in zip(call(*arguments), map(torch.as_tensor, expected), strict=True):
-        assert (result.cpu().double() - values).norm() <= 1e-5 * values.norm()
 
 
 @pytest.mark.parametrize("name", ["moe", "step", "attention"])
@@ -34,7 +28,8 @@ def test_a_repeat_takes_new_values_and_plans_nothing(name, device, monkeypatch):
         call(*draw(name, tokens, device))
     monkeypatch.delattr(Program, "_prepare")
     for seed, tokens in enumerate((5, 9, 9, 5), 1):
-        assert_like_reference(call, draw(name, tokens, device, seed))
+        arguments = draw(name, tokens, device, seed)
+        assert_right(name, call(*copies(arguments)), arguments)
 
 
 def test_a_repeat_keeps_earlier_results_and_returns_the_pool_itself(device):
@@ -53,6 +48,10 @@ def test_a_repeat_sees_strides_addresses_types_and_threads(device):
         assert_routes(logits)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(assert_routes, square).result()
+    if device == "cuda":
+        before = torch.cuda.memory_allocated()
+        assert_routes(square)
+        assert torch.cuda.memory_allocated() == before
 
 
 def test_bad_arguments_are_named_after_good_ones_of_their_shape():
