@@ -7,12 +7,13 @@ memory could serve them.
 from math import prod
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, linalg, tensor
+from iree.compiler.dialects import linalg, tensor
 
 from tilegate.dialect.core import name_of, producer, walk
 from tilegate.dialect.sizes import ceil_div
 from tilegate.dialect.targets import Target
 from tilegate.lowering.executables import code_of, written_by_iree
+from tilegate.lowering.indices import Indices
 
 _VECTOR_BYTES = 16
 _MOST_THREADS = 256
@@ -55,12 +56,10 @@ def _largest_divisor(number: int, most: int) -> int:
 def _copy_before(store: ir.OpView) -> ir.OpView:
     """A bare load and store have no op to carry a tiling."""
     loaded = store.operands[0]
-    kind = ir.RankedTensorType(loaded.type)
+    kind, numbers = ir.RankedTensorType(loaded.type), Indices({})
     with ir.InsertionPoint(store), store.location:
         extents = [
-            tensor.dim(loaded, arith.constant(ir.IndexType.get(), axis))
-            if kind.is_dynamic_dim(axis)
-            else extent
+            tensor.dim(loaded, numbers[axis]) if kind.is_dynamic_dim(axis) else extent
             for axis, extent in enumerate(kind.shape)
         ]
         store.operands[0] = linalg.copy(loaded, outs=[tensor.empty(extents, kind.element_type)])

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from typing import TypeAlias
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, tensor
+from iree.compiler.dialects import tensor
 
 from tilegate.dialect.core import create, name_of, producer, walk
 from tilegate.lowering.executables import code_of, written_by_iree
+from tilegate.lowering.indices import Indices
 
 _LOAD = "iree_tensor_ext.dispatch.tensor.load"
 _DYNAMIC = ir.ShapedType.get_dynamic_size()
@@ -42,12 +43,13 @@ def _read_from_whole(lookup: ir.OpView) -> None:
 def _indices_in_whole(part: ir.OpView, indices: list[ir.Value]) -> Iterator[ir.Value]:
     """A slice may drop axes of length 1. Which of several it drops makes no difference."""
     offsets, sizes, strides = _bounds(part)
+    numbers = Indices({})
     kept = list(zip(ir.RankedTensorType(part.result.type).shape, indices, strict=True))
     for offset, size, stride in zip(offsets, sizes, strides, strict=True):
         if isinstance(size, int) and size == 1 and (not kept or kept[0][0] != 1):
-            yield _as_value(offset)
+            yield numbers[offset]
         else:
-            yield arith.addi(_as_value(offset), arith.muli(kept.pop(0)[1], _as_value(stride)))
+            yield numbers.apply("addi", offset, numbers.apply("muli", kept.pop(0)[1], stride))
 
 
 def _bounds(part: ir.OpView) -> list[list[Place]]:
@@ -73,7 +75,3 @@ def _load_whole(load: ir.OpView) -> ir.Value:
             operandSegmentSizes=ir.DenseI32ArrayAttr.get([1, len(extents), 0, len(extents), 0]),
             **{f"static_{name}": ir.DenseI64ArrayAttr.get(each) for name, each in numbers.items()},
         ).result
-
-
-def _as_value(place: Place) -> ir.Value:
-    return arith.constant(ir.IndexType.get(), place) if isinstance(place, int) else place

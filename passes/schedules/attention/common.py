@@ -10,7 +10,7 @@ from math import inf
 from typing import TypeAlias
 
 from tilegate.dialect import language as tl
-from tilegate.dialect.dtypes import f32
+from tilegate.dialect.dtypes import f32, i32
 from tilegate.dialect.kernels import Attention
 from tilegate.dialect.sizes import Size, ceil_div
 from tilegate.passes.schedules import softmax
@@ -62,7 +62,7 @@ class Queries:
         if scale <= 0:
             products, scale = products * scale, 1.0
         seen = tl.Variable(products)
-        for _ in tl.loop(0, tl.where(self._may_hide_one_of(keys), tl.as_value(1), 0), carrying=[seen]):
+        for _ in tl.loop(0, self._may_hide_one_of(keys).to(i32), carrying=[seen]):
             seen.set(tl.where(self._sees(keys), seen, -inf))
         return softmax.advance_scaled(peak, mass, seen, scale)
 
@@ -81,7 +81,7 @@ class Queries:
             may_hide |= self._position(self.first + (self.rows - 1)) - self.op.window >= keys.start
         if mask := self.buffers.get("key_mask"):
             spread = tl.Span(keys.start, power_of_two_above(keys.size))  # so that all lanes share the load
-            is_padding = tl.where(mask[self.sequence, spread].load() == 0, tl.as_value(1), 0)
+            is_padding = (mask[self.sequence, spread].load() == 0).to(i32)
             may_hide |= tl.scalar(tl.reduce("max", is_padding, tl.COLUMNS)) > 0
         return may_hide
 

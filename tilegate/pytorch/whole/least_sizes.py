@@ -31,10 +31,11 @@ def least_sizes(graph: Graph, symbols: Symbols, assumed: Sequence[Mapping[str, s
     updates = int(any(map(is_update, graph.nodes)))
     is_skipped = 1 - reduce(maximum, [updates, *(_is_filled(node, symbols) for node in outputs)])
     facts = dict.fromkeys(fact for node in graph.nodes for fact in _facts(node, symbols))
+    known = [parse(condition["formula"]) for condition in assumed]
     conditions: dict[str, Size] = {}
     for fact in filter(_failures, facts):
         holds = maximum(fact, is_skipped)
-        if failures := _failures(holds, [parse(condition["formula"]) for condition in assumed]):
+        if failures := _failures(holds, known):
             text = _remedy(failures, symbols_in(fact)) or "no index into an empty array"
             conditions[text] = minimum(conditions.get(text, 1), holds)
     return [{"formula": str(formula), "text": text} for text, formula in conditions.items()]

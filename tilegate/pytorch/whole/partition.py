@@ -12,7 +12,7 @@ from tilegate.runtime.spec import NUMPY_DTYPES, dtype_name
 
 aten = torch.ops.aten
 
-_MAKERS = {aten.arange.start_step, aten.scalar_tensor.default}
+_COUNTING = {aten.arange.start_step, aten.scalar_tensor.default, *views.CHEAP}
 _FEW_ELEMENTS = 1 << 18
 
 
@@ -79,7 +79,7 @@ def _counters(graph: Graph) -> set[Node]:
     """Positions and masks that follow from sizes alone, and are quicker to compute than to read."""
     counters: set[Node] = set()
     for node in graph.nodes:
-        is_simple = node.target in _MAKERS | views.CHEAP or views.is_pointwise(node)
+        is_simple = node.target in _COUNTING or views.is_pointwise(node)
         if is_simple and all(source in counters or is_size(source) for source in node.all_input_nodes):
             counters.add(node)
     return counters
