@@ -59,7 +59,8 @@ class TilingSpace:
         fitting = range(stages.least, stages.least + spare // stage_bytes + 1) if least.fits else range(0)
         room = spare + stages.least * stage_bytes
         because = f"the pipeline needs {stages.least} stages of {stage_bytes} B, and {room} B are free"
-        return Rule(fitting[::-1] if stages.is_more_faster else fitting, because)
+        best = stages.enough or fitting.stop
+        return Rule(sorted(fitting, key=lambda count: abs(count - best)), because)
 
     def _reaches_occupancy(self, tiling: Tiling) -> bool:
         if not self.asks_planner or self.schedule.occupancy == 1:

@@ -30,7 +30,8 @@ class Stages(NamedTuple):
     """The rule of the entry `stages`, which comes last: from `least` to as many as fit into shared memory."""
 
     least: int = 2
-    is_more_faster: bool = True
+    enough: int | None = None
+    """More than these are legal, but no faster."""
 
 
 Rules: TypeAlias = Mapping[str, Callable[..., Rule | Stages]]

@@ -45,7 +45,7 @@ class HopperAttention(AttentionSchedule):
         return {
             "rows": one_of(rows, "two consumers take 64 queries each, or three with the narrowest heads"),
             "keys": self._keys,
-            "stages": lambda **_: Stages(is_more_faster=False),
+            "stages": lambda **_: Stages(enough=2),
         }
 
     def _keys(self, rows: int) -> Rule:

@@ -56,7 +56,8 @@ class FewHeadsMla(PersistentMla):
             "depth": one_of(
                 [128 if width % 192 else 192], "a row is three or four equal parts of whole panels"
             ),
-            "stages": lambda depth, **_: Stages(least=width // depth),
+            # Two blocks of rows hide the gather's latency, and a deeper pipeline measures slower.
+            "stages": lambda depth, **_: Stages(least=width // depth, enough=2 * width // depth),
         }
 
     def parts_of(self, block: tl.Value) -> list[tuple[tl.Value, int]]:
