@@ -4,10 +4,10 @@ from iree.compiler import ir
 
 from tilegate.dialect.graph.arguments import Inputs, Options, Results
 from tilegate.dialect.ir.dtypes import BY_NAME, i64
-from tilegate.dialect.ir.ops import ArrayOp, Attribute, Op, Operand, parent_of, require, symbol
+from tilegate.dialect.ir.ops import ArrayOp, Attribute, Op, Operand, parent_of, producer, require, symbol
 from tilegate.dialect.ir.sizes import parse
 from tilegate.dialect.ir.symbolic import are_equal, element_count
-from tilegate.dialect.ir.types import ArrayType
+from tilegate.dialect.ir.types import ArrayType, dtype_of
 
 
 class Reshape(ArrayOp, name="tg.reshape"):
@@ -28,6 +28,20 @@ class Reshape(ArrayOp, name="tg.reshape"):
         unit = "elements" if result.dtype == source.dtype else "bytes"
         require(is_valid, f"shape: got {result}; expected as many {unit} as {source} has")
         return {"result": result}
+
+
+def is_plain_reshape(op: ir.OpView | None) -> bool:
+    return isinstance(op, Reshape) and dtype_of(op.source) == dtype_of(op.result)
+
+
+def storage_of(array: ir.Value) -> ir.Value:
+    """The array of which this one is only another shape."""
+    return storage_of(array.owner.operands[0]) if is_plain_reshape(producer(array)) else array
+
+
+def memory_of(array: ir.Value) -> ir.Value:
+    """The array of which this one is only another shape or type."""
+    return memory_of(op.source) if isinstance(op := producer(array), Reshape) else array
 
 
 class Call(Op, name="tg.call"):

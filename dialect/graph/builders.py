@@ -1,15 +1,16 @@
 """Array functions as ordinary ops, for both front ends. Each emits at the insertion point."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from functools import reduce as fold
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from iree.compiler import ir
 
-from tilegate.dialect.graph.arrays import Reshape
+from tilegate.dialect.graph.arrays import Reshape, storage_of
 from tilegate.dialect.graph.ordinary import (
     FUNCTIONS,
+    Assign,
     Concatenate,
     Constant,
     Elementwise,
@@ -17,6 +18,7 @@ from tilegate.dialect.graph.ordinary import (
     Iota,
     Reduce,
     Scan,
+    Scatter,
     View,
     broadcast_shape,
 )
@@ -119,8 +121,12 @@ def power(x: Operand, exponent: Operand) -> ir.Value:
 # Views. One of another is a single view of the first one's source.
 
 
-def reshape(x: ir.Value, shape: Sequence[Size]) -> ir.Value:
-    return x if shape_of(x) == tuple(shape) else Reshape.apply({"source": x}, shape=list(shape)).result
+def reshape(x: ir.Value, shape: Sequence[Size], dtype: DType | None = None) -> ir.Value:
+    """The same memory under another shape, and perhaps type. It costs no launch."""
+    dtype = None if dtype == dtype_of(x) else dtype
+    if shape_of(x) == tuple(shape) and dtype is None:
+        return x
+    return Reshape.apply({"source": x}, shape=list(shape), dtype=dtype).result
 
 
 def permute(x: ir.Value, axes: Sequence[int]) -> ir.Value:
@@ -141,6 +147,17 @@ def narrow(x: ir.Value, axis: int, start: Size, length: Size, step: int = 1) -> 
     offset += _times(strides[axis], start)
     shape[axis], strides[axis] = length, _times(strides[axis], step)
     return _view(source, shape, strides, offset)
+
+
+def sliced(x: ir.Value, axis: int, start: int, stop: int | None) -> ir.Value:
+    """Python's `start:stop` along an axis of any length."""
+    length = shape_of(x)[axis]
+
+    def place(bound: int) -> Size:
+        return sizes.minimum(bound, length) if bound >= 0 else sizes.maximum(length - -bound, 0)
+
+    first, last = place(start) if start else 0, length if stop is None else place(stop)
+    return narrow(x, axis, simplify(first), simplify(sizes.maximum(last - first, 0)))
 
 
 def flip(x: ir.Value, axis: int) -> ir.Value:
@@ -214,6 +231,59 @@ def take(x: ir.Value, axis: int, indices: ir.Value) -> ir.Value:
 def from_the_end(indices: ir.Value, length: Size) -> ir.Value:
     """Negative indices as Python means them."""
     return elementwise("where", elementwise("less", indices, 0), elementwise("add", indices, length), indices)
+
+
+# Updates
+
+
+def copy(x: ir.Value) -> ir.Value:
+    """In memory of its own."""
+    shape = shape_of(x)
+    return View.apply({"source": x}, shape=list(shape), strides=row_major_strides(shape)).result
+
+
+def scatter(target: ir.Value, axis: int, indices: ir.Value, source: Operand, **options: Any) -> ir.Value:
+    """The source broadcasts to the shape of the indices. See `Scatter` for the options."""
+    if not options.get("combine") and not isinstance(source, ir.Value):
+        options["is_unique"] = True
+    spread = expand(cast(source, dtype_of(target)), shape_of(indices))
+    arrays = {"target": target, "source": spread, "indices": indices}
+    return Scatter.apply(arrays, axis=axis_of(target, axis), **options).result
+
+
+def put(target: ir.Value, axis: int, indices: ir.Value, source: Operand, **options: Any) -> ir.Value:
+    """The inverse of `take`. The source broadcasts to the shape that `take` would give."""
+    axis, shape, count = axis_of(target, axis), shape_of(target), simplify(element_count(shape_of(indices)))
+    before, after = shape[:axis], shape[axis + 1 :]
+    if isinstance(source, ir.Value):
+        source = reshape(expand(source, (*before, *shape_of(indices), *after)), (*before, count, *after))
+    spread = expand(reshape(indices, (count, *[1] * len(after))), (*before, count, *after))
+    return scatter(target, axis, spread, source, **options)
+
+
+def write_rows(pool: ir.Value, slots: ir.Value, rows: ir.Value) -> ir.Value:
+    """`pool[slots[t]] = rows[t]` in place, for distinct slots. One that is negative or too large is skipped.
+
+    The pool's leading axes count as one, so `[pages, 16, H, D]` takes rows `[T, H, D]`.
+    """
+    shape, leading = shape_of(pool), len(shape_of(pool)) - len(shape_of(rows)) + len(shape_of(slots))
+    merged = reshape(pool, (element_count(shape[:leading]), *shape[leading:]))
+    return reshape(put(merged, 0, slots, rows, is_unique=True, in_place=True), shape)
+
+
+def put_view(target: ir.Value, view: Callable[[ir.Value], ir.Value], source: Operand) -> ir.Value:
+    """With `source` in the place of `view(target)`, which may hold no element twice."""
+    shape, counted = shape_of(target), iota(count := element_count(shape_of(target)))
+    places = view(reshape(counted, shape))
+    if storage_of(places) == counted:
+        return reshape(expand(cast(source, dtype_of(target)), shape_of(places)), shape)
+    return reshape(put(reshape(target, [count]), 0, places, source, is_unique=True), shape)
+
+
+def assign(target: ir.Value, source: Operand) -> ir.Value:
+    """Overwrites `target`. A source that is the target after some scatters costs only those."""
+    spread = expand(cast(source, dtype_of(target)), shape_of(target))
+    return Assign.apply({"target": target, "source": spread}).result
 
 
 # Reductions. All keep the axes that they reduce, with size 1.

@@ -157,6 +157,52 @@ class Gather(OrdinaryOp, name="tg.gather"):
         return {"y": ArrayType(indices.shape, source.dtype)}
 
 
+class Update(OrdinaryOp):
+    """Its result is `target` with other elements. `place-updates` gives it the same memory."""
+
+    target = Operand(0)
+    source = Operand(1)
+
+
+class Scatter(Update, name="tg.scatter"):
+    """target, source, indices -> y, where indices choose the place along `axis`, as in `torch.scatter`.
+
+    Shapes agree off that axis. An index that is negative or out of range writes nothing. Entries take
+    effect in order, and `combine` joins each with what it finds, unless `is_unique` promises that the order
+    does not matter. With `in_place` the target is overwritten, even if it is an argument of @main.
+    """
+
+    COMBINATIONS = (None, "add", "multiply", "maximum", "minimum")
+    indices = Operand(2)
+    axis = Attribute[int]()
+    combine = Attribute[str | None](None)
+    is_unique = Attribute[bool](False)
+    in_place = Attribute[bool](False)
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        target, source, indices = inputs["target"], inputs["source"], inputs["indices"]
+        axis = integer(options, "axis", 0, len(target.shape) - 1)
+        if choice(options, "combine", cls.COMBINATIONS):
+            require(target.dtype in NUMBERS, f"target: got {target}; expected {either(NUMBERS)}")
+        is_valid = source.dtype == target.dtype and _agree_off_axis(target, source, axis)
+        require(is_valid, f"source: got {source}; expected it to differ from {target} only along axis {axis}")
+        is_valid = indices.dtype in INDICES and _agree_off_axis(source, indices, None)
+        require(is_valid, f"indices: got {indices}; expected i32 or i64, shaped as {source}")
+        return {"target" if options.get("in_place") else "y": target}
+
+
+class Assign(Update, name="tg.assign"):
+    """target, source -> target, overwritten with the source. It is how a program changes an argument."""
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        target, source = inputs["target"], inputs["source"]
+        is_alike = source.dtype == target.dtype and _agree_off_axis(target, source, None)
+        require(is_alike, f"source: got {source}; expected {target}")
+        return {"target": target}
+
+
 class Reduce(OrdinaryOp, name="tg.reduce"):
     """Along `axis`, which keeps size 1. A NaN is the largest and the least; the first of equals counts."""
 
@@ -212,7 +258,7 @@ def _of_numbers(inputs: Inputs) -> ArrayType:
     return source
 
 
-def _agree_off_axis(a: ArrayType, b: ArrayType, axis: int) -> bool:
+def _agree_off_axis(a: ArrayType, b: ArrayType, axis: int | None) -> bool:
     pairs = enumerate(zip(a.shape, b.shape, strict=False))
     return len(a.shape) == len(b.shape) and all(place == axis or are_equal(*pair) for place, pair in pairs)
 

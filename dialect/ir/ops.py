@@ -173,6 +173,12 @@ class ArrayOp(Op):
     def is_pure(self) -> bool:  # type: ignore[override]
         return not self.output_types.keys() & self.names
 
+    @property
+    def updated(self) -> dict[ir.Value, ir.Value]:
+        """For each result that is an operand's memory, that operand."""
+        results = zip(self.output_types, self.results, strict=True)
+        return {result: self.inputs[name] for name, result in results if name in self.names}
+
     def promises(self) -> list[Promise]:
         return []
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from iree.compiler import ir
 
-from tilegate.dialect.graph.arrays import Reshape
-from tilegate.dialect.graph.ordinary import OrdinaryOp
-from tilegate.dialect.ir.ops import ArrayOp, Op, body_of, create, require
+from tilegate.dialect.graph.arrays import Reshape, storage_of
+from tilegate.dialect.graph.ordinary import OrdinaryOp, Update
+from tilegate.dialect.ir.ops import ArrayOp, Op, body_of, create, producer, require
 from tilegate.dialect.ir.types import ArrayType
 from tilegate.dialect.kernels.kernel import KernelOp
 
@@ -21,6 +21,7 @@ class Fused(KernelOp, name="kernel.fused"):
     """Its region computes the results from its arguments, which are the operands, with ordinary ops.
 
     The last result sets the kernel's shape. Each other has as many elements, or one for each row.
+    The result of an update is the operand that is its target.
     """
 
     @property
@@ -33,7 +34,12 @@ class Fused(KernelOp, name="kernel.fused"):
 
     @property
     def output_types(self) -> dict[str, ArrayType]:
-        return {f"y{number or ''}": ArrayType.of(result) for number, result in enumerate(self.results)}
+        def name(number: int, value: ir.Value) -> str:
+            if isinstance(op := producer(value), Update):
+                return self.names[ir.BlockArgument(storage_of(op.target)).arg_number]
+            return f"y{number or ''}"
+
+        return {name(number, value): ArrayType.of(value) for number, value in enumerate(self.yielded)}
 
     @property
     def signature(self) -> object:

@@ -26,7 +26,7 @@ class KernelOp(ArrayOp):
     @property
     def signature(self) -> object:
         """Ops with the same one can share their code."""
-        return self.OPERATION_NAME, self.input_types, self.options
+        return self.OPERATION_NAME, self.input_types, self.options | {"why": None}
 
     def like(self, inputs: Mapping[str, ir.Value], **changes: Any) -> Self:
         """This op on other inputs and with some other options, at the insertion point."""

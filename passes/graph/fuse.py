@@ -2,12 +2,13 @@
 
 from iree.compiler import ir
 
-from tilegate.dialect.graph.ordinary import Constant, Elementwise, OrdinaryOp, Reduce, View
+from tilegate.dialect.graph.arrays import is_plain_reshape
+from tilegate.dialect.graph.ordinary import Constant, Elementwise, OrdinaryOp, Reduce, Update, View
 from tilegate.dialect.ir.ops import MAIN, ArrayOp, body_of, producer, symbol, users
 from tilegate.dialect.kernels.fused import Fused
 from tilegate.dialect.targets import Target
 from tilegate.passes.dead_code import erase_unused
-from tilegate.passes.graph.grouping import Group, Grouping, is_plain_reshape
+from tilegate.passes.graph.grouping import Group, Grouping
 from tilegate.passes.manager import compiler_pass
 
 MOST_WORDS = 3
@@ -25,6 +26,8 @@ def fuse_ordinary_ops(module: ir.OpView, target: Target) -> None:
             fused.why = [group.why]
         for op, result in zip(group.stored, fused.results, strict=True):
             _hand_over(op, result)
+        if isinstance(group.root, Update):
+            group.root.erase()
     erase_unused(module)
 
 

@@ -7,23 +7,26 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 from typing import NamedTuple
 
 from iree.compiler import ir
 
-from tilegate.dialect.graph.arrays import Reshape
+from tilegate.dialect.graph.arrays import is_plain_reshape, memory_of, storage_of
 from tilegate.dialect.graph.ordinary import (
     COSTLY,
+    Assign,
     Constant,
     Elementwise,
+    Gather,
     Iota,
     OrdinaryOp,
     Reduce,
     Scan,
+    Scatter,
+    Update,
     View,
 )
-from tilegate.dialect.ir.ops import Op, producer, users
+from tilegate.dialect.ir.ops import ArrayOp, producer
 from tilegate.dialect.ir.sizes import Size
 from tilegate.dialect.ir.symbolic import are_equal, element_count
 from tilegate.dialect.ir.types import ArrayType, dtype_of
@@ -59,8 +62,12 @@ class Use(NamedTuple):
 class Grouping:
     def __init__(self, ops: Sequence[ir.OpView]) -> None:
         self.place = {op: number for number, op in enumerate(ops)}
-        self.updates_before = dict(zip(ops, accumulate(map(_may_update, ops)), strict=True))
-        self.updated = {_storage(array) for op in ops if _may_update(op) for array in op.operands}
+        self.overwritten_at = {
+            memory_of(array): self.place[op]
+            for op in reversed(ops)
+            if isinstance(op, ArrayOp) and not op.is_pure
+            for array in op.updated.values()
+        }
         self.uses: dict[ir.Value, dict[Use, None]] = {}
         self.groups: list[Group] = []
         for op in reversed(ops):
@@ -74,7 +81,7 @@ class Grouping:
         if why := self._why_stored(op, uses) or (is_read_outside and "another op needs it in memory"):
             if not (uses := self._uses_by_first_reader(op, uses)):
                 self.groups.append(Group(op, f"its result is stored, as {why}"))
-                uses = [Use(self.groups[-1], _count(op.result))]
+                uses = [Use(self.groups[-1], _work_of(op))]
             uses[0].group.stored.insert(0, op)
         for group in dict.fromkeys(use.group for use in uses):
             group.ops.insert(0, op)
@@ -82,13 +89,15 @@ class Grouping:
             if _reduces_rows(op):
                 group.row_length = _row_length(op)
         for use in uses:
-            for array in op.operands:
-                self.uses.setdefault(_storage(array), {})[_through(op, array, use)] = None
+            for array in _read_by(op):
+                self.uses.setdefault(storage_of(array), {})[_through(op, array, use)] = None
 
     def _why_stored(self, op: OrdinaryOp, uses: list[Use]) -> str | None:
         groups = {use.group for use in uses}
         if isinstance(op, Constant | Iota):
             return None
+        if isinstance(op, Update):
+            return "it is an update in place"
         if isinstance(op, Scan):
             return "a scan ends a kernel"
         if len(groups) > 1 and not _is_free(op):
@@ -97,9 +106,7 @@ class Grouping:
             return "its readers would compute it at too many offsets"
         if any(len(group.ops) >= MOST_OPS or len(_reads_with(group, op)) > MOST_ARRAYS for group in groups):
             return "its reader's kernel is full"
-        if any(self.updates_before[group.root] != self.updates_before[op] for group in groups) and any(
-            _storage(array) in self.updated for array in op.operands
-        ):
+        if any(self._is_overwritten(array, op, use) for array in op.operands for use in uses):
             return "what it reads may be updated in place before its readers run"
         if isinstance(op, Reduce) and not all(_suits_reduction(use, op) for use in uses):
             return "its readers do not go along the rows that it reduces"
@@ -110,39 +117,44 @@ class Grouping:
             return "a broadcast would repeat its work"
         return None
 
+    def _is_overwritten(self, array: ir.Value, op: OrdinaryOp, use: Use) -> bool:
+        """Whether the kernel of `use` would read it too late. It may overwrite the very element it reads."""
+        root, moment = use.group.root, self.overwritten_at.get(memory_of(array))
+        if moment == self.place[root] and isinstance(root, Assign) and isinstance(op, Elementwise):
+            is_in_step = not use.moves and are_equal(_count(array), _work_of(root)) and _is_once(use, op)
+            return (
+                not is_in_step or bool(use.group.row_length) or storage_of(array) != storage_of(root.target)
+            )
+        return moment is not None and moment <= self.place[root]
+
     def _uses_by_first_reader(self, op: OrdinaryOp, uses: list[Use]) -> list[Use]:
         """Those of a kernel that can store it as well, as a norm does with the residual sum before it."""
-        if not uses or isinstance(op, Scan | Reduce):
+        if not uses or isinstance(op, Scan | Reduce | Update):
             return []
         group = min((use.group for use in uses), key=lambda group: self.place[group.root])
         own = [use for use in uses if use.group is group]
         is_first = all(self.place[reader] > self.place[group.root] for reader in _outside_readers(op.result))
-        is_aligned = not isinstance(group.root, Scan) and are_equal(
-            _count(op.result), _count(group.root.result)
-        )
+        is_aligned = not isinstance(group.root, Scan) and are_equal(_count(op.result), _work_of(group.root))
         is_aligned &= all(_is_once(use, op) and not use.moves for use in own)
         has_room = len(group.stored) < MOST_RESULTS and not self._why_stored(op, own)
         return own if is_first and is_aligned and has_room else []
 
 
-def is_plain_reshape(op: ir.OpView | None) -> bool:
-    return isinstance(op, Reshape) and dtype_of(op.source) == dtype_of(op.result)
-
-
-def _storage(array: ir.Value) -> ir.Value:
-    return _storage(array.owner.operands[0]) if is_plain_reshape(producer(array)) else array
-
-
 def _outside_readers(array: ir.Value) -> Iterator[ir.OpView]:
-    for reader in users(array):
-        if is_plain_reshape(reader):
+    for use in array.uses:
+        if is_plain_reshape(reader := use.owner.opview):
             yield from _outside_readers(reader.result)
-        elif not isinstance(reader, OrdinaryOp):
+        elif not isinstance(reader, OrdinaryOp) or (isinstance(reader, Update) and use.operand_number == 0):
             yield reader
 
 
-def _may_update(op: ir.OpView) -> bool:
-    return isinstance(op, Op) and not op.is_pure
+def _read_by(op: OrdinaryOp) -> list[ir.Value]:
+    return list(op.operands)[isinstance(op, Update) :]
+
+
+def _work_of(root: OrdinaryOp) -> Size:
+    """The elements that its kernel goes through."""
+    return _count(root.source if isinstance(root, Update) else root.result)
 
 
 def _count(array: ir.Value) -> Size:
@@ -169,7 +181,7 @@ def _strides_along_rows(op: OrdinaryOp) -> bool:
 
 def _reads_with(group: Group, op: OrdinaryOp) -> set[ir.Value]:
     arrays = {
-        array for array in map(_storage, op.operands) if not isinstance(producer(array), Constant | Iota)
+        array for array in map(storage_of, op.operands) if not isinstance(producer(array), Constant | Iota)
     }
     return group.reads - {op.result} | arrays
 
@@ -194,7 +206,9 @@ def _through(op: OrdinaryOp, array: ir.Value, use: Use) -> Use:
     """The use of `array` that one of `op` leads to."""
     if isinstance(op, Reduce):
         return Use(use.group, _count(array), use.moves if _reduces_rows(op) else (*use.moves, op))
-    if isinstance(op, Scan):
+    if isinstance(op, Scan | Assign) or (isinstance(op, Scatter) and op.is_unique):
+        return use
+    if isinstance(op, Gather) and array != op.source:
         return use
     if not isinstance(op, Elementwise):
         return use._replace(moves=(*use.moves, op))

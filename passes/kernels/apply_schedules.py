@@ -5,12 +5,11 @@ from typing import Any
 from iree.compiler import ir
 
 from tilegate.dialect import tile
+from tilegate.dialect.graph.builders import reshape
 from tilegate.dialect.ir import sizes
 from tilegate.dialect.ir.ops import find, replace
-from tilegate.dialect.ir.types import ArrayType, dtype_of
 from tilegate.dialect.kernels import KernelOp
 from tilegate.dialect.targets import Target
-from tilegate.passes.kernels.decompose.rules import reshaped
 from tilegate.passes.kernels.tiling_space import TilingSpace
 from tilegate.passes.manager import compiler_pass
 from tilegate.passes.schedules.schedule import Schedule
@@ -24,7 +23,8 @@ def apply_schedules(module: ir.OpView, target: Target) -> None:
         key = repr(op.signature)
         with ir.InsertionPoint(op), op.location:
             inputs = {
-                name: _seen_as(op.inputs[array], view) for name, (array, view) in schedule.reads().items()
+                name: reshape(op.inputs[array], view.shape, view.dtype)
+                for name, (array, view) in schedule.reads().items()
             }
             if key in launches:
                 results = _launch_again(launches[key], inputs)
@@ -34,12 +34,8 @@ def apply_schedules(module: ir.OpView, target: Target) -> None:
                     module, inputs, schedule.blocks() * sizes.parse(op.only_if), **facts
                 )
                 launches[key] = next(iter(results.values())).owner.opview
-            outputs = [_seen_as(results[name], array) for name, array in op.output_types.items()]
+            outputs = [reshape(results[name], y.shape, y.dtype) for name, y in op.output_types.items()]
         replace(op, outputs)
-
-
-def _seen_as(array: ir.Value, view: ArrayType) -> ir.Value:
-    return reshaped(array, view.shape, view.dtype if view.dtype != dtype_of(array) else None)
 
 
 def _tiled_schedule(op: KernelOp, target: Target) -> Schedule[Any]:

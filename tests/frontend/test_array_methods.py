@@ -33,6 +33,17 @@ def test_one_module_takes_any_number_of_rows():
         check(module, block, x, table, RNG.integers(-9, 9, rows))
 
 
+def test_each_token_finds_its_sequence_in_one_launch():
+    def places(ids, cu_seqlens):
+        tokens = np.arange(ids.shape[0], like=ids)
+        sequences = (tokens[:, None] >= cu_seqlens[1:]).sum(1)
+        return (tokens - cu_seqlens[sequences],)
+
+    module = tg.compile(places, tg.Spec(("T",), "i64"), tg.Spec(("N + 1",), "i32"), target="cpu")
+    assert module.ir("tile").count("tile.launch") == 1
+    check(module, places, np.zeros(9, np.int64), np.int32([0, 4, 4, 5, 9]))
+
+
 def random_step(rng, x):
     """A function that changes an array shaped as `x`."""
     axis, order = int(rng.integers(x.ndim)), tuple(map(int, rng.permutation(x.ndim)))
@@ -79,7 +90,7 @@ def test_sixteen_bits_are_summed_in_f32_and_keep_their_type():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x[1:], "index: the axis has the dynamic size T"),
+        (lambda x: x[1], "index: the axis has the dynamic size T"),
         (lambda x: x[:, 4], "index: got 4 for an axis of 4"),
         (lambda x: x[:, :, 0], "index: got 3 entries"),
         (lambda x: x[x > 0], "index: got i1.*expected integers"),

@@ -6,6 +6,7 @@ from tilegate.lowering.host.program import build_host_program
 from tilegate.lowering.threads import lower_to_threads
 from tilegate.passes import layout, tile
 from tilegate.passes.graph.fuse import fuse_ordinary_ops
+from tilegate.passes.graph.updates import place_updates
 from tilegate.passes.kernels.apply_schedules import apply_schedules
 from tilegate.passes.kernels.choose_tilings import apply_tuning, choose_tilings
 from tilegate.passes.kernels.decompose import decompose_operators
@@ -17,6 +18,7 @@ from tilegate.passes.manager import Pass
 PASSES: dict[str, list[Pass | str]] = {
     "kernels": [
         decompose_operators,
+        place_updates,
         fuse_ordinary_ops,
         specialize_gemms,
         select_schedules,

@@ -78,6 +78,13 @@ class ArrayMethods:
         """Calls `builder` with the operands, which are traced arrays or numbers."""
         raise NotImplementedError
 
+    def view(self, builder: Builder) -> Self:
+        """As `build` on this array alone, for a result that shares its elements."""
+        raise NotImplementedError
+
+    def overwrite(self, elements: Self) -> None:
+        raise NotImplementedError
+
     __add__, __radd__ = _operators("add")
     __sub__, __rsub__ = _operators("subtract")
     __mul__, __rmul__ = _operators("multiply")
@@ -113,7 +120,7 @@ class ArrayMethods:
 
     def transpose(self, *axes: Any) -> Self:
         order = axes[0] if axes and isinstance(axes[0], Sequence) else axes or range(self.ndim)[::-1]
-        return self.build(lambda x: builders.permute(x, order), self)
+        return self.view(lambda x: builders.permute(x, order))
 
     def cumsum(self, axis: int) -> Self:
         return self.build(lambda x: builders.cumsum(x, axis), self)
@@ -125,7 +132,32 @@ class ArrayMethods:
         def index(x: ir.Value, *indices: ir.Value) -> ir.Value:
             return _indexed(x, [indices[0] if isinstance(key, ArrayMethods) else key for key in keys])
 
-        return self.build(index, self, *arrays)
+        return self.build(index, self, *arrays) if arrays else self.view(index)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        keys = key if isinstance(key, tuple) else (key,)
+        places = [place for place, key in enumerate(keys) if isinstance(key, ArrayMethods)]
+        if not places:
+            self[key].fill(value)
+            return
+        self[key]  # for its checks
+        before, indices, after = keys[: places[0]], keys[places[0]], keys[places[0] + 1 :]
+        part = self[(*before, slice(None), *after)]
+        axis = part.ndim - 1 - len(after) if ... in before else len(before)
+
+        def put(x: ir.Value, indices: ir.Value, source: builders.Operand) -> ir.Value:
+            return builders.put(x, axis, _places(indices, part.shape[axis]), source)
+
+        part.overwrite(self.build(put, part, indices, value))
+
+    def fill(self, value: Any) -> None:
+        def spread(x: ir.Value, source: builders.Operand) -> ir.Value:
+            return builders.expand(builders.cast(source, dtype_of(x)), self.shape)
+
+        self.overwrite(self.build(spread, self, value))
+
+    def copy(self) -> Self:
+        return self.build(builders.copy, self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         if method != "__call__" or options or ufunc.__name__ not in _UFUNCS:
@@ -136,6 +168,10 @@ class ArrayMethods:
         name = function.__name__
         if name == "where" and len(arguments) == 3:
             return self.build(_elementwise("where"), *arguments)
+        if name == "arange" and len(arguments) == 1 and not options:
+            return self.build(lambda size: builders.cast(builders.iota(size), dtypes.i64), *arguments)
+        if name == "zeros_like" and len(arguments) == 1 and not options:
+            return self.build(lambda x: builders.expand(builders.constant(0, dtype_of(x)), self.shape), self)
         if name == "concatenate":
             axis = arguments[1] if len(arguments) > 1 else options.get("axis", 0)
             return self.build(lambda *parts: builders.concatenate(parts, axis), *arguments[0])
@@ -165,9 +201,7 @@ def _indexed(x: ir.Value, keys: list[Any]) -> ir.Value:
         elif isinstance(key, slice):
             x, axis = _sliced(x, axis, key), axis + 1
         elif isinstance(key, ir.Value):
-            require(dtype_of(key) in INTEGERS, f"index: got {ArrayType.of(key)}; expected integers")
-            wide = key if dtype_of(key).bits >= 32 else builders.cast(key, dtypes.i32)
-            x, axis = builders.take(x, axis, builders.from_the_end(wide, after[0])), axis + len(shape_of(key))
+            x, axis = builders.take(x, axis, _places(key, after[0])), axis + len(shape_of(key))
         else:
             place, length = _integer(key), _fixed(after[0])
             require(-length <= place < length, f"index: got {place} for an axis of {length}")
@@ -175,13 +209,23 @@ def _indexed(x: ir.Value, keys: list[Any]) -> ir.Value:
     return x
 
 
+def _places(indices: ir.Value, length: Size) -> ir.Value:
+    require(dtype_of(indices) in INTEGERS, f"index: got {ArrayType.of(indices)}; expected integers")
+    wide = indices if dtype_of(indices).bits >= 32 else builders.cast(indices, dtypes.i32)
+    return builders.from_the_end(wide, length)
+
+
 def _sliced(x: ir.Value, axis: int, key: slice) -> ir.Value:
     if key == slice(None):
         return x
     if key == slice(None, None, -1):
         return builders.flip(x, axis)
-    bounds = (None if bound is None else _integer(bound) for bound in (key.start, key.stop, key.step))
-    places = range(_fixed(shape_of(x)[axis]))[slice(*bounds)]
+    start, stop, step = (
+        None if bound is None else _integer(bound) for bound in (key.start, key.stop, key.step)
+    )
+    if step in (None, 1) and not isinstance(shape_of(x)[axis], int):
+        return builders.sliced(x, axis, start or 0, stop)
+    places = range(_fixed(shape_of(x)[axis]))[start:stop:step]
     return builders.narrow(x, axis, places.start if places else 0, len(places), places.step)
 
 
@@ -194,6 +238,6 @@ def _integer(key: Any) -> int:
 def _fixed(length: Size) -> int:
     require(
         isinstance(length, int),
-        f"index: the axis has the dynamic size {length}; take all of it, or use an array",
+        f"index: the axis has the dynamic size {length}; use a slice without a step, or an array",
     )
     return int(length)  # type: ignore[arg-type]

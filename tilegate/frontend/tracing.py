@@ -14,10 +14,12 @@ import numpy as np
 from iree.compiler import ir
 
 from tilegate.dialect import graph
+from tilegate.dialect.graph import builders
 from tilegate.dialect.graph.builders import Operand
+from tilegate.dialect.graph.ordinary import View
 from tilegate.dialect.ir import dtypes, sizes
 from tilegate.dialect.ir.errors import CompileError
-from tilegate.dialect.ir.ops import MAIN, ArrayOp, create, new_context, to_attribute
+from tilegate.dialect.ir.ops import MAIN, ArrayOp, create, new_context, producer, to_attribute
 from tilegate.dialect.ir.sizes import Formula, Size
 from tilegate.dialect.ir.symbolic import element_count, simplify, symbols_in
 from tilegate.dialect.ir.types import ArrayType
@@ -34,9 +36,13 @@ from tilegate.runtime.spec import Spec
 class Traced(Tracer, ArrayMethods):
     """An array inside `compile`: it has a shape and a type, but no values."""
 
-    def __init__(self, value: ir.Value) -> None:
-        self._value, self._type = value, ArrayType.of(value)
+    def __init__(self, value: ir.Value, *, may_be_argument: bool = True) -> None:
+        self._own, self._type, self._may_be_argument = value, ArrayType.of(value), may_be_argument
         self.shape = self._type.shape
+
+    @property
+    def _value(self) -> ir.Value:
+        return self._own
 
     @property
     def dtype(self) -> str:
@@ -56,12 +62,29 @@ class Traced(Tracer, ArrayMethods):
         if wanted.count(-1) == 1 and 0 not in wanted:
             rest = element_count(size for size in wanted if size != -1)
             wanted[wanted.index(-1)] = simplify(Formula(f"({element_count(self.shape)}) // ({rest})"))
-        return apply("Reshape", {"source": self}, {"shape": wanted})[0]
+        first = self._value
+
+        def reshaped(x: ir.Value) -> ir.Value:
+            if x != first and isinstance(producer(first), View):
+                raise self.unsupported(
+                    "a write meets a reshaped slice, which NumPy may or may not have copied"
+                )
+            return builders.reshape(x, wanted)
+
+        return self.view(reshaped)
 
     def build(self, builder: Builder, *operands: Any) -> Traced:
         values = [_number_or_value(operand) for operand in operands]
         with _as_input_error(), _location(*_users_line()):
-            return Traced(builder(*values))
+            return Traced(builder(*values), may_be_argument=False)
+
+    def view(self, builder: Builder) -> Traced:
+        return TracedView(self, builder)
+
+    def overwrite(self, elements: Traced) -> None:
+        self._own = (
+            self.build(builders.assign, self, elements) if self._may_be_argument else elements
+        )._value
 
     def unsupported(self, message: str) -> CompileError:
         supported = "use the tg operators, x @ w.T, and the array functions that docs/api.md lists"
@@ -80,6 +103,26 @@ class Traced(Tracer, ArrayMethods):
 
     def __repr__(self) -> str:
         return f"Traced({self._type})"
+
+
+class TracedView(Traced):
+    """As in NumPy, it sees what is written to its base, and the base what is written to it."""
+
+    def __init__(self, base: Traced, builder: Builder) -> None:
+        self._base, self._builder, self._seen = base, builder, base._value
+        super().__init__(base.build(builder, base)._value)
+
+    @property
+    def _value(self) -> ir.Value:
+        if self._base._value != self._seen:
+            self._seen, self._own = self._base._value, self.build(self._builder, self._base)._value
+        return self._own
+
+    def overwrite(self, elements: Traced) -> None:
+        def put(x: ir.Value, source: ir.Value) -> ir.Value:
+            return builders.put_view(x, self._builder, source)
+
+        self._base.overwrite(self.build(put, self._base, elements))
 
 
 def trace(function: Callable[..., Any], specs: Sequence[Spec], names: Sequence[str]) -> ir.OpView:

@@ -30,6 +30,16 @@ def access_of(offset: Index, elements: Extent, column: Variable) -> Access:
     return Access(ONE, offset, 0, has_columns=False)
 
 
+def access_to_write(offset: Index, elements: Extent, column: Variable) -> Access:
+    """A tile's surplus columns must fall outside the matrix, so its rows are exactly the nest's."""
+    assert column.extent
+    if column.extent != ONE and elements.over(column.extent) is not None:
+        row, rest = divmod(offset, column.extent)
+        if rest == Index.at(column) and column not in row.variables:
+            return Access(column.extent, row, 0, has_columns=True)
+    return Access(ONE, offset, 0, has_columns=False)
+
+
 def _shift(atom: Atom, column: Variable) -> int | None:
     """By how much the atom exceeds the column, if that is a number."""
     if not isinstance(atom, Bounded):

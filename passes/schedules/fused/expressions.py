@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tilegate.dialect.ir.dtypes import DType
-from tilegate.passes.schedules.fused.indices import Index, Node, Variable
+from tilegate.passes.schedules.fused.indices import Index, Indirect, Node, Variable
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +50,19 @@ class Reduction(Expression):
     @cached_property
     def variables(self) -> frozenset[Variable]:
         return self.source.variables - {self.over}
+
+
+@dataclass(frozen=True, eq=False)
+class Write(Expression):
+    """A scatter's element, which goes to `offset` of an input unless `place` is out of range."""
+
+    array: int
+    offset: Index
+    place: Indirect | None
+    value: Expression
+    combine: str | None
+    over: Variable | None
+    """That of the loop, if entries must take effect in order."""
 
 
 def nodes_of(roots: Iterable[Node]) -> Iterator[Node]:

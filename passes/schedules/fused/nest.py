@@ -13,13 +13,13 @@ from functools import cached_property, reduce, singledispatchmethod
 from iree.compiler import ir
 
 from tilegate.dialect.graph import ordinary
-from tilegate.dialect.graph.arrays import Reshape
+from tilegate.dialect.graph.arrays import Reshape, storage_of
 from tilegate.dialect.graph.builders import row_major_strides
 from tilegate.dialect.ir.dtypes import i1, i32
 from tilegate.dialect.ir.ops import ArrayOp, producer
 from tilegate.dialect.ir.sizes import Formula, Size
 from tilegate.dialect.ir.types import ArrayType
-from tilegate.passes.schedules.fused.accesses import Access, access_of
+from tilegate.passes.schedules.fused.accesses import Access, access_of, access_to_write
 from tilegate.passes.schedules.fused.expressions import (
     Call,
     Expression,
@@ -27,6 +27,7 @@ from tilegate.passes.schedules.fused.expressions import (
     Load,
     Position,
     Reduction,
+    Write,
     nodes_of,
 )
 from tilegate.passes.schedules.fused.indices import ONE, Bounded, Extent, Index, Indirect, Variable
@@ -42,6 +43,14 @@ def elements_of(array: ir.Value) -> Extent:
     return Extent.of(*ArrayType.of(array).shape)
 
 
+def _shape_computed(result: ir.Value) -> tuple[Size, ...]:
+    """A scatter goes through its source, and along the axis in a loop if the order matters."""
+    if not isinstance(op := producer(result), ordinary.Scatter):
+        return ArrayType.of(result).shape
+    shape = ArrayType.of(op.source).shape
+    return shape if op.is_unique else (*shape[: op.axis], *shape[op.axis + 1 :])
+
+
 def best_nest(ops: Sequence[ArrayOp], inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> Nest:
     """The last output has an element for each row and column, or for each row."""
     nests = (
@@ -51,7 +60,8 @@ def best_nest(ops: Sequence[ArrayOp], inputs: Sequence[ir.Value], outputs: Seque
 
 
 def _shapes(ops: Sequence[ArrayOp], result: ir.Value) -> Iterator[tuple[Extent, Extent]]:
-    count, shape = elements_of(result), ArrayType.of(result).shape
+    shape = _shape_computed(result)
+    count = Extent.of(*shape)
     if isinstance(producer(result), ordinary.Scan):
         yield Extent.of(*shape[:-1]), Extent.of(shape[-1])
         return
@@ -75,9 +85,10 @@ class Nest:
         self.evaluated: dict[ir.Value, dict[Index, Expression]] = defaultdict(dict)
         """Each array's elements, at all the offsets where they are needed."""
         self.is_scan = isinstance(producer(outputs[-1]), ordinary.Scan) and outputs[-1] not in inputs
-        self.is_wide = [elements_of(output) == rows * columns for output in outputs]
+        counts = [Extent.of(*_shape_computed(output)) for output in outputs]
+        self.is_wide = [count == rows * columns for count in counts]
         """For each output, whether it has columns."""
-        self._fits = all(elements_of(output) in (rows, rows * columns) for output in outputs)
+        self._fits = all(count in (rows, rows * columns) for count in counts)
         offsets = {True: Index.at(self.row) * columns + Index.at(self.column), False: Index.at(self.row)}
         self.results = [
             self.at(y, offsets[is_wide]) for y, is_wide in zip(outputs, self.is_wide, strict=True)
@@ -85,18 +96,22 @@ class Nest:
 
     @property
     def is_valid(self) -> bool:
-        return self._fits and (all(self.is_wide) or self.has_row_reductions)
+        is_narrow_write = isinstance(self.results[-1], Write) and not self.is_wide[-1]
+        return self._fits and not is_narrow_write and (all(self.is_wide) or self.has_row_reductions)
 
     @cached_property
     def nodes(self) -> list[object]:
         return list(nodes_of(self.results))
 
     @cached_property
-    def accesses(self) -> dict[Load, Access]:
-        loads = (node for node in self.nodes if isinstance(node, Load))
-        return {
-            load: access_of(load.offset, elements_of(self.inputs[load.array]), self.column) for load in loads
-        }
+    def accesses(self) -> dict[Load | Write, Access]:
+        return {node: self._access(node) for node in self.nodes if isinstance(node, Load | Write)}
+
+    def _access(self, node: Load | Write) -> Access:
+        if isinstance(node, Write) and node.place and self.column in node.place.variables:
+            return Access(ONE, node.offset, 0, has_columns=False)
+        find = access_of if isinstance(node, Load) else access_to_write
+        return find(node.offset, elements_of(self.inputs[node.array]), self.column)
 
     @property
     def has_row_reductions(self) -> bool:
@@ -104,8 +119,12 @@ class Nest:
 
     @property
     def is_scattered(self) -> bool:
-        """Whether some load has an offset of its own for every element of a tile."""
-        return any({self.row, self.column} <= access.row.variables for access in self.accesses.values())
+        """Whether some access has an offset of its own for every element of a tile."""
+        return self.columns != ONE and any(
+            {self.row, self.column} <= access.row.variables
+            or (isinstance(node, Write) and not access.has_columns)
+            for node, access in self.accesses.items()
+        )
 
     @property
     def width(self) -> int:
@@ -137,7 +156,7 @@ class Nest:
         raise NotImplementedError(op.OPERATION_NAME)
 
     @_element.register
-    def _same(self, op: Reshape | ordinary.Scan, offset: Index) -> Expression:
+    def _same(self, op: Reshape | ordinary.Scan | ordinary.Assign, offset: Index) -> Expression:
         """A scan is always a kernel's only result, and is taken as that is stored."""
         return self.at(op.source, offset)
 
@@ -197,8 +216,31 @@ class Nest:
         stride = Extent.of(*shape[op.axis + 1 :])
         outer, within = _split(offset, shape[: op.axis], Extent.of(*shape[op.axis :]))
         _, inner = _split(within, shape[op.axis : op.axis + 1], stride)
-        place = Index.at(Indirect(length, self.at(op.indices, offset)))
+        place, _ = self._place(op.indices, offset, length)
         return self.at(op.source, (outer * length + place) * stride + inner)
+
+    @_element.register
+    def _scatter(self, op: ordinary.Scatter, offset: Index) -> Expression:
+        shape, length = ArrayType.of(op.source).shape, Extent.of(op.type.shape[op.axis])
+        entries, stride = Extent.of(shape[op.axis]), Extent.of(*shape[op.axis + 1 :])
+        if over := None if op.is_unique else Variable(entries, "entry"):
+            outer, inner = _split(offset, shape[: op.axis], stride)
+            offset = (outer * entries + Index.at(over)) * stride + inner
+        else:
+            outer, within = _split(offset, shape[: op.axis], entries * stride)
+            _, inner = _split(within, shape[op.axis : op.axis + 1], stride)
+        place, read = self._place(op.indices, offset, length)
+        array, value = self.inputs.index(storage_of(op.target)), self.at(op.source, offset)
+        return Write(
+            op.type.dtype, array, (outer * length + place) * stride + inner, read, value, op.combine, over
+        )
+
+    def _place(self, indices: ir.Value, offset: Index, length: Extent) -> tuple[Index, Indirect | None]:
+        """Along an axis of `length`, and its atom unless it is sure to be in range."""
+        index = self.at(indices, offset)
+        if isinstance(index, Position) and _are_places_in(indices, length):
+            return index.index, None
+        return Index.at(read := Indirect(length, index)), read
 
     @_element.register
     def _reduce(self, op: ordinary.Reduce, offset: Index) -> Expression:
@@ -210,6 +252,13 @@ class Nest:
         outer, inner = _split(offset, shape[: op.axis], stride)
         source = self.at(op.source, (outer * length + Index.at(over)) * stride + inner)
         return Reduction(op.type.dtype, op.kind, source, over)
+
+
+def _are_places_in(indices: ir.Value, length: Extent) -> bool:
+    """Whether they are a view of the count along an axis of `length`."""
+    if isinstance(op := producer(indices), Reshape | ordinary.View):
+        return _are_places_in(op.source, length)
+    return isinstance(op, ordinary.Iota) and elements_of(indices) == length
 
 
 def _split(offset: Index, outer_shape: Sequence[Size], inner: Extent) -> tuple[Index, Index]:

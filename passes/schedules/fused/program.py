@@ -13,7 +13,7 @@ from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.layout import Shape
 from tilegate.dialect.tile.types import is_tile
 from tilegate.passes.schedules.fused import functions
-from tilegate.passes.schedules.fused.expressions import Call, Literal, Load, Position, Reduction
+from tilegate.passes.schedules.fused.expressions import Call, Literal, Load, Position, Reduction, Write
 from tilegate.passes.schedules.fused.functions import held_as
 from tilegate.passes.schedules.fused.indices import (
     Bounded,
@@ -23,6 +23,7 @@ from tilegate.passes.schedules.fused.indices import (
     Node,
     Quotient,
     Remainder,
+    Variable,
 )
 from tilegate.passes.schedules.fused.nest import Nest
 from tilegate.passes.schedules.fused.reductions import Accumulator, running_sums
@@ -62,12 +63,47 @@ class Program:
         carry = tl.Variable(tl.full((self.height, 1), tl.as_value(0, held_as(nest.results[-1].dtype))))
         for _ in self._column_tiles(result for _, result in wide) if wide else ():
             for output, result in wide:
+                if isinstance(result, Write):
+                    self._scatter(result, output)
+                    continue
                 value = self.value(result)
                 if nest.is_scan:
                     sums, total = running_sums(tl.full(self.shape, value))
                     value = sums + carry
                     carry += total
                 output[rows, tl.Span(self.first_column, self.width)].store(value)
+
+    def _scatter(self, write: Write, target: tl.Buffer) -> None:
+        if write.over is None:
+            self._write(write, target)
+            return
+        self._hoist([write.value])
+        for _ in self._steps(write.over):
+            self._write(write, target)
+
+    def _write(self, write: Write, target: tl.Buffer) -> None:
+        """What must not be written goes to row -1, which is outside."""
+        nest, access = self.nest, self.nest.accesses[write]
+        is_written = self.value(nest.row) < self.extent(nest.rows)
+        if write.place:
+            is_written &= self.value(write.place) == tl.as_index(self.value(write.place.value))
+        if not access.has_columns:
+            is_written &= self.value(nest.column) < self.columns
+        rows = tl.where(is_written, self.value(access.row), -1)
+        value = tl.full(self.shape, self.value(write.value))
+        if not access.has_columns and self.width > 1:
+            rows, value = rows.T, value.T
+        window = target[rows, tl.Span(self.first_column, self.width) if access.has_columns else 0]
+        if write.combine:
+            value = functions.FUNCTIONS[write.combine](window.load().to(value.dtype), value)
+        window.store(value)
+
+    def _steps(self, variable: Variable) -> Iterator[tl.Value]:
+        assert variable.extent
+        for step in tl.loop(0, self.extent(variable.extent)):
+            with self._scope():
+                self.values[variable] = step
+                yield step
 
     def extent(self, extent: Extent) -> tl.Operand:
         factors = (tl.unsigned(self.symbols[formula]) for formula in extent.formulas)
@@ -98,7 +134,7 @@ class Program:
         while pending:
             if (node := pending.pop()) not in seen:
                 seen.add(node)
-                if all(variable in self.values for variable in node.variables):
+                if not isinstance(node, Write) and all(v in self.values for v in node.variables):
                     self.value(node)
                 else:
                     pending += [self.nest.accesses[node].row] if isinstance(node, Load) else node.children
@@ -194,14 +230,11 @@ class Program:
                 )
             result = acc.across_columns()
         else:
-            assert over.extent
             self._hoist([source])
             axes = zip((self.nest.row, self.nest.column), self.shape, strict=True)
             rows, columns = (size if variable in source.variables else 1 for variable, size in axes)
             acc = Accumulator(reduction.kind, held_as(source.dtype), (rows, columns))
-            for step in tl.loop(0, self.extent(over.extent)):
-                with self._scope():
-                    self.values[over] = step
-                    acc.add(element(), step, None)
+            for step in self._steps(over):
+                acc.add(element(), step, None)
             result = acc.result()
         return result if reduction.dtype.is_float else functions.rounded(result, reduction.dtype)

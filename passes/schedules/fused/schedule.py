@@ -10,9 +10,9 @@ from tilegate.dialect.ir.sizes import Formula, Size, ceil_div, round_up
 from tilegate.dialect.ir.types import ArrayType
 from tilegate.dialect.kernels.fused import Fused
 from tilegate.dialect.tile import language as tl
-from tilegate.passes.schedules.fused.expressions import Call, nodes_of
+from tilegate.passes.schedules.fused.expressions import Call, Write, nodes_of
 from tilegate.passes.schedules.fused.indices import ONE, Atom, Extent, Index, Quotient
-from tilegate.passes.schedules.fused.nest import Nest, best_nest, elements_of
+from tilegate.passes.schedules.fused.nest import Nest, best_nest
 from tilegate.passes.schedules.fused.program import Program
 from tilegate.passes.schedules.schedule import Schedule, register_schedules
 from tilegate.passes.schedules.tiling import Rule, Rules, halving, power_of_two_above
@@ -78,15 +78,32 @@ class FusedSchedule(Schedule[Fused]):
 
     @cached_property
     def sources(self) -> dict[tuple[int, Extent], str]:
-        """The name of each input's view with each pitch."""
-        names: dict[tuple[int, Extent], str] = {}
+        """The name of each input's view with each pitch. One that is updated keeps the input's own."""
+        names = {
+            (self.op.names.index(name), pitch): name
+            for name, pitch in self.pitches.items()
+            if name in self.op.names
+        }
         for array, pitch in sorted(
             dict.fromkeys((load.array, access.pitch) for load, access in self.nest.accesses.items()),
             key=lambda view: view[0],
         ):
             name = self.op.names[array]
-            names[array, pitch] = f"{name}_{len(names)}" if name in names.values() else name
+            names.setdefault((array, pitch), f"{name}_{len(names)}" if name in names.values() else name)
         return names
+
+    @cached_property
+    def pitches(self) -> dict[str, Extent]:
+        """That of each result."""
+        nest = self.nest
+        return {
+            name: nest.accesses[result].pitch
+            if isinstance(result, Write)
+            else nest.columns
+            if is_wide
+            else ONE
+            for name, result, is_wide in zip(self.op.output_types, nest.results, nest.is_wide, strict=True)
+        }
 
     @cached_property
     def formulas(self) -> list[str]:
@@ -95,6 +112,8 @@ class FusedSchedule(Schedule[Fused]):
     def _extents(self) -> Iterator[Extent]:
         """Those that the program computes with."""
         yield self.nest.columns
+        if isinstance(self.nest.results[-1], Write):
+            yield self.nest.rows
         for node in nodes_of([*self.nest.results, *(access.row for access in self.nest.accesses.values())]):
             if isinstance(node, Index):
                 yield from (step for _, step in node.terms)
@@ -102,18 +121,14 @@ class FusedSchedule(Schedule[Fused]):
                 yield node.divisor if isinstance(node, Quotient) else node.extent or ONE
 
     def reads(self) -> Mapping[str, tuple[str, ArrayType]]:
-        views, arrays = {}, list(body_of(self.op).arguments)
-        for (number, pitch), name in self.sources.items():
-            rows = elements_of(arrays[number]).over(pitch) or Extent(0)
-            views[name] = self.op.names[number], _matrix(rows, pitch, ArrayType.of(arrays[number]))
-        return views
+        inputs = list(self.op.input_types.items())
+        return {
+            name: (inputs[number][0], _matrix(inputs[number][1], pitch))
+            for (number, pitch), name in self.sources.items()
+        }
 
     def writes(self) -> Mapping[str, ArrayType]:
-        nest = self.nest
-        results = zip(self.op.output_types.items(), nest.is_wide, strict=True)
-        views = {
-            name: _matrix(nest.rows, nest.columns if is_wide else ONE, y) for (name, y), is_wide in results
-        }
+        views = {name: _matrix(y, self.pitches[name]) for name, y in self.op.output_types.items()}
         return views | ({SIZES: ArrayType((*map(Formula, self.formulas), 0), i8)} if self.formulas else {})
 
     def program(self, **buffers: tl.Buffer) -> None:
@@ -123,9 +138,10 @@ class FusedSchedule(Schedule[Fused]):
         program.store([buffers[name] for name in self.op.output_types])
 
 
-def _matrix(rows: Extent, columns: Extent, array: ArrayType) -> ArrayType:
+def _matrix(array: ArrayType, pitch: Extent) -> ArrayType:
     """Conditions lie in memory as bytes."""
-    return ArrayType((rows.size, columns.size), i8 if array.dtype == i1 else array.dtype)
+    rows = Extent.of(*array.shape).over(pitch) or Extent(0)
+    return ArrayType((rows.size, pitch.size), i8 if array.dtype == i1 else array.dtype)
 
 
 register_schedules(Fused, FusedSchedule)

@@ -1,0 +1,76 @@
+"""Makes every scatter work in place, and copies an array only where its old value is still needed."""
+
+from collections.abc import Iterator
+
+from iree.compiler import ir
+
+from tilegate.dialect.graph import builders
+from tilegate.dialect.graph.arrays import Reshape, memory_of, storage_of
+from tilegate.dialect.graph.ordinary import Assign, Scatter, Update
+from tilegate.dialect.ir.ops import ArrayOp, find, producer, replace
+from tilegate.dialect.ir.types import ArrayType
+from tilegate.dialect.targets import Target
+from tilegate.passes.manager import compiler_pass
+
+
+@compiler_pass("place-updates")
+def place_updates(module: ir.OpView, target: Target) -> None:
+    """Give each scatter memory that it may overwrite: its target's own, or else a copy."""
+    for assign in find(module, Assign):
+        if (scatters := _scatters_between(assign.target, assign.source)) is not None:
+            for scatter in scatters:
+                scatter.in_place = True
+            replace(assign, [assign.source])
+    for op in find(module, Update):
+        with ir.InsertionPoint(op), op.location:
+            later = list(_reads_from(op, memory_of(op.target)))
+            if op.is_pure and (later or _is_argument(op.target)):
+                op.operands[0] = builders.copy(op.target)
+            elif later:
+                _read_a_copy(later, op)
+        if isinstance(op, Scatter):
+            op.in_place = True
+
+
+def _scatters_between(old: ir.Value, new: ir.Value) -> list[Scatter] | None:
+    """Those that make `new` of `old`; None if it takes more than updates."""
+    if storage_of(new) == storage_of(old):
+        return []
+    op, before = producer(storage_of(new)), _before_update(new)
+    if before is None or (earlier := _scatters_between(old, before)) is None:
+        return None
+    return [*earlier, op] if isinstance(op, Scatter) else earlier
+
+
+def _before_update(array: ir.Value) -> ir.Value | None:
+    array = storage_of(array)
+    if isinstance(op := producer(array), Update):
+        return op.target
+    return op.updated.get(array) if isinstance(op, ArrayOp) else None
+
+
+def _is_argument(array: ir.Value) -> bool:
+    """Under any shape or type, and after any updates."""
+    array = memory_of(array)
+    before = _before_update(array)
+    return producer(array) is None or (before is not None and _is_argument(before))
+
+
+def _reads_from(update: Update, array: ir.Value) -> Iterator[tuple[ir.OpView, int]]:
+    """The operands that would see the update's writes, its own indices and source among them."""
+    for use in array.uses:
+        reader = use.owner.opview
+        if isinstance(reader, Reshape):
+            yield from _reads_from(update, reader.result)
+        elif update.operation.is_before_in_block(reader) or (reader == update and use.operand_number):
+            yield reader, use.operand_number
+
+
+def _read_a_copy(reads: list[tuple[ir.OpView, int]], update: Update) -> None:
+    """A later assignment is to the memory itself, whatever that then holds."""
+    old = builders.copy(update.target)
+    for reader, place in reads:
+        array = update.result if isinstance(reader, Assign) and place == 0 else old
+        with ir.InsertionPoint(reader):
+            seen = ArrayType.of(reader.operands[place])
+            reader.operands[place] = builders.reshape(array, seen.shape, seen.dtype)
