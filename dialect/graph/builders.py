@@ -238,8 +238,7 @@ def from_the_end(indices: ir.Value, length: Size) -> ir.Value:
 
 def copy(x: ir.Value) -> ir.Value:
     """In memory of its own."""
-    shape = shape_of(x)
-    return View.apply({"source": x}, shape=list(shape), strides=row_major_strides(shape)).result
+    return Elementwise.apply({"a": x}, kind="cast", dtype=dtype_of(x).name).result
 
 
 def scatter(target: ir.Value, axis: int, indices: ir.Value, source: Operand, **options: Any) -> ir.Value:

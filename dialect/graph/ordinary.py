@@ -78,7 +78,8 @@ class Elementwise(OrdinaryOp, name="tg.elementwise"):
             require(
                 array.dtype == like.dtype, f"{name}: got {array}; expected {like.dtype}, the type of {first}"
             )
-        dtype = _dtype(options) if kind == "cast" else i1 if function.is_test else like.dtype
+        is_cast = kind == "cast" and options.get("dtype") != like.dtype.name
+        dtype = _dtype(options) if is_cast else i1 if function.is_test else like.dtype
         return {"y": ArrayType(broadcast_shape(list(inputs.values())), dtype)}
 
 

@@ -1,16 +1,21 @@
 """Makes every scatter work in place, and copies an array only where its old value is still needed."""
 
 from collections.abc import Iterator
+from functools import reduce
 
 from iree.compiler import ir
 
 from tilegate.dialect.graph import builders
 from tilegate.dialect.graph.arrays import Reshape, memory_of, storage_of
-from tilegate.dialect.graph.ordinary import Assign, Scatter, Update
+from tilegate.dialect.graph.builders import elementwise
+from tilegate.dialect.graph.ordinary import Assign, Scatter, Update, View
 from tilegate.dialect.ir.ops import ArrayOp, find, producer, replace
 from tilegate.dialect.ir.types import ArrayType
 from tilegate.dialect.targets import Target
+from tilegate.passes.dead_code import erase_unused
 from tilegate.passes.manager import compiler_pass
+
+FEW_ENTRIES = 8
 
 
 @compiler_pass("place-updates")
@@ -21,6 +26,8 @@ def place_updates(module: ir.OpView, target: Target) -> None:
             for scatter in scatters:
                 scatter.in_place = True
             replace(assign, [assign.source])
+    for scatter in find(module, Scatter) if target.is_gpu else ():
+        _keep_last_of_equals(scatter)
     for op in find(module, Update):
         with ir.InsertionPoint(op), op.location:
             later = list(_reads_from(op, memory_of(op.target)))
@@ -30,6 +37,27 @@ def place_updates(module: ir.OpView, target: Target) -> None:
                 _read_a_copy(later, op)
         if isinstance(op, Scatter):
             op.in_place = True
+    erase_unused(module)
+
+
+def _keep_last_of_equals(op: Scatter) -> None:
+    """A GPU compares all pairs of indices sooner than it writes a row at a time."""
+    shape, indices = builders.shape_of(op.indices), producer(op.indices)
+    strides = indices.strides if isinstance(indices, View) else builders.row_major_strides(shape)
+    others = [axis for axis in range(len(shape)) if axis != op.axis and shape[axis] != 1]
+    is_short = isinstance(entries := shape[op.axis], int) and entries <= FEW_ENTRIES
+    if op.is_unique or op.combine or is_short or any(strides[axis] != 0 for axis in others):
+        return
+    with ir.InsertionPoint(op), op.location:
+        line = reduce(lambda x, axis: builders.narrow(x, axis, 0, 1), others, op.indices)
+        pairs = [
+            (builders.reshape(x, [entries, 1]), builders.reshape(x, [1, entries]))
+            for x in (line, builders.iota(entries))
+        ]
+        is_later_equal = elementwise("and", elementwise("equal", *pairs[0]), elementwise("less", *pairs[1]))
+        is_hidden = builders.reshape(builders.reduce("max", is_later_equal, [1]), builders.shape_of(line))
+        op.operands[2] = builders.expand(elementwise("where", is_hidden, -1, line), shape)
+    op.is_unique = True
 
 
 def _scatters_between(old: ir.Value, new: ir.Value) -> list[Scatter] | None:

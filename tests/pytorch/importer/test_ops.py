@@ -154,9 +154,9 @@ def test_lookups_into_slices(device):
 
 
 def test_no_lookup_of_a_gpu_kernel_reads_a_slice():
-    narrow = tg.Spec((9, 3, 136), "e4m3"), SLICED[1]  # which is left to IREE
-    stage = open_pipeline(Function(lambda x, ids: x[:, 1, 8:72][ids]), narrow, "gfx950").text_at("hal")
-    assert set(re.findall(r"tensor\.extract %.* : tensor<(.*)xf8E4M3FN>", stage)) == {"9x3x136"}
+    model = Function(lambda x, ids: x.double()[:, 1, 8:72][ids].float())  # f64 is left to IREE
+    stage = open_pipeline(model, (tg.Spec((9, 3, 136), "f32"), SLICED[1]), "gfx950").text_at("hal")
+    assert set(re.findall(r"tensor\.extract %.* : tensor<(.*)xf\d+>", stage)) == {"9x3x136"}
 
 
 def test_indices_that_share_a_dynamic_axis(device):
@@ -166,7 +166,6 @@ def test_indices_that_share_a_dynamic_axis(device):
     module = compiled(pick, tg.Spec(("B", "T", 8), "f32"), tg.Spec(("B",), "i64"), device=device)
     x, last = randn(5, 7, 8), torch.tensor([4, 0, -2, 2, 1])
     check(module, pick, x, last, device=device, tolerance=0)
-    assert torch.equal(module(x.to(device), (last + 99).to(device))[0].cpu(), x[:, -1])
 
 
 def test_parts_that_overlap_or_span_two_concatenated_arrays_stay_right(device):

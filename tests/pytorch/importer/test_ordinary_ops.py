@@ -193,6 +193,28 @@ def test_views_and_lookups_along_a_dynamic_axis(way):
         check(run, moves, randn(count, 3, 8), torch.tensor([0, -1, count - 1, count // 2]))
 
 
+def writes(x, ids):
+    v, per_element = x[ids] * 2, (x.abs() * 9).long()[:, :2, :5] % 3
+    parts = x * 3
+    parts[:, 1] = x[:, 2]
+    parts[..., 1::3].fill_(5)
+    parts[x > 1] = x[0, 0, 0]
+    parts[ids, :, ids % 2] += v[..., 0]
+    whole_rows = x.index_copy(0, ids[:1], v[:1]), x.index_add(0, ids, v), x.index_put((ids - 1,), v)
+    reduced = [
+        x.scatter_reduce(1, per_element, x, kind, include_self=kind == "prod")
+        for kind in ("amax", "mean", "prod")
+    ]
+    elements = x.scatter(2, per_element, x), x.scatter(1, per_element, 9), x.scatter_add(1, per_element, x)
+    return parts, *whole_rows, *elements, *reduced, x + 0
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_scatters_take_repeated_indices_in_order(way):
+    run = runner(way, writes, [tg.Spec(("T", 3, 8), "f32"), tg.Spec(("N",), "i64")])
+    check(run, writes, randn(5, 3, 8), torch.tensor([0, 4, 2, 4]), atol=1e-6)
+
+
 def test_relative_position_buckets_fall_where_torchs_do(device):
     def buckets(distance):
         return (torch.log(distance.float() / 8) / log(128 / 8) * 8).long()

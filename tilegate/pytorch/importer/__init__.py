@@ -2,13 +2,14 @@
 
 exporting       the model as a functional graph of ATen ops and ours
 decompositions  which ATen ops become ours, and which are rewritten for IREE
-safeguards      clamped indices, and f32 arithmetic for 16-bit ops
+safeguards      clamped indices, and f32 arithmetic for 16-bit ops, in what is left to IREE
 attention       how a Transformers model's attention and masks become ours
 views           ops that change no bytes
 slices          slices moved ahead of the work on a concatenation
 symbols         torch's symbolic sizes as our formulas, and its guards as conditions
 min_sizes       the conditions that torch leaves out
 aten_rules      ATen's ops as ordinary ops
+indexing        the rules for gathers and scatters
 ordinary        which nodes those rules can translate
 partition       the ops that are left to IREE, in groups that each compute one array
 functions       each group as a function of `linalg` ops

@@ -13,13 +13,13 @@ from iree.compiler import ir
 from torch import ops
 
 from tilegate.dialect.graph import builders
-from tilegate.dialect.graph.builders import Operand, axis_of, cast, elementwise, shape_of
+from tilegate.dialect.graph.builders import Operand, cast, elementwise, shape_of
 from tilegate.dialect.ir import sizes
-from tilegate.dialect.ir.dtypes import f32, i1, i32, i64
+from tilegate.dialect.ir.dtypes import f32, i1, i64
 from tilegate.dialect.ir.ops import require
 from tilegate.dialect.ir.sizes import Size
-from tilegate.dialect.ir.symbolic import element_count, simplify
-from tilegate.dialect.ir.types import ArrayType, dtype_of
+from tilegate.dialect.ir.symbolic import simplify
+from tilegate.dialect.ir.types import ArrayType
 
 Rule = Callable[..., Any]
 Array: TypeAlias = ir.Value
@@ -31,11 +31,11 @@ add, subtract, multiply, divide, where = (
 )
 
 
-def _rule(names: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
+def rule(names: str) -> Callable[[Rule], Rule]:
+    def register(translate: Rule) -> Rule:
         for name, _, overload in (name.partition(".") for name in names.split()):
-            RULES[getattr(getattr(ops.aten, name), overload or "default")] = rule
-        return rule
+            RULES[getattr(getattr(ops.aten, name), overload or "default")] = translate
+        return translate
 
     return register
 
@@ -74,7 +74,7 @@ for _kind in [
     "maximum",
     "minimum",
 ]:
-    _rule(_kind)(partial(_in_result_type, _kind))
+    rule(_kind)(partial(_in_result_type, _kind))
 for _names, _kind in {
     "neg": "negative",
     "abs": "absolute",
@@ -85,7 +85,7 @@ for _names, _kind in {
     "fmod.Tensor fmod.Scalar": "fmod",
     **{f"logical_{kind} bitwise_{kind}.Tensor bitwise_{kind}.Scalar": kind for kind in ("and", "or", "xor")},
 }.items():
-    _rule(_names)(partial(_in_result_type, _kind))
+    rule(_names)(partial(_in_result_type, _kind))
 for _name, _kind in {
     "eq": "equal",
     "ne": "not_equal",
@@ -94,39 +94,40 @@ for _name, _kind in {
     "gt": "greater",
     "ge": "greater_equal",
 }.items():
-    _rule(f"{_name}.Tensor {_name}.Scalar")(partial(_compare, _kind))
+    rule(f"{_name}.Tensor {_name}.Scalar")(partial(_compare, _kind))
 
-_rule("logical_not bitwise_not")(lambda y, x: builders.invert(cast(x, y.dtype)))
-_rule("isnan")(lambda y, x: elementwise("not_equal", x, x))
-_rule("isinf")(lambda y, x: elementwise("equal", elementwise("absolute", cast(x, f32)), inf))
-_rule("reciprocal")(lambda y, x: divide(1.0, x))
-_rule("relu")(lambda y, x: elementwise("maximum", x, 0))
-_rule("leaky_relu")(lambda y, x, slope=0.01: where(elementwise("less", 0, x), x, multiply(x, slope)))
-_rule("_to_copy")(lambda y, x, **_: x)
-_rule("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")(lambda y, x, exponent: builders.power(x, exponent))
+rule("logical_not bitwise_not")(lambda y, x: builders.invert(cast(x, y.dtype)))
+rule("isnan")(lambda y, x: elementwise("not_equal", x, x))
+rule("isinf")(lambda y, x: elementwise("equal", elementwise("absolute", cast(x, f32)), inf))
+rule("reciprocal")(lambda y, x: divide(1.0, x))
+rule("relu")(lambda y, x: elementwise("maximum", x, 0))
+rule("leaky_relu")(lambda y, x, slope=0.01: where(elementwise("less", 0, x), x, multiply(x, slope)))
+rule("_to_copy clone alias detach lift_fresh_copy")(lambda y, x, **_: x)
+rule("copy")(lambda y, _, x, *__: builders.expand(x, y.shape))
+rule("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")(lambda y, x, exponent: builders.power(x, exponent))
 
 
 def _sum(kind: str, y: ArrayType, a: Operand, b: Operand, alpha: Any = 1) -> Array:
     return _in_result_type(kind, y, a, b if alpha == 1 else _in_result_type("multiply", y, b, alpha))
 
 
-_rule("add.Tensor add.Scalar")(partial(_sum, "add"))
-_rule("sub.Tensor sub.Scalar")(partial(_sum, "subtract"))
+rule("add.Tensor add.Scalar")(partial(_sum, "add"))
+rule("sub.Tensor sub.Scalar")(partial(_sum, "subtract"))
 
 
-@_rule("div.Tensor_mode div.Scalar_mode")
+@rule("div.Tensor_mode div.Scalar_mode")
 def _rounded_quotient(y: ArrayType, a: Operand, b: Operand, *, rounding_mode: str | None) -> Array:
     return _in_result_type(f"{rounding_mode}_divide" if rounding_mode else "divide", y, a, b)
 
 
-@_rule("clamp clamp.Tensor hardtanh")
+@rule("clamp clamp.Tensor hardtanh")
 def _clamp(y: ArrayType, x: Array, min: Operand | None = None, max: Operand | None = None) -> Array:
     for kind, bound in (("maximum", min), ("minimum", max)):
         x = x if bound is None else _in_result_type(kind, y, x, bound)
     return x
 
 
-@_rule("gelu")
+@rule("gelu")
 def _gelu(y: ArrayType, x: Array, *, approximate: str = "none") -> Array:
     if approximate == "tanh":
         inner = multiply(add(x, multiply(builders.power(x, 3), 0.044715)), sqrt(2 / pi))
@@ -137,15 +138,15 @@ def _gelu(y: ArrayType, x: Array, *, approximate: str = "none") -> Array:
 # New arrays
 
 
-@_rule("full full_like")
+@rule("full full_like")
 def _full(y: ArrayType, _: object, value: Operand, **options: Any) -> Array:
     return builders.expand(cast(value, y.dtype), y.shape)
 
 
-_rule("scalar_tensor")(lambda y, value, **_: cast(value, y.dtype))
+rule("scalar_tensor")(lambda y, value, **_: cast(value, y.dtype))
 
 
-@_rule("arange.start_step")
+@rule("arange.start_step")
 def _arange(y: ArrayType, start: Operand, stop: Operand, step: Operand = 1, **options: Any) -> Array:
     require(not isinstance(start, float) and not isinstance(step, float), "torch computes these in f64")
     places = builders.iota(y.shape[0])
@@ -156,9 +157,9 @@ def _arange(y: ArrayType, start: Operand, stop: Operand, step: Operand = 1, **op
 
 # Views
 
-_rule("permute")(lambda y, x, axes: builders.permute(x, axes))
-_rule("expand")(lambda y, x, *_, **__: builders.expand(x, y.shape))
-_rule("flip")(lambda y, x, axes: reduce(builders.flip, axes, x))
+rule("permute")(lambda y, x, axes: builders.permute(x, axes))
+rule("expand")(lambda y, x, *_, **__: builders.expand(x, y.shape))
+rule("flip")(lambda y, x, axes: reduce(builders.flip, axes, x))
 
 
 def _place(index: Size, length: Size) -> Size:
@@ -169,7 +170,7 @@ def _place(index: Size, length: Size) -> Size:
     return index if "-" not in str(index) else sizes.maximum(index + is_negative * length, 0)
 
 
-@_rule("slice.Tensor")
+@rule("slice.Tensor")
 def _slice(
     y: ArrayType, x: Array, dim: int = 0, start: Size | None = None, end: Any = None, step: Any = 1
 ) -> Array:
@@ -177,26 +178,38 @@ def _slice(
     return builders.narrow(x, dim, _place(start or 0, shape_of(x)[dim]), y.shape[dim], step)
 
 
-@_rule("select.int")
+@rule("select.int")
 def _select(y: ArrayType, x: Array, dim: int, index: Size) -> Array:
     return builders.narrow(x, dim, _place(index, shape_of(x)[dim]), 1)
 
 
-@_rule("repeat")
+@rule("slice_scatter")
+def _slice_scatter(y: ArrayType, x: Array, part: Array, dim: int = 0, *bounds: Any) -> Array:
+    return builders.put_view(x, lambda whole: _slice(ArrayType.of(part), whole, dim, *bounds), part)
+
+
+@rule("select_scatter")
+def _select_scatter(y: ArrayType, x: Array, part: Array, dim: int, index: Size) -> Array:
+    return builders.put_view(
+        x, lambda whole: builders.without_axes(_select(y, whole, dim, index), [dim]), part
+    )
+
+
+@rule("repeat")
 def _repeat(y: ArrayType, x: Array, repeats: Sequence[Size]) -> Array:
     shape = (1,) * (len(repeats) - len(shape_of(x))) + shape_of(x)
     apart = builders.reshape(x, [size for extent in shape for size in (1, extent)])
     return builders.expand(apart, [size for pair in zip(repeats, shape, strict=True) for size in pair])
 
 
-@_rule("cat")
+@rule("cat")
 def _cat(y: ArrayType, parts: Sequence[Array], dim: int = 0) -> Array:
     filled = [cast(part, y.dtype) for part in parts if 0 not in shape_of(part)]
     require(filled, "all parts are empty")
     return builders.concatenate(filled, dim)
 
 
-@_rule("constant_pad_nd")
+@rule("constant_pad_nd")
 def _pad(y: ArrayType, x: Array, pads: Sequence[Size], value: Operand = 0) -> Array:
     require(all(pad >= 0 if isinstance(pad, int) else "-" not in str(pad) for pad in pads), "it may cut")
     for place in range(len(pads) // 2):
@@ -209,36 +222,6 @@ def _pad(y: ArrayType, x: Array, pads: Sequence[Size], value: Operand = 0) -> Ar
         )
         x = builders.concatenate([*before, x, *after], axis)
     return x
-
-
-# Lookups
-
-_rule("embedding")(lambda y, table, ids, *_: builders.take(table, 0, ids))
-_rule("index_select")(lambda y, x, dim, indices: builders.take(x, dim, indices))
-
-
-@_rule("gather")
-def _gather(y: ArrayType, x: Array, dim: int, indices: Array, **_: Any) -> Array:
-    for axis, extent in enumerate(y.shape):
-        x = x if axis == axis_of(x, dim) else builders.narrow(x, axis, 0, extent)
-    return builders.gather(x, dim, indices)
-
-
-@_rule("index.Tensor")
-def _index(y: ArrayType, x: Array, indices: Sequence[Array | None]) -> Array:
-    """The indexed axes are merged into one."""
-    given, shape = {axis: index for axis, index in enumerate(indices) if index is not None}, shape_of(x)
-    require(all(dtype_of(index) in (i32, i64) for index in given.values()), "a mask gives no fixed size")
-    places = [builders.from_the_end(index, shape[axis]) for axis, index in given.items()]
-    joined = places[0]
-    for axis, place in zip(list(given)[1:], places[1:], strict=True):
-        joined = add(multiply(joined, shape[axis]), place)
-    first = min(given) if max(given) - min(given) < len(given) else 0  # where torch puts the indices' axes
-    others = [axis for axis in range(len(shape)) if axis not in given]
-    merged = [shape[axis] for axis in others]
-    merged.insert(first, element_count(shape[axis] for axis in given))
-    rows = builders.reshape(builders.permute(x, [*others[:first], *given, *others[first:]]), merged)
-    return builders.take(rows, first, joined)
 
 
 # Reductions
@@ -264,28 +247,28 @@ for _names, _kind in {
     "argmax": "argmax",
     "argmin": "argmin",
 }.items():
-    _rule(_names)(partial(_reduce, _kind))
+    rule(_names)(partial(_reduce, _kind))
 for _kind in ("max", "min"):
-    _rule(f"{_kind}.dim")(partial(_extreme_and_place, _kind))
+    rule(f"{_kind}.dim")(partial(_extreme_and_place, _kind))
 
 
-@_rule("any any.dim any.dims")
+@rule("any any.dim any.dims")
 def _any(y: ArrayType, x: Array, dim: Any = None, keepdim: bool = False) -> Array:
     require(dim != [], "it reduces nothing")
     return builders.reduce("sum", cast(cast(x, i1), f32), _axes(x, dim))
 
 
-@_rule("mean mean.dim")
+@rule("mean mean.dim")
 def _mean(y: ArrayType, x: Array, dim: Any = None, keepdim: bool = False, **_: Any) -> Array:
     return builders.mean(cast(x, y.dtype), _axes(x, dim))
 
 
-@_rule("var.correction")
+@rule("var.correction")
 def _variance(y: ArrayType, x: Array, dim: Any = None, *, correction: float | None = None, **_: Any) -> Array:
     return builders.variance(x, _axes(x, dim), 1 if correction is None else correction)
 
 
-@_rule("cumsum")
+@rule("cumsum")
 def _cumsum(y: ArrayType, x: Array, dim: int, **_: Any) -> Array:
     return builders.cumsum(cast(x, y.dtype), dim)
 
@@ -295,19 +278,19 @@ def _below_max(x: Array, dim: int) -> Array:
     return subtract(wide, builders.reduce("max", wide, [dim]))
 
 
-@_rule("_softmax")
+@rule("_softmax")
 def _softmax(y: ArrayType, x: Array, dim: int, half_to_float: bool) -> Array:
     weights = elementwise("exp", _below_max(x, dim))
     return multiply(weights, divide(1.0, builders.reduce("sum", weights, [dim])))
 
 
-@_rule("_log_softmax")
+@rule("_log_softmax")
 def _log_softmax(y: ArrayType, x: Array, dim: int, half_to_float: bool) -> Array:
     shifted = _below_max(x, dim)
     return subtract(shifted, elementwise("log", builders.reduce("sum", elementwise("exp", shifted), [dim])))
 
 
-@_rule("native_layer_norm")
+@rule("native_layer_norm")
 def _layer_norm(
     y: ArrayType, x: Array, shape: Sequence[Size], weight: Array | None, bias: Array | None, eps: float
 ) -> list[Array]:

@@ -32,6 +32,7 @@ _RULES: dict[Any, Rule] = {}
 
 def table() -> Any:
     rules = torch.export.default_decompositions()
+    del rules[aten.select_scatter.default]  # which would write all of the array
     rules.update(safeguards.RULES | _RULES)
     return rules
 
@@ -142,10 +143,9 @@ def _convolution(x: Tensor, w: Tensor, bias: Tensor | None, *options: Any) -> An
     length = tokens + 2 * padding[0] - taps[-1] * dilation[0]
 
     def shifted(by: int) -> Tensor:
-        """IREE would copy a slice, but fuses a gather into what reads it."""
         places = torch.arange(length, device=x.device) + by
         is_inside = (places >= 0) & (places < tokens)
-        return torch.where(is_inside[:, None], x.mT.index_select(1, places).float(), 0.0)
+        return torch.where(is_inside[:, None], x.mT.index_select(1, places.clamp(0, tokens - 1)).float(), 0.0)
 
     terms = [shifted(tap * dilation[0] - padding[0]) * weights[tap].float() for tap in taps]
     return reduce(torch.add, terms + ([] if bias is None else [bias.float()])).to(x.dtype).mT
@@ -170,38 +170,6 @@ def _top_k(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool 
         ids = chosen.gather(1, route(scores.gather(1, chosen), k)[0].long())
     ids = ids.reshape(*moved.shape[:-1], k).movedim(-1, dim)
     return x.gather(dim, ids), ids
-
-
-@_replaces(aten.index.Tensor)
-def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
-    """IREE takes no two indices that share a dynamic axis, as in `x[arange(batch), last]`."""
-    given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    dynamic = [
-        place for i in given.values() for place, size in enumerate(i.shape[::-1]) if not isinstance(size, int)
-    ]
-    if len(set(dynamic)) == len(dynamic) or any(index.dtype == torch.bool for index in given.values()):
-        return safeguards.RULES[aten.index.Tensor](x, indices)
-    joined: Any = 0
-    for axis, index in given.items():
-        place = torch.where(index < 0, index + x.shape[axis], index).long()
-        joined = joined * x.shape[axis] + place.clamp(0, x.shape[axis] - 1)
-    first = min(given) if max(given) - min(given) < len(given) else 0  # where torch puts the indices' axes
-    axes = list(range(first, first + len(given)))
-    rows = x.movedim(list(given), axes).flatten(first, axes[-1])
-    return aten.index.Tensor(rows, [*[None] * first, joined])
-
-
-@_replaces(aten.scatter.value)
-def _scatter_value(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
-    """IREE's scatter takes one element at a time."""
-    dim %= x.ndim
-    if not all(
-        axis == dim or statically_known_true(x.shape[axis] == index.shape[axis]) for axis in range(x.ndim)
-    ):
-        return x.scatter(dim, index, x.new_full(index.shape, value))
-    places = torch.arange(x.shape[dim], device=x.device)
-    is_marked = (index.movedim(dim, -1)[..., None, :] == places[:, None]).any(-1)
-    return x.masked_fill(is_marked.movedim(-1, dim), value)
 
 
 @_replaces(aten.sort.default, aten.sort.stable)
@@ -237,7 +205,8 @@ def _searchsorted(
     found = torch.zeros_like(x, dtype=torch.int64)
     for bit in reversed(range(length.bit_length() if isinstance(length, int) else 31)):
         further = found + (1 << bit)
-        last = ordered[further - 1] if ordered.ndim == 1 else ordered.gather(-1, further - 1)
+        place = further.clamp(max=length) - 1
+        last = ordered[place] if ordered.ndim == 1 else ordered.gather(-1, place)
         is_before = last <= x if right or side == "right" else last < x
         found = torch.where(is_before & (further <= length), further, found)
     return found.int() if out_int32 else found

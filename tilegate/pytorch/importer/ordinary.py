@@ -9,17 +9,19 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from tilegate.dialect.graph import builders
+from tilegate.dialect.graph.arrays import memory_of
 from tilegate.dialect.ir.dtypes import i16
 from tilegate.dialect.ir.ops import body_of, create
 from tilegate.dialect.ir.types import ArrayType
-from tilegate.pytorch.importer import views
+from tilegate.pytorch.importer import indexing, views  # noqa: F401 (for its rules)
 from tilegate.pytorch.importer.aten_rules import RULES
 from tilegate.pytorch.importer.nodes import is_size, value_of
 from tilegate.pytorch.importer.symbols import Symbols
 
-_DTYPES = {
+DTYPES = {
     *(torch.float32, torch.bfloat16, torch.float16),
     *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
+    *(torch.float8_e4m3fn, torch.float8_e5m2),
 }
 
 
@@ -29,12 +31,11 @@ class Translator:
         self._answers: dict[str, bool] = {}
 
     def can_translate(self, node: Node) -> bool:
-        """A copy to or from an array that is updated in place is left to IREE, which is sure to make it."""
         arrays = [node, *(source for source in node.all_input_nodes if not is_size(source))]
         tensors = [*_tensors(node), *map(value_of, arrays[1:])]
-        if node.target not in RULES or not all(getattr(t, "dtype", None) in _DTYPES for t in tensors):
+        if node.target not in RULES or not all(getattr(t, "dtype", None) in DTYPES for t in tensors):
             return False
-        if views.is_reshape(node) or any(views.is_updated(views.source_of(array)) for array in arrays):
+        if views.is_reshape(node):
             return False
         key = repr((node.target, map_arg((node.args, node.kwargs), value_of)))
         if key not in self._answers:
@@ -76,6 +77,10 @@ class Translator:
                 built if isinstance(built, list) else [built], seen, stored, strict=True
             )
         ]
+        sources = [source for source in node.all_input_nodes if not is_size(source)]
+        if any(views.is_updated(views.source_of(array)) for array in (node, *sources)):
+            read = {memory_of(array_of(source)) for source in sources}
+            results = [builders.copy(y) if memory_of(y) in read else y for y in results]
         return results if isinstance(built, list) else results[0]
 
 

@@ -1,4 +1,4 @@
-"""Decompositions that keep an op, and guard it: indices stay in range, and 16-bit ops compute in f32.
+"""Guards for the ops that are left to IREE: indices stay in range, and 16-bit ops compute in f32.
 
 IREE checks no index. It would also round each constant and partial sum to 16 bits, which torch does not.
 """
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from tilegate.pytorch.importer.nodes import value_of
+from tilegate.pytorch.importer.ordinary import DTYPES
 
 aten = torch.ops.aten
 
@@ -20,14 +21,14 @@ _NARROW = {torch.bfloat16, torch.float16}
 _ALONG_EACH_AXIS = [aten.index.Tensor, aten.index_put.default]
 _ALONG_ONE_AXIS = [
     *(aten.gather.default, aten.index_select.default),
-    *(aten.scatter.src, aten.scatter_add.default, aten.scatter_reduce.two),
+    *(aten.scatter.src, aten.scatter.value, aten.scatter_add.default, aten.scatter_reduce.two),
 ]
 _clamping = threading.local()
 
 
 def _with_clamped(clamp: Callable[..., tuple[Any, ...]], op: Any, *arguments: Any, **keywords: Any) -> Any:
     """`op` itself, after `clamp` has replaced its first arguments."""
-    if getattr(_clamping, "is_done", False):
+    if arguments[0].dtype in DTYPES or getattr(_clamping, "is_done", False):
         return NotImplemented
     clamped = clamp(*arguments)
     _clamping.is_done = True
@@ -74,25 +75,10 @@ def in_f32(op: Any, *arguments: Any, **keywords: Any) -> Any:
     return result.to(*types) if isinstance(result, Tensor) else (result[0].to(*types), *result[1:])
 
 
-def _with_number_in_f32(op: Any, x: Tensor, other: Any, **keywords: Any) -> Any:
-    return NotImplemented if isinstance(other, Tensor) and not keywords else in_f32(op, x, other, **keywords)
-
-
-def _softmax_in_f32(op: Any, x: Tensor, dim: int, half_to_float: bool) -> Any:
-    return op(x.float(), dim, False) if half_to_float else in_f32(op, x, dim, False)
-
-
 _GUARDS: dict[Callable[..., Any], list[Any]] = {
     partial(_with_clamped, _clamp_ids): [aten.embedding.default],
     partial(_with_clamped, _clamp_each): _ALONG_EACH_AXIS,
     partial(_with_clamped, _clamp_along): _ALONG_ONE_AXIS,
-    _with_number_in_f32: [
-        form for op in (aten.add, aten.sub, aten.mul, aten.div) for form in (op.Tensor, op.Scalar)
-    ],
-    _softmax_in_f32: [aten._softmax.default, aten._log_softmax.default],
-    in_f32: [
-        *(aten.sigmoid.default, aten.gelu.default, aten.native_layer_norm.default, aten.cumsum.default),
-        *(aten.sum.dim_IntList, aten.mean.dim, aten.mean.default, aten.var.correction),
-    ],
+    in_f32: [aten.avg_pool2d.default, aten.avg_pool3d.default, aten._adaptive_avg_pool2d.default],
 }
 RULES = {op: partial(guard, op) for guard, ops in _GUARDS.items() for op in ops}
