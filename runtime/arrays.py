@@ -137,6 +137,14 @@ def dense(array: Any, dtype: str, host_alignment: int = 1) -> Any:
     return source.new_empty(source.shape, dtype=torch_dtype(dtype)).copy_(source)
 
 
+def finish_stream(gpu: int) -> None:
+    """Waits for torch's current stream, before work on another one reads its tensors."""
+    cuda = sys.modules["torch"].cuda
+    if cuda.is_current_stream_capturing():
+        raise InputError("this module runs through IREE, and so cannot be captured in a CUDA graph")
+    cuda.current_stream(gpu).synchronize()
+
+
 def mask_as_bytes(mask: Any) -> Any:
     """A view of a NumPy or torch array of booleans. Anything else stays as it is."""
     if dtype_name(getattr(mask, "dtype", None)) != "i1" or not hasattr(mask, "view"):

@@ -30,12 +30,14 @@ class Signature:
         self._conditions = formulas.evaluator(condition.formula for condition in plan.conditions)
 
     def adopt(self, given: Sequence[Any]) -> list[Any]:
-        given = arrays_in(given)
+        self.check_count(given := arrays_in(given))
+        return list(map(arrays.adopt, self.names, given))
+
+    def check_count(self, given: Sequence[Any]) -> None:
         if len(given) != len(self.names):
             raise InputError(
                 f"arguments: got {len(given)}; expected {len(self.names)}: {', '.join(self.names)}"
             )
-        return list(map(arrays.adopt, self.names, given))
 
     def present(self, given: Sequence[Any], outputs: Sequence[Any]) -> Any:
         """Outputs as the kind of array that the first argument is; an updated argument as itself."""
@@ -46,13 +48,13 @@ class Signature:
         ]
         return tuple(shown) if self.plan.returns_tuple else shown[0]
 
-    def symbols(self, inputs: Sequence[Any]) -> dict[str, int]:
+    def symbols(self, inputs: Sequence[Any], are_row_major: bool = False) -> dict[str, int]:
         symbols = {
             symbol.name: max(0, (inputs[symbol.input].shape[symbol.axis] - symbol.offset) // symbol.slope)
             for symbol in self._lengths
         }
         if self._steps:
-            own = {index: self.steps_in_place(index, inputs[index]) for index in self.strides}
+            own = {i: None if are_row_major else self.steps_in_place(i, inputs[i]) for i in self.strides}
             for symbol, row_major in zip(self._steps, self._row_major_steps(symbols), strict=True):
                 symbols[symbol.name] = steps.pop(0) if (steps := own[symbol.input]) else row_major
         return symbols
@@ -87,7 +89,16 @@ class Signature:
                 raise _mismatch(declared, array)
         for index in self.plan.updated:
             _check_writable(self.names[index], inputs[index])
-        symbols = self.symbols(inputs)
+        return self._checked(inputs, self.symbols(inputs))
+
+    def bind_row_major(self, inputs: Sequence[Any]) -> dict[str, int]:
+        """For a queue's arrays, which are taken as they are."""
+        for declared, array in zip(self.plan.inputs, inputs, strict=True):
+            if arrays.dtype_of(array) != declared.dtype or array.ndim != len(declared.shape):
+                raise _mismatch(declared, array)
+        return self._checked(inputs, self.symbols(inputs, are_row_major=True))
+
+    def _checked(self, inputs: Sequence[Any], symbols: dict[str, int]) -> dict[str, int]:
         if self._extents(symbols) != list(chain.from_iterable(array.shape for array in inputs)):
             raise self._first_mismatch(inputs, symbols)
         for promise, size in zip(self.plan.promises, self._promised(symbols), strict=True):

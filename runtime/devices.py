@@ -65,7 +65,8 @@ def _start_cuda() -> tuple[ctypes.CDLL | None, int | None]:
     return None if error else driver, os.getppid() if error == _NOT_INITIALIZED else os.getpid()
 
 
-def _cuda_driver() -> ctypes.CDLL | None:
+def cuda_driver() -> Any:
+    """None if this machine has none that works."""
     return _start_cuda()[0]
 
 
@@ -76,7 +77,7 @@ def _refuse_a_fork() -> None:
 
 @cache
 def nvidia_gpus() -> tuple[Gpu, ...]:
-    driver = _cuda_driver()
+    driver = cuda_driver()
     if driver is None:
         return ()
     answer = ctypes.c_int()
@@ -106,7 +107,7 @@ def gpus() -> tuple[Gpu, ...]:
 
 @cache
 def _primary_context(index: int) -> ctypes.c_void_p:
-    driver: Any = _cuda_driver()
+    driver = cuda_driver()
     device, context = ctypes.c_int(), ctypes.c_void_p()
     error = driver.cuDeviceGet(ctypes.byref(device), index)
     if error := error or driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device):
@@ -118,12 +119,15 @@ class CudaContext:
     """Makes this thread use a GPU's primary context, which torch and IREE both work in."""
 
     def __init__(self, index: int) -> None:
-        self.driver: Any = _cuda_driver()
+        self.driver = cuda_driver()
         self.wanted, self.earlier = _primary_context(index), ctypes.c_void_p()
 
-    def __enter__(self) -> None:
+    def is_current(self) -> bool:
         self.driver.cuCtxGetCurrent(ctypes.byref(self.earlier))
-        if self.earlier.value != self.wanted.value:
+        return self.earlier.value == self.wanted.value
+
+    def __enter__(self) -> None:
+        if not self.is_current():
             self.driver.cuCtxSetCurrent(self.wanted)
 
     def __exit__(self, *_: object) -> None:

@@ -17,11 +17,11 @@ from iree.runtime import version
 
 from tilegate.runtime import devices, dlpack, libraries, openmp
 from tilegate.runtime.errors import InputError
-from tilegate.runtime.plan import ENTRY, GPU_BINDINGS, SCRATCH, Plan
+from tilegate.runtime.plan import ENTRY, GPU_BINDINGS, RECORD, SCRATCH, Plan
 
 IREE_VERSION: str = version.VERSION
 _AMD_COMPUTE_UNITS = 304  # without torch nothing can tell; any count works, and this one suits an MI300X
-_READ_WRITE = int(rt.MemoryAccess.READ) | int(rt.MemoryAccess.WRITE)
+_READ_WRITE = int(rt.MemoryAccess.READ) | int(rt.MemoryAccess.DISCARD_WRITE)
 _ON_DEVICE = {"memory_type": rt.MemoryType.DEVICE_LOCAL, "allowed_usage": rt.BufferUsage.DEFAULT}
 
 rt._binding.disable_leak_checker()  # it would list all that is still alive when Python exits
@@ -98,7 +98,9 @@ class Device:
             self.cores = devices.gpus()[index].multiprocessors if devices.gpus() else _AMD_COMPUTE_UNITS
             libraries.show_to_iree(driver)
             with self.current():
-                self.hal = rt.get_device(f"{driver}://{index}")
+                # Only as a CUDA graph is a recording quick to replay. The flag is read as the driver is made.
+                rt.flags.parse_flags("--cuda_use_streams=false")
+                self.hal = rt._binding.create_hal_driver(driver).create_device_by_uri(f"{driver}://{index}")
         self._access = _READ_WRITE | (int(rt.MemoryAccess.UNALIGNED) if self.is_host else 0)
         self._window = dlpack.Window(
             dlpack.HOST if self.is_host else dlpack.CUDA if self.is_nvidia else dlpack.ROCM, index
@@ -142,6 +144,8 @@ class HalExecutor:
         abandon_after_fork(self)
         self._function: Any = module.lookup_function(ENTRY)
         self._scratch: Any = module.lookup_function(SCRATCH)
+        self._record: Any = module.lookup_function(RECORD)
+        self.can_record = self._record is not None  # formats 1 and 2 cannot
         with device.lock, device.current():
             self._context = rt.VmContext(
                 vm_instance(), [rt.create_hal_module(vm_instance(), device.hal), module]
@@ -162,6 +166,18 @@ class HalExecutor:
         device = self.device
         with device.lock, openmp.torch_threads_asleep() if device.is_host else device.current():
             self._invoke(self._function, symbols, [*map(device.borrow, addresses, sizes), *weights])
+
+    def record(
+        self,
+        symbols: Sequence[int],
+        addresses: Sequence[int],
+        sizes: Sequence[int],
+        weights: Sequence[rt.HalBuffer],
+    ) -> rt.HalCommandBuffer:
+        """What `run` would do."""
+        with self.device.lock, self.device.current():
+            buffers = [*map(self.device.borrow, addresses, sizes), *weights]
+            return self._invoke(self._record, symbols, buffers).get_as_object(0, rt.HalCommandBuffer)
 
     def run_from_host(
         self,

@@ -13,6 +13,8 @@ from tilegate.runtime.spec import Strides
 
 ENTRY = "run"
 """The VM function that takes each symbol, `_cores`, each input and result, the workspace and each weight."""
+RECORD = "record"
+"""The VM function that takes the same, and returns the commands for any number of runs."""
 SCRATCH = "scratch"
 """The VM function from each symbol and `_cores` to the bytes that calls need at the workspace's end."""
 CORES = "_cores"

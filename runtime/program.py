@@ -16,6 +16,7 @@ from tilegate.runtime import arrays, devices, formulas, hal, saved
 from tilegate.runtime.binding import Signature
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.plan import CORES, ENTRY, SPARE_BYTES, Plan, Sizes
+from tilegate.runtime.stream import StreamExecutor
 from tilegate.runtime.weights import Weights
 
 _MAX_EXTENT = 2**31 - 1  # kernels count in i32
@@ -30,6 +31,7 @@ class Program:
             self._module = rt.VmModule.copy_buffer(hal.vm_instance(), vmfb)
         entry: Any = self._module.lookup_function(ENTRY)
         self.plan = plan = Plan.from_json(entry.reflection[saved.PLAN_KEY])
+        self.runs_on_stream = plan.driver == "cuda" and not plan.calls
         self.signature, self.weights = Signature(plan), Weights(plan)
         aligned = plan.aligned
         self._alignments = [arrays.ALIGNMENT if i in aligned else 1 for i in range(len(plan.inputs))]
@@ -47,7 +49,7 @@ class Program:
         self._first_outputs = [shown.index(len(plan.inputs) + i) for i in range(len(plan.results))]
         self._latest: tuple[dict[str, int], Sizes] | None = None
         self._executors: dict[tuple[int, int], hal.HalExecutor] = {}
-        self._stream_executors: dict[int, Any] = {}
+        self._stream_executors: dict[int, StreamExecutor] = {}
 
     def __call__(self, *given: Any) -> Any:
         inputs = self.signature.adopt(given)
@@ -58,13 +60,13 @@ class Program:
     def run(self, inputs: Sequence[Any], gpu: int | None) -> list[Any]:
         """Through IREE. `inputs` are adopted arrays that lie on `gpu`, or on the host if that is None."""
         symbols = self.signature.bind(inputs)
-        executor = self._executor(gpu)
+        executor = self.hal_executor(gpu)
         sizes, dense, results = self._prepare(symbols, executor, inputs)
         weights = self.weights.on(executor.device)
         if gpu is not None or weights.has_cuda_tensors:
-            _finish_stream(executor.device.index)
-        if self.plan.calls and not self.plan.updated and all(0 in result.shape for result in results):
-            pass  # CUDA refuses the empty grids of IREE's kernels
+            arrays.finish_stream(executor.device.index)
+        if self.has_nothing_to_do(sizes):
+            pass
         elif gpu is None and not executor.device.is_host:
             updated = self.plan.updated
             executor.run_from_host(sizes.symbols, dense, results, sizes.bytes, updated, weights.buffers)
@@ -76,31 +78,52 @@ class Program:
 
     def run_on_stream(self, inputs: Sequence[Any], gpu: int) -> list[Any]:
         """On torch's current stream, whose allocator reuses the workspace only for later work."""
-        if self.plan.driver != "cuda":
+        if not self.runs_on_stream:
             return self.run(inputs, gpu)
         symbols = self.signature.bind(inputs)
-        if gpu not in self._stream_executors:
-            from tilegate.runtime.stream import StreamExecutor
-
-            self._stream_executors[gpu] = StreamExecutor(self.plan, self.ptx, gpu)
-        executor = self._stream_executors[gpu]
+        executor = self.stream_executor(gpu)
         sizes, dense, results = self._prepare(symbols, executor, inputs)
         workspace = arrays.empty_beside(inputs[0], sizes.bytes[-1:], "i8")
         *addresses, start = _addresses([*dense, *results], workspace)
-        executor.run(addresses + [start + offset for offset in sizes.offsets], sizes)
+        with devices.CudaContext(gpu):
+            stream = sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu)
+            executor.launch(stream, addresses + [start + offset for offset in sizes.offsets], sizes)
         return self._outputs(inputs, [*dense, *results], sizes)
 
     def repeat_of(self, given: Sequence[Any], gpu: int | None, returned: Any) -> Callable[..., Any] | None:
         """A quicker way to do what an eager call has just done, for torch tensors of these types."""
         from tilegate.runtime.repeat import repeat_of
 
-        executor = self._executor(None) if gpu is None else self._stream_executors.get(gpu)
+        executor = self.hal_executor(None) if gpu is None else self._stream_executors.get(gpu)
         if executor is None:
             return None
-        sizes = self._sizes_for(self.signature.symbols(given), executor)
+        sizes = self.sizes_for(self.signature.symbols(given), executor)
         return repeat_of(self.plan, executor, sizes, given, returned)
 
-    def _executor(self, gpu: int | None) -> hal.HalExecutor:
+    def alignment_of(self, index: int) -> int:
+        """What the kernels assume of the address of an input that is row-major."""
+        strides = self.signature.strides.get(index)
+        on_host = max(self._alignments[index], strides.alignment if strides else 1)
+        return on_host if self.plan.driver == "local-task" else arrays.ALIGNMENT
+
+    def result_types(self, sizes: Sizes) -> list[tuple[tuple[int, ...], str]]:
+        results = zip(self.plan.results, self._first_outputs, strict=True)
+        return [(sizes.output_shapes[output], result.dtype) for result, output in results]
+
+    def has_nothing_to_do(self, sizes: Sizes) -> bool:
+        """CUDA would refuse the empty grids of IREE's kernels."""
+        plan = self.plan
+        return bool(plan.calls) and not plan.updated and all(0 in s for s, _ in self.result_types(sizes))
+
+    def stream_executor(self, gpu: int) -> StreamExecutor:
+        if not self.runs_on_stream:
+            got = "kernels that IREE wrote" if self.plan.driver == "cuda" else f"code for {self.plan.target}"
+            raise InputError(f'{self.name} holds {got}, which only the executor "iree" runs')
+        if gpu not in self._stream_executors:
+            self._stream_executors[gpu] = StreamExecutor(self.plan, self.ptx or saved.ptx_in(self.vmfb), gpu)
+        return self._stream_executors[gpu]
+
+    def hal_executor(self, gpu: int | None) -> hal.HalExecutor:
         plan, key = self.plan, (gpu or 0, os.getpid())
         if gpu is not None and plan.driver == "local-task":
             got = f"{plan.inputs[0].name}: got an array on cuda:{gpu}"
@@ -129,15 +152,12 @@ class Program:
     def _prepare(
         self, symbols: dict[str, int], executor: Any, inputs: Sequence[Any]
     ) -> tuple[Sizes, list[Any], list[Any]]:
-        sizes = self._sizes_for(symbols, executor)
+        sizes = self.sizes_for(symbols, executor)
         dense = self.signature.lay_out(inputs, self._alignments)
-        results = [
-            arrays.empty_beside(inputs[0], sizes.output_shapes[output], result.dtype)
-            for result, output in zip(self.plan.results, self._first_outputs, strict=True)
-        ]
+        results = [arrays.empty_beside(inputs[0], *kind) for kind in self.result_types(sizes)]
         return sizes, dense, results
 
-    def _sizes_for(self, symbols: dict[str, int], executor: Any) -> Sizes:
+    def sizes_for(self, symbols: dict[str, int], executor: Any) -> Sizes:
         symbols, latest = symbols | {CORES: executor.cores}, self._latest
         if latest is None or latest[0] != symbols:
             scratch = executor.scratch_bytes(list(symbols.values())) if self.plan.calls else 0
@@ -180,11 +200,3 @@ def _addresses(buffers: Sequence[Any], workspace: Any) -> list[int]:
         return [*(array.ctypes.data if array.size else start for array in buffers), start]
     start = workspace.data_ptr()
     return [*(array.data_ptr() if array.numel() else start for array in buffers), start]
-
-
-def _finish_stream(gpu: int) -> None:
-    """IREE's stream must not start before the caller's is done. The call then waits for IREE's."""
-    cuda = sys.modules["torch"].cuda
-    if cuda.is_current_stream_capturing():
-        raise InputError("a module cannot be captured in a CUDA graph; call the operators themselves there")
-    cuda.current_stream(gpu).synchronize()

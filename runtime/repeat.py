@@ -15,6 +15,7 @@ import torch
 from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda
 
 from tilegate.runtime.arrays import ALIGNMENT
+from tilegate.runtime.devices import CudaContext
 from tilegate.runtime.plan import Plan, Sizes
 from tilegate.runtime.spec import NUMPY_DTYPES
 
@@ -79,7 +80,8 @@ class _OnHost(Repeat):
 class _OnStream(Repeat):
     def _run(self, addresses: list[int]) -> list[Any] | None:
         executor, sizes = self._executor, self._sizes
-        if not executor.is_current():
+        # torch and the driver can disagree on which GPU this thread works on.
+        if torch._C._cuda_getDevice() != executor.gpu or not CudaContext(executor.gpu).is_current():
             return None
         results = [*starmap(_empty_strided_cuda, self._results)]
         stream = torch._C._cuda_getCurrentRawStream(executor.gpu)

@@ -22,6 +22,7 @@ _BLANK_CHECKSUM = b"0" * 64
 BLANK_SEAL = f"tilegate-module format={FORMAT_VERSION} sha256={_BLANK_CHECKSUM.decode()}"
 # The seal is found by search, because IREE can crash on a damaged file.
 _SEAL = re.compile(rb"tilegate-module format=(\d{1,9}) (?:sha256=([0-9a-f]{64}))?")
+_PTX = re.compile(rb"\.version \d+\.\d+\n\.target [^\0]+")
 
 
 class Origin(NamedTuple):
@@ -51,6 +52,12 @@ def origin_of(vmfb: bytes, name: str) -> Origin:
     with zipfile.ZipFile(io.BytesIO(vmfb)) as archive:
         graph = archive.read(GRAPH).decode() if GRAPH in archive.namelist() else None
         return Origin(archive.read(_IREE_VERSION).decode(), graph)
+
+
+def ptx_in(vmfb: bytes) -> dict[str, str]:
+    """Each NVIDIA kernel's code, which IREE stores as a string."""
+    texts = (found.decode() for found in _PTX.findall(vmfb))
+    return {name: text for text in texts for name in re.findall(r"\.entry (\S+)\(", text)}
 
 
 def check_seal(vmfb: bytes, name: str) -> int:

@@ -15,6 +15,7 @@ from tilegate.runtime.errors import InputError
 from tilegate.runtime.hal import Device, abandon_after_fork
 from tilegate.runtime.plan import Plan, Weight
 from tilegate.runtime.spec import NUMPY_DTYPES, describe
+from tilegate.runtime.strides import address_of
 
 _FP8 = {"F8_E4M3": "f8E4M3FN", "F8_E5M2": "f8E5M2"}
 
@@ -35,8 +36,11 @@ class Weights:
         self.plan, self._source = plan, source
         self._keys = [] if source is None else _keys_in(source, plan)
         self._bound: dict[Device, tuple[list[int], Bound]] = {}
-        for weight, given in zip(plan.weights, self._given() if self._keys else (), strict=False):
-            _check(weight, given)
+        first = len(plan.buffers) - len(plan.weights)
+        self.aligned = {number - first for number in plan.aligned if number >= first}
+        if isinstance(source, dict):  # another mapping may read a file for each, and is checked as it does
+            for weight, given in zip(plan.weights, self._given(), strict=True):
+                _check(weight, given)
 
     def on(self, device: Device) -> Bound:
         """Memory that the device can read is borrowed, and a host's is uploaded once."""
@@ -59,40 +63,47 @@ class Weights:
         tied = {alias: weight.name for weight in self.plan.weights for alias in weight.aliases}
         save_file(tensors, path, {"format": "pt", **tied})
 
-    def _given(self) -> list[Any]:
-        if self._source is None and self.plan.weights:
+    def fetch(self, index: int, gpu: int | None) -> Any:
+        """One weight, with its axes in the kernels' order. If it lies on `gpu`, it is also dense."""
+        weight = self.plan.weights[index]
+        _check(weight, given := self._required_source()[self._keys[index]])
+        array = _permuted(arrays.adopt(weight.name, given), weight.axes)
+        place = arrays.common_gpu([weight.name], [array])
+        if place not in (None, gpu):
+            expected = "cpu" if gpu is None else f"cuda:{gpu} or cpu"
+            raise InputError(f"{weight.name}: got a weight on cuda:{place}; expected it on {expected}")
+        if place != gpu or 0 in array.shape:
+            return array
+        dense = arrays.dense(array, weight.dtype, arrays.ALIGNMENT if index in self.aligned else 1)
+        if dense is not array:
+            self._move(self._keys[index], given, _permuted(dense, np.argsort(weight.axes).tolist()))
+        return dense
+
+    def _required_source(self) -> Mapping[str, Any]:
+        if self._source is None:
             raise InputError(
                 f"weights: got none; expected the {len(self.plan.weights)} of this model, "
                 'as in tg.load(path, weights="model.safetensors")'
             )
-        return [self._source[key] for key in self._keys] if self._source else []
+        return self._source
+
+    def _given(self) -> list[Any]:
+        return list(map(self._required_source().__getitem__, self._keys)) if self.plan.weights else []
 
     def _addresses(self) -> list[int]:
-        return list(map(_address, self._given()))
+        return list(map(address_of, self._given()))
 
     def _bind(self, device: Device) -> Bound:
-        buffers, memory, aligned = device.buffer_list(), [], self.plan.aligned
+        buffers, memory = device.buffer_list(), []
         abandon_after_fork(self)
-        numbers = range(self.plan.own + len(self.plan.temporaries), len(self.plan.buffers))
-        for number, weight, key, given in zip(
-            numbers, self.plan.weights, self._keys, self._given(), strict=True
-        ):
-            _check(weight, given)
-            array = _permuted(arrays.adopt(weight.name, given), weight.axes)
-            gpu = arrays.common_gpu([weight.name], [array])
-            if gpu is not None and (device.is_host or gpu != device.index):
-                expected = "cpu" if device.is_host else f"cuda:{device.index} or cpu"
-                raise InputError(f"{weight.name}: got a weight on cuda:{gpu}; expected it on {expected}")
+        for index, weight in enumerate(self.plan.weights):
+            memory.append(array := self.fetch(index, None if device.is_host else device.index))
             if 0 in array.shape:
                 buffers.append(device.allocate(int(weight.bytes)))
-            elif gpu is None and not device.is_host:
+            elif isinstance(array, np.ndarray) and not device.is_host:
                 buffers.append(device.upload(arrays.dense(array, weight.dtype)))
             else:
-                dense = arrays.dense(array, weight.dtype, arrays.ALIGNMENT if number in aligned else 1)
-                if dense is not array:
-                    self._move(key, given, _permuted(array := dense, np.argsort(weight.axes).tolist()))
-                buffers.append(device.borrow(_address(array), int(weight.bytes)))
-            memory.append(array)
+                buffers.append(device.borrow(address_of(array), int(weight.bytes)))
         return Bound(buffers, memory, any(map(_is_cuda, memory)))
 
     def _move(self, key: str, old: Any, copy: Any) -> None:
@@ -141,7 +152,8 @@ def _to_save(key: str, given: Any) -> np.ndarray:
 
 
 def _keys_in(source: Mapping[str, Any], plan: Plan, name: str = "weights") -> list[str]:
-    found = {w.name: [key for key in (w.name, *w.aliases) if key in source] for w in plan.weights}
+    present = set(source)  # `in` would fetch each from a lazy mapping
+    found = {w.name: [key for key in (w.name, *w.aliases) if key in present] for w in plan.weights}
     if missing := [key for key, keys in found.items() if not keys]:
         raise InputError(
             f"{name} lacks {len(missing)} of the model's {len(found)} weights, such as {missing[0]}; a "
@@ -159,10 +171,6 @@ def _check(weight: Weight, given: Any) -> None:
 
 def _permuted(array: Any, axes: list[int]) -> Any:
     return array.transpose(axes) if isinstance(array, np.ndarray) else array.detach().permute(axes)
-
-
-def _address(array: Any) -> int:
-    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr())
 
 
 def _is_cuda(array: Any) -> bool:

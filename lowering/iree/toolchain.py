@@ -20,13 +20,14 @@ from tilegate.dialect.targets import Target
 from tilegate.lowering.iree import ptx
 from tilegate.lowering.iree.devices import target_flags
 from tilegate.lowering.iree.executables import executables_of, written_by_iree
+from tilegate.lowering.iree.recording import compile_with_recording
 from tilegate.lowering.iree.tools import run_tool
 from tilegate.runtime import devices, saved
 from tilegate.runtime.plan import ENTRY, Plan
 
 VERSION: str = version.VERSION
 _COMMON_FLAGS = (
-    # Sizes change from call to call, so commands are recorded at each, whether or not any is dynamic.
+    # With a table of bindings, CUDA's driver would record the commands again at each replay.
     "--iree-hal-indirect-command-buffers=false",
     "--iree-hal-memoization=false",
     "--iree-vm-bytecode-module-strip-source-map",
@@ -131,8 +132,7 @@ def _compile_and_list(
 
 
 def _compile(module: ir.OpView, target: Target, flags: Sequence[str]) -> bytes:
-    flags = [*_COMMON_FLAGS, *target_flags(target), *flags, "--compile-from=stream"]
-    return run_tool("iree-compile", module, flags)
+    return compile_with_recording(module, [*_COMMON_FLAGS, *target_flags(target), *flags])
 
 
 def _start_line_tables(module: ir.OpView) -> None:
