@@ -4,6 +4,7 @@ Special values follow torch. A 16-bit float is computed in f32, and may be round
 """
 
 from collections.abc import Sequence
+from math import inf
 from typing import NamedTuple
 
 from tilegate.dialect.graph.arguments import (
@@ -173,7 +174,7 @@ class Scatter(Update, name="tg.scatter"):
     does not matter. With `in_place` the target is overwritten, even if it is an argument of @main.
     """
 
-    COMBINATIONS = (None, "add", "multiply", "maximum", "minimum")
+    COMBINATIONS = (None, "sum", "prod", "max", "min")
     indices = Operand(2)
     axis = Attribute[int]()
     combine = Attribute[str | None](None)
@@ -228,6 +229,12 @@ class Scan(OrdinaryOp, name="tg.scan"):
     def infer(cls, inputs: Inputs, options: Options) -> Results:
         require(inputs["source"].shape, "needs an axis")
         return {"y": _of_numbers(inputs)}
+
+
+def identity_of(kind: str, dtype: DType) -> float:
+    """The element that changes no reduction of this kind."""
+    largest = inf if dtype.is_float else (1 << dtype.bits - 1) - 1
+    return {"sum": 0, "prod": 1, "max": -largest - 1, "min": largest}[kind]
 
 
 def as_size(size: Size | str) -> Size:

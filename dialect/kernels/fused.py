@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 from iree.compiler import ir
 
 from tilegate.dialect.graph.arrays import Reshape, storage_of
 from tilegate.dialect.graph.ordinary import OrdinaryOp, Update
-from tilegate.dialect.ir.ops import ArrayOp, Op, body_of, create, producer, require
+from tilegate.dialect.ir.ops import ArrayOp, Attribute, Op, body_of, create, producer, require
 from tilegate.dialect.ir.types import ArrayType
 from tilegate.dialect.kernels.kernel import KernelOp
 
@@ -21,8 +22,12 @@ class Fused(KernelOp, name="kernel.fused"):
     """Its region computes the results from its arguments, which are the operands, with ordinary ops.
 
     The last result sets the kernel's shape. Each other has as many elements, or one for each row.
-    The result of an update is the operand that is its target.
+    The result of an update is the operand that is its target. The region may have several such parts,
+    which depend on no other and each take a share of the blocks.
     """
+
+    later_parts = Attribute[list[int]]([])
+    """The number of the first result of each part after the first."""
 
     @property
     def ops(self) -> list[ArrayOp]:
@@ -31,6 +36,10 @@ class Fused(KernelOp, name="kernel.fused"):
     @property
     def yielded(self) -> list[ir.Value]:
         return list(body_of(self).operations[-1].operands)
+
+    @property
+    def yielded_by_part(self) -> list[list[ir.Value]]:
+        return [self.yielded[first:end] for first, end in pairwise([0, *self.later_parts, None])]
 
     @property
     def output_types(self) -> dict[str, ArrayType]:
@@ -50,15 +59,20 @@ class Fused(KernelOp, name="kernel.fused"):
 
     @staticmethod
     def around(
-        ops: Sequence[ArrayOp], inputs: Sequence[ir.Value], outputs: Sequence[ir.Value], label: str
+        ops: Sequence[ArrayOp],
+        inputs: Sequence[ir.Value],
+        outputs: Sequence[ir.Value],
+        label: str,
+        aliases: Mapping[ir.Value, ir.Value] = {},
     ) -> Fused:
-        """With copies of `ops` as its region, at the insertion point."""
+        """With copies of `ops` as its region, at the insertion point. They may know an input by an alias."""
         names = [f"x{number or ''}" for number in range(len(inputs))]
         fused = create(
             Fused.OPERATION_NAME, inputs, [v.type for v in outputs], regions=1, names=names, label=label
         )
         body = fused.regions[0].blocks.append(*(value.type for value in inputs))
         inner = dict(zip(inputs, body.arguments, strict=True))
+        inner |= {alias: inner[value] for alias, value in aliases.items()}
         with ir.InsertionPoint(body):
             for op in ops:
                 copy = op.clone()
@@ -67,6 +81,19 @@ class Fused(KernelOp, name="kernel.fused"):
                 inner[op.result] = copy.result
             Yield.build([inner[value] for value in outputs])
         return fused
+
+    @staticmethod
+    def side_by_side(first: Fused, second: Fused) -> Fused:
+        """With the parts of both, at the insertion point. It is named after the first."""
+        aliases = {
+            argument: operand
+            for op in (first, second)
+            for argument, operand in zip(body_of(op).arguments, op.operands, strict=True)
+        }
+        inputs, outputs = list(dict.fromkeys(aliases.values())), first.yielded + second.yielded
+        both = Fused.around(first.ops + second.ops, inputs, outputs, first.label, aliases)
+        both.later_parts = [*first.later_parts, *(len(first.results) + n for n in (0, *second.later_parts))]
+        return both
 
     def check(self) -> None:
         body = body_of(self)

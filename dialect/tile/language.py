@@ -109,8 +109,9 @@ class Matrix:
         origin, shape = sliced(self.shape, key)
         return Matrix(tile.Slice.build([self.ir], [_smem_type(shape, self.dtype)], origin=origin).result)
 
-    def load(self) -> Value:
-        return Value(tile.Load.build([self.ir], [TileType(self.shape, self.dtype).mlir]).result)
+    def load(self, *, run: int | None = None) -> Value:
+        """See `tile.Load`."""
+        return Value(tile.Load.build([self.ir], [TileType(self.shape, self.dtype).mlir], run=run).result)
 
     def store(self, value: Operand) -> None:
         """Writes `value`, rounded to this matrix's type and broadcast to its shape."""

@@ -2,7 +2,7 @@
 
 from iree.compiler import ir
 
-from tilegate.dialect.graph.arrays import is_plain_reshape
+from tilegate.dialect.graph.arrays import Reshape, is_plain_reshape
 from tilegate.dialect.graph.ordinary import Constant, Elementwise, OrdinaryOp, Reduce, Update, View
 from tilegate.dialect.ir.ops import MAIN, ArrayOp, body_of, producer, symbol, users
 from tilegate.dialect.kernels.fused import Fused
@@ -25,7 +25,7 @@ def fuse_ordinary_ops(module: ir.OpView, target: Target) -> None:
             fused = Fused.around(ops, inputs, [op.result for op in group.stored], _label(group))
             fused.why = [group.why]
         for op, result in zip(group.stored, fused.results, strict=True):
-            _hand_over(op, result)
+            hand_over(op.result, result)
         if isinstance(group.root, Update):
             group.root.erase()
     erase_unused(module)
@@ -45,16 +45,16 @@ def _with_reshapes(members: list[OrdinaryOp]) -> list[ArrayOp]:
     return list(ops)
 
 
-def _hand_over(op: OrdinaryOp, result: ir.Value) -> None:
-    """An op that joined its first reader's kernel may have reshapes that now come too early."""
+def hand_over(old: ir.Value, result: ir.Value) -> None:
+    """To the result of a later kernel, for which the reshapes of `old` may come too early."""
 
     def move_readers(array: ir.Value) -> None:
         for reader in users(array):
-            if is_plain_reshape(reader) and reader.operation.is_before_in_block(array.owner):
+            if isinstance(reader, Reshape) and reader.operation.is_before_in_block(array.owner):
                 reader.move_after(array.owner)
                 move_readers(reader.result)
 
-    op.result.replace_all_uses_with(result)
+    old.replace_all_uses_with(result)
     move_readers(result)
 
 

@@ -26,16 +26,19 @@ from tilegate.dialect.graph.ordinary import (
     Update,
     View,
 )
-from tilegate.dialect.ir.ops import ArrayOp, producer
+from tilegate.dialect.ir.ops import ArrayOp, producer, users
 from tilegate.dialect.ir.sizes import Size
 from tilegate.dialect.ir.symbolic import are_equal, element_count
 from tilegate.dialect.ir.types import ArrayType, dtype_of
+from tilegate.passes.schedules.fused.indices import Extent
+from tilegate.passes.schedules.fused.nest import Nest
 
 MOST_OPS = 64
 MOST_ARRAYS, MOST_RESULTS = 11, 4
 """With the workspace, they make the 16 that IREE can bind to a GPU kernel."""
 MOST_EVALUATIONS = 4
 """Of one op within a kernel, each at other offsets."""
+NORM_STEPS = 10
 
 
 @dataclass(eq=False)
@@ -79,7 +82,7 @@ class Grouping:
         uses = list(self.uses.get(op.result, ()))
         is_read_outside = any(True for _ in _outside_readers(op.result))
         if why := self._why_stored(op, uses) or (is_read_outside and "another op needs it in memory"):
-            if not (uses := self._uses_by_first_reader(op, uses)):
+            if not (uses := self._uses_by_first_reader(op, uses) or self._uses_by_sibling(op, uses)):
                 self.groups.append(Group(op, f"its result is stored, as {why}"))
                 uses = [Use(self.groups[-1], _work_of(op))]
             uses[0].group.stored.insert(0, op)
@@ -98,11 +101,9 @@ class Grouping:
             return None
         if isinstance(op, Update):
             return "it is an update in place"
-        if isinstance(op, Scan):
-            return "a scan ends a kernel"
         if len(groups) > 1 and not _is_free(op):
             return "several kernels read it"
-        if len(uses) > MOST_EVALUATIONS * len(groups):
+        if len(uses) > MOST_EVALUATIONS * len(groups) and not _is_free(op):
             return "its readers would compute it at too many offsets"
         if any(len(group.ops) >= MOST_OPS or len(_reads_with(group, op)) > MOST_ARRAYS for group in groups):
             return "its reader's kernel is full"
@@ -110,6 +111,8 @@ class Grouping:
             return "what it reads may be updated in place before its readers run"
         if isinstance(op, Reduce) and not all(_suits_reduction(use, op) for use in uses):
             return "its readers do not go along the rows that it reduces"
+        if isinstance(op, Scan) and not all(_suits_scan(use, op) for use in uses):
+            return "its readers do not go along the rows that it scans"
         if _strides_along_rows(op) and any(use.group.row_length or not _is_once(use, op) for use in uses):
             return "its readers would gather it element by element, and more than once"
         is_costly = isinstance(op, Elementwise) and op.kind in COSTLY
@@ -134,10 +137,23 @@ class Grouping:
         group = min((use.group for use in uses), key=lambda group: self.place[group.root])
         own = [use for use in uses if use.group is group]
         is_first = all(self.place[reader] > self.place[group.root] for reader in _outside_readers(op.result))
-        is_aligned = not isinstance(group.root, Scan) and are_equal(_count(op.result), _work_of(group.root))
+        widest = group.root.source if _reduces_rows(group.root) and group.row_length != 1 else None
+        is_aligned = are_equal(_count(op.result), _work_of(group.root) if widest is None else _count(widest))
         is_aligned &= all(_is_once(use, op) and not use.moves for use in own)
         has_room = len(group.stored) < MOST_RESULTS and not self._why_stored(op, own)
         return own if is_first and is_aligned and has_room else []
+
+    def _uses_by_sibling(self, op: OrdinaryOp, uses: list[Use]) -> list[Use]:
+        """Those of a kernel that reduces the same array, as the one that finds where a maximum is."""
+        readers = [*(use.group.root for use in uses), *_outside_readers(op.result)]
+        for other in users(op.source) if isinstance(op, Reduce) else ():
+            group = next((group for group in reversed(self.groups) if group.root == other), None)
+            if group and isinstance(other, Reduce) and other.axis == op.axis:
+                own = [Use(group, _count(op.result))]
+                is_first = all(self.place[reader] > self.place[other] for reader in readers)
+                if is_first and len(group.stored) < MOST_RESULTS and not self._why_stored(op, own):
+                    return own
+        return []
 
 
 def _outside_readers(array: ir.Value) -> Iterator[ir.OpView]:
@@ -187,7 +203,8 @@ def _reads_with(group: Group, op: OrdinaryOp) -> set[ir.Value]:
 
 
 def _reduces_rows(op: OrdinaryOp) -> bool:
-    return isinstance(op, Scan) or (isinstance(op, Reduce) and set(op.type.shape[op.axis :]) == {1})
+    is_last = isinstance(op, Reduce) and op.kind != "prod" and set(op.type.shape[op.axis :]) == {1}
+    return is_last or isinstance(op, Scan)
 
 
 def _row_length(op: OrdinaryOp) -> Size:
@@ -200,6 +217,34 @@ def _suits_reduction(use: Use, op: Reduce) -> bool:
         return not use.moves and _is_once(use, op)
     is_alike = use.group.row_length is None or are_equal(use.group.row_length, _row_length(op))
     return is_alike and (_is_once(use, op) or are_equal(use.elements, _count(op.source)))
+
+
+def _suits_scan(use: Use, op: Scan) -> bool:
+    is_alike = use.group.row_length is None or are_equal(use.group.row_length, _row_length(op))
+    return is_alike and not use.moves and _is_once(use, op) and 0 not in op.type.shape
+
+
+def _follows_reduction(array: ir.Value) -> bool:
+    """Within a few elementwise steps, as a norm's scale does."""
+    arrays = {array}
+    for _ in range(NORM_STEPS):
+        ops = {producer(storage_of(each)) for each in arrays}
+        if any(isinstance(op, Reduce) for op in ops):
+            return True
+        arrays = {each for op in ops if isinstance(op, Elementwise) for each in op.operands}
+    return False
+
+
+def _moves_within_rows(group: Group, op: Elementwise) -> bool:
+    """Whether each row of the kernel reads just one row of the op, as a rotary embedding does of a norm."""
+    columns, count = Extent.of(op.type.shape[-1]), Extent.of(*op.type.shape)
+    if (rows := count.over(columns)) is None or not are_equal(count.size, _work_of(group.root)):
+        return False
+    nest = Nest(
+        rows, columns, [*group.reads, *map(storage_of, group.root.updated.values())], [group.root.result]
+    )
+    starts = {divmod(offset, columns)[0] for offset in nest.evaluated[op.result]}
+    return len(starts) == 1 and starts.pop().variables <= {nest.row}
 
 
 def _through(op: OrdinaryOp, array: ir.Value, use: Use) -> Use:
@@ -216,4 +261,7 @@ def _through(op: OrdinaryOp, array: ir.Value, use: Use) -> Use:
     own = (1,) * (len(shape) - len(own)) + own
     last = max((axis for axis, extent in enumerate(own) if extent != 1), default=0)
     keeps_rows = all(extent != 1 or whole == 1 for extent, whole in zip(own[:last], shape, strict=False))
+    is_of_row = keeps_rows and own[-1:] == (1,) != shape[-1:]
+    if is_of_row and use.moves and _follows_reduction(array) and _moves_within_rows(use.group, op):
+        return Use(use.group, _count(op.result))
     return use if keeps_rows else use._replace(moves=(*use.moves, (own, shape)))

@@ -106,7 +106,9 @@ class Inference:
         erase_unused(self.rules.scope.op)
 
     def _is_rematerializable(self, op: ir.OpView) -> bool:
-        if isinstance(op, tile.Load | tile.Iota | tile.Broadcast) or name_of(op) == "tensor.splat":
+        if isinstance(op, tile.Load):
+            return not op.run
+        if isinstance(op, tile.Iota | tile.Broadcast) or name_of(op) == "tensor.splat":
             return True
         follows = tile.is_elementwise(op) or isinstance(op, _REARRANGING)
         return (

@@ -40,6 +40,8 @@ class Rules:
         match op:
             case tile.Mma():
                 return accumulator_layout(op, self.scope, self.target)
+            case tile.Load() if op.run:
+                return Layout.blocked(shape_of(op.result), op.run, self.target.lanes, self.scope.warps)
             case tile.TmemLoad():
                 return Layout.of([Digit(tile.TmemAlloc.ROWS, ROWS, 1)])
             case tile.Scan():

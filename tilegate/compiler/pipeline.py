@@ -6,6 +6,8 @@ from tilegate.lowering.host.program import build_host_program
 from tilegate.lowering.threads import lower_to_threads
 from tilegate.passes import layout, tile
 from tilegate.passes.graph.fuse import fuse_ordinary_ops
+from tilegate.passes.graph.share_launches import share_launches
+from tilegate.passes.graph.split_rows import split_long_rows
 from tilegate.passes.graph.updates import place_updates
 from tilegate.passes.kernels.apply_schedules import apply_schedules
 from tilegate.passes.kernels.choose_tilings import apply_tuning, choose_tilings
@@ -19,7 +21,9 @@ PASSES: dict[str, list[Pass | str]] = {
     "kernels": [
         decompose_operators,
         place_updates,
+        split_long_rows,
         fuse_ordinary_ops,
+        share_launches,
         specialize_gemms,
         select_schedules,
         choose_tilings,

@@ -32,6 +32,8 @@ class Load(Op, name="tile.load"):
 
     is_pure = True
     source = Operand(0)
+    run = Attribute[int](0)
+    """If given, the neighbours in a row that each thread gets. The load then anchors a layout."""
 
     def check(self) -> None:
         _check_transfer(self.source, self.result)

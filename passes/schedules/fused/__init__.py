@@ -7,7 +7,8 @@ accesses     how a tile of offsets is loaded
 functions    the scalar functions, with torch's special values
 reductions   reductions and scans of every type
 program      expressions as tile ops
-schedule     the tiling, and the launch
+tiles        the tiles that suit a nest
+schedule     the parts' blocks, and the launch
 """
 
 from tilegate.passes.schedules.fused import schedule

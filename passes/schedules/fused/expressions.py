@@ -53,6 +53,14 @@ class Reduction(Expression):
 
 
 @dataclass(frozen=True, eq=False)
+class RunningSum(Expression):
+    """Along a row, up to its `column`."""
+
+    source: Expression
+    column: Variable
+
+
+@dataclass(frozen=True, eq=False)
 class Write(Expression):
     """A scatter's element, which goes to `offset` of an input unless `place` is out of range."""
 

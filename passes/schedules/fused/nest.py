@@ -27,10 +27,20 @@ from tilegate.passes.schedules.fused.expressions import (
     Load,
     Position,
     Reduction,
+    RunningSum,
     Write,
     nodes_of,
 )
-from tilegate.passes.schedules.fused.indices import ONE, Bounded, Extent, Index, Indirect, Variable
+from tilegate.passes.schedules.fused.indices import (
+    ONE,
+    Atom,
+    Bounded,
+    Extent,
+    Index,
+    Indirect,
+    Quotient,
+    Variable,
+)
 
 VECTOR = 16
 """Contiguous elements beyond which a load gets no cheaper."""
@@ -51,29 +61,26 @@ def _shape_computed(result: ir.Value) -> tuple[Size, ...]:
     return shape if op.is_unique else (*shape[: op.axis], *shape[op.axis + 1 :])
 
 
-def best_nest(ops: Sequence[ArrayOp], inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> Nest:
+def best_nest(inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> Nest:
     """The last output has an element for each row and column, or for each row."""
-    nests = (
-        Nest(rows, columns, inputs, outputs) for rows, columns in dict.fromkeys(_shapes(ops, outputs[-1]))
-    )
+    nests = (Nest(*shape, inputs, outputs) for shape in dict.fromkeys(_shapes(outputs)))
     return min((nest for nest in nests if nest.is_valid), key=lambda nest: (nest.cost, -nest.width))
 
 
-def _shapes(ops: Sequence[ArrayOp], result: ir.Value) -> Iterator[tuple[Extent, Extent]]:
-    shape = _shape_computed(result)
-    count = Extent.of(*shape)
-    if isinstance(producer(result), ordinary.Scan):
-        yield Extent.of(*shape[:-1]), Extent.of(shape[-1])
-        return
+def _shapes(outputs: Sequence[ir.Value]) -> Iterator[tuple[Extent, Extent]]:
+    count, arrays = Extent.of(*_shape_computed(outputs[-1])), list(outputs[::-1])
+    for array in arrays:
+        arrays += [v for v in getattr(producer(array), "operands", ()) if v not in arrays]
     yield count, ONE
-    for array in dict.fromkeys([result, *(array for op in ops for array in op.operands)]):
-        shape = ArrayType.of(array).shape
+    for array in arrays:
+        shape, op = ArrayType.of(array).shape, producer(array)
         for columns in (Extent.of(*shape[-axes:]) for axes in (1, 2)):
             if (rows := count.over(columns)) is not None:
                 yield rows, columns
-    for op in ops:
         if isinstance(op, ordinary.Reduce):
             yield count, Extent.of(ArrayType.of(op.source).shape[op.axis])
+        elif isinstance(op, ordinary.Scan):
+            yield Extent.of(*shape[:-1]), Extent.of(shape[-1])
 
 
 class Nest:
@@ -84,7 +91,6 @@ class Nest:
         self.row, self.column = Variable(rows, "row"), Variable(columns, "column")
         self.evaluated: dict[ir.Value, dict[Index, Expression]] = defaultdict(dict)
         """Each array's elements, at all the offsets where they are needed."""
-        self.is_scan = isinstance(producer(outputs[-1]), ordinary.Scan) and outputs[-1] not in inputs
         counts = [Extent.of(*_shape_computed(output)) for output in outputs]
         self.is_wide = [count == rows * columns for count in counts]
         """For each output, whether it has columns."""
@@ -115,7 +121,38 @@ class Nest:
 
     @property
     def has_row_reductions(self) -> bool:
-        return self.is_scan or any(isinstance(n, Reduction) and n.over == self.column for n in self.nodes)
+        return self.has_scans or any(isinstance(n, Reduction) and n.over == self.column for n in self.nodes)
+
+    @property
+    def has_scans(self) -> bool:
+        return any(isinstance(node, RunningSum) for node in self.nodes)
+
+    @property
+    def has_serial_loops(self) -> bool:
+        return any(isinstance(n, Reduction | Write) and n.over not in (None, self.column) for n in self.nodes)
+
+    @property
+    def has_gathered_columns(self) -> bool:
+        return self.is_scattered or any(self.column in each.row.variables for each in self.accesses.values())
+
+    @property
+    def pitches(self) -> list[Extent]:
+        """The length of the rows of each output, as it is written."""
+        return [
+            self.accesses[result].pitch if isinstance(result, Write) else self.columns if is_wide else ONE
+            for result, is_wide in zip(self.results, self.is_wide, strict=True)
+        ]
+
+    @cached_property
+    def extents(self) -> list[Extent]:
+        """Those that its program computes with."""
+        extents = [self.columns, self.rows if isinstance(self.results[-1], Write) else ONE]
+        for node in nodes_of([*self.results, *(access.row for access in self.accesses.values())]):
+            if isinstance(node, Index):
+                extents += [step for _, step in node.terms]
+            elif isinstance(node, Atom) and node != self.row:
+                extents.append(node.divisor if isinstance(node, Quotient) else node.extent or ONE)
+        return extents
 
     @property
     def is_scattered(self) -> bool:
@@ -156,9 +193,14 @@ class Nest:
         raise NotImplementedError(op.OPERATION_NAME)
 
     @_element.register
-    def _same(self, op: Reshape | ordinary.Scan | ordinary.Assign, offset: Index) -> Expression:
-        """A scan is always a kernel's only result, and is taken as that is stored."""
+    def _same(self, op: Reshape | ordinary.Assign, offset: Index) -> Expression:
         return self.at(op.source, offset)
+
+    @_element.register
+    def _scan(self, op: ordinary.Scan, offset: Index) -> Expression:
+        start = offset - Index.at(self.column)
+        self._fits &= Extent.of(op.type.shape[-1]) == self.columns and start.variables <= {self.row}
+        return RunningSum(op.type.dtype, self.at(op.source, offset), self.column)
 
     @_element.register
     def _constant(self, op: ordinary.Constant, offset: Index) -> Expression:

@@ -6,14 +6,24 @@ import operator
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import reduce, singledispatchmethod
+from functools import partial, reduce, singledispatchmethod
 
 from tilegate.dialect.ir.sizes import ceil_div
 from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.layout import Shape
 from tilegate.dialect.tile.types import is_tile
 from tilegate.passes.schedules.fused import functions
-from tilegate.passes.schedules.fused.expressions import Call, Literal, Load, Position, Reduction, Write
+from tilegate.passes.schedules.fused.expressions import (
+    Call,
+    Expression,
+    Literal,
+    Load,
+    Position,
+    Reduction,
+    RunningSum,
+    Write,
+    nodes_of,
+)
 from tilegate.passes.schedules.fused.functions import held_as
 from tilegate.passes.schedules.fused.indices import (
     Bounded,
@@ -25,8 +35,17 @@ from tilegate.passes.schedules.fused.indices import (
     Remainder,
     Variable,
 )
-from tilegate.passes.schedules.fused.nest import Nest
-from tilegate.passes.schedules.fused.reductions import Accumulator, running_sums
+from tilegate.passes.schedules.fused.reductions import (
+    COMBINE,
+    Accumulator,
+    running_sums,
+    within_block,
+    within_warp,
+)
+from tilegate.passes.schedules.fused.tiles import Tiles
+
+EARLY_LOADS = 32
+"""Up to so many elements of each array fit into a thread's registers beside the row."""
 
 
 class Program:
@@ -34,12 +53,18 @@ class Program:
 
     def __init__(
         self,
-        nest: Nest,
+        tiles: Tiles,
         shape: Shape,
+        block: tl.Value,
         sources: Mapping[tuple[int, Extent], tl.Buffer],
         symbols: Mapping[str, tl.Value],
     ) -> None:
-        self.nest, self.shape, self.sources, self.symbols = nest, shape, sources, symbols
+        self.nest = nest = tiles.nest
+        self.shape, self.run, self.sources, self.symbols = shape, tiles.run(shape), sources, symbols
+        self.along_row = (
+            partial(within_block, tiles.threads, self.run or 1) if tiles.is_block_per_row else within_warp
+        )
+        self.carries: dict[RunningSum, tl.Variable] = {}
         self.values: ChainMap[Node, tl.Value] = ChainMap()
         self.height, self.width = shape
         self.columns = self.extent(nest.columns)
@@ -48,10 +73,19 @@ class Program:
         )
         across = 1 if nest.has_row_reductions else ceil_div(self.columns, self.width)
         across = tl.maximum(across, 1) if isinstance(across, tl.Value) else max(across, 1)
-        self.first_row = tl.block_id() // across * self.height
+        self.first_row = block // across * self.height
         self.values[nest.row] = tl.iota(self.height, tl.ROWS) + self.first_row
         if not self.is_looped:
-            self._bind_columns(tl.block_id() % across * self.width)
+            self._bind_columns(block % across * self.width)
+        if tiles.is_block_per_row and self.width <= tiles.threads * EARLY_LOADS:
+            self._load_early()
+
+    def _load_early(self) -> None:
+        """What is loaded after a block's barrier would add its latency to that of the row."""
+        for load in self.nest.accesses:
+            is_plain = not any(isinstance(node, Expression) for node in nodes_of(load.children))
+            if isinstance(load, Load) and is_plain and all(v in self.values for v in load.variables):
+                self.value(load)
 
     def store(self, outputs: Sequence[tl.Buffer]) -> None:
         nest, rows = self.nest, tl.Span(self.first_row, self.height)
@@ -60,24 +94,18 @@ class Program:
             if not is_wide:
                 output[rows, 0].store(self.value(result))
         wide = [(output, result) for output, result, is_wide in results if is_wide]
-        carry = tl.Variable(tl.full((self.height, 1), tl.as_value(0, held_as(nest.results[-1].dtype))))
-        for _ in self._column_tiles(result for _, result in wide) if wide else ():
+        for _ in self._column_tiles([result for _, result in wide]) if wide else ():
+            self._hoist(result for _, result in wide)
             for output, result in wide:
                 if isinstance(result, Write):
                     self._scatter(result, output)
-                    continue
-                value = self.value(result)
-                if nest.is_scan:
-                    sums, total = running_sums(tl.full(self.shape, value))
-                    value = sums + carry
-                    carry += total
-                output[rows, tl.Span(self.first_column, self.width)].store(value)
+                else:
+                    output[rows, tl.Span(self.first_column, self.width)].store(self.value(result))
 
     def _scatter(self, write: Write, target: tl.Buffer) -> None:
         if write.over is None:
             self._write(write, target)
             return
-        self._hoist([write.value])
         for _ in self._steps(write.over):
             self._write(write, target)
 
@@ -95,7 +123,7 @@ class Program:
             rows, value = rows.T, value.T
         window = target[rows, tl.Span(self.first_column, self.width) if access.has_columns else 0]
         if write.combine:
-            value = functions.FUNCTIONS[write.combine](window.load().to(value.dtype), value)
+            value = COMBINE[write.combine](window.load().to(value.dtype), value)
         window.store(value)
 
     def _steps(self, variable: Variable) -> Iterator[tl.Value]:
@@ -118,11 +146,13 @@ class Program:
         self.first_column = first
         self.values[self.nest.column] = tl.iota(self.width, tl.COLUMNS) + first
 
-    def _column_tiles(self, needed: Iterable[Node]) -> Iterator[None]:
+    def _column_tiles(self, needed: Sequence[Node]) -> Iterator[None]:
         if not self.is_looped:
             yield
             return
         self._hoist(needed)
+        for scan in (node for node in nodes_of(needed) if isinstance(node, RunningSum)):
+            self.carries[scan] = tl.Variable(tl.full((self.height, 1), tl.as_value(0, held_as(scan.dtype))))
         for first in tl.loop(0, self.columns, self.width):
             with self._scope():
                 self._bind_columns(first)
@@ -206,9 +236,18 @@ class Program:
             return buffer.read(row, access.column)
         if is_tile(row.ir) and row.shape[tl.COLUMNS] > 1:
             return buffer[row.T, columns].load().T
-        if access.row == Index.at(self.nest.row) and access.row.terms:
-            return buffer[tl.Span(self.first_row, self.height), columns].load()
-        return buffer[row, columns].load()
+        is_own_row = access.row == Index.at(self.nest.row) and access.row.terms
+        window = buffer[tl.Span(self.first_row, self.height) if is_own_row else row, columns]
+        return window.load(run=self.run if access.has_columns and window.shape == self.shape else None)
+
+    @_emit.register
+    def _running_sum(self, scan: RunningSum) -> tl.Value:
+        sums, total = running_sums(tl.full(self.shape, self.value(scan.source)))
+        if not self.is_looped:
+            return sums
+        sums += self.carries[scan]
+        self.carries[scan] += total
+        return sums
 
     @_emit.register
     def _reduction(self, reduction: Reduction) -> tl.Value:
@@ -228,7 +267,7 @@ class Program:
                 acc.add(
                     element(), place, place < self.columns if is_ragged else None, is_only=not self.is_looped
                 )
-            result = acc.across_columns()
+            result = acc.across_columns(self.along_row)
         else:
             self._hoist([source])
             axes = zip((self.nest.row, self.nest.column), self.shape, strict=True)

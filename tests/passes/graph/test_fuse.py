@@ -67,7 +67,7 @@ def shared(x):
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda x: x.cumsum(1) * 2, "a scan ends a kernel"),
+        (lambda x: x.cumsum(1)[:, ::2] * 2, "its readers do not go along the rows that it scans"),
         (shared, "several kernels read it"),
         (stencil, "its readers would compute it at too many offsets"),
         (chain, "its reader's kernel is full"),
@@ -91,5 +91,8 @@ def test_no_kernel_has_more_arrays_than_iree_can_bind():
 
 
 def test_only_equal_regions_share_a_kernel():
-    module = lower(lambda x, y: (x * 2, y * 2, y * 3), ROWS, ROWS, target="cpu", stage="tile")
-    assert (str(module).count("func.func @fused"), str(module).count('"tile.launch"')) == (2, 3)
+    def layers(x, w):
+        return np.exp(np.exp(np.sin(x @ w.T)[::-1] @ w.T)[::-1] @ w.T)[::-1]
+
+    module = lower(layers, ROWS, tg.Spec((64, 64), "f32"), target="cpu", stage="tile")
+    assert (str(module).count("func.func @fused"), str(module).count("kernel = @fused")) == (2, 3)

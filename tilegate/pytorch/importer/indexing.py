@@ -2,26 +2,21 @@
 
 from collections.abc import Sequence
 from functools import partial
-from math import inf
 from typing import Any, NamedTuple
 
 from iree.compiler import ir
 
 from tilegate.dialect.graph import builders
 from tilegate.dialect.graph.builders import Operand, axis_of, cast, elementwise, shape_of
-from tilegate.dialect.ir.dtypes import DType, i1, i32, i64
+from tilegate.dialect.graph.ordinary import identity_of
+from tilegate.dialect.ir.dtypes import i1, i32, i64
 from tilegate.dialect.ir.ops import require
 from tilegate.dialect.ir.symbolic import element_count
 from tilegate.dialect.ir.types import ArrayType, dtype_of
 from tilegate.pytorch.importer.aten_rules import Array, add, multiply, rule, where
 from tilegate.pytorch.importer.views import inverse
 
-_COMBINATIONS = {
-    **dict.fromkeys(["add", "sum", "mean"], "add"),
-    **dict.fromkeys(["multiply", "prod"], "multiply"),
-    "amax": "maximum",
-    "amin": "minimum",
-}
+_COMBINATIONS = {"add": "sum", "mean": "sum", "multiply": "prod", "amax": "max", "amin": "min"}
 
 
 class _Merged(NamedTuple):
@@ -92,7 +87,7 @@ def _index_put(
     merged = _Merged.of(x, indices)
     rank = len(shape_of(merged.array)) - 1 + len(shape_of(merged.indices))
     source = builders.reshape(values, shape_of(values)[max(len(shape_of(values)) - rank, 0) :])
-    written = builders.put(*merged[:3], source, combine="add" if accumulate else None)
+    written = builders.put(*merged[:3], source, combine="sum" if accumulate else None)
     moved = builders.reshape(written, [y.shape[axis] for axis in merged.order])
     return builders.permute(moved, inverse(merged.order))
 
@@ -122,20 +117,15 @@ def _scatter(
     if isinstance(source, ir.Value):
         source = _corner(_with_an_axis(source), indices)
     corner = partial(_corner, like=indices, but_axis=axis_of(x, dim))
-    part, combine = corner(x), _COMBINATIONS.get(reduce or "")
+    part, combine = corner(x), _COMBINATIONS.get(reduce or "", reduce)
     if combine and not include_self:
-        part = builders.scatter(part, dim, indices, _identity(combine, dtype_of(x)))
+        part = builders.scatter(part, dim, indices, identity_of(combine, dtype_of(x)))
     part = builders.scatter(part, dim, indices, source, combine=combine)
     if reduce == "mean":
         own = builders.expand(builders.constant(int(include_self), i32), shape_of(part))
-        counts = elementwise("maximum", builders.scatter(own, dim, indices, 1, combine="add"), 1)
+        counts = elementwise("maximum", builders.scatter(own, dim, indices, 1, combine="sum"), 1)
         part = elementwise("divide" if y.dtype.is_float else "floor_divide", part, counts)
     return builders.put_view(x, corner, part)
 
 
 rule("scatter_add")(partial(_scatter, reduce="add"))
-
-
-def _identity(combine: str, dtype: DType) -> float:
-    largest = inf if dtype.is_float else (1 << dtype.bits - 1) - 1
-    return {"add": 0, "multiply": 1, "maximum": -largest - 1, "minimum": largest}[combine]
