@@ -33,6 +33,8 @@ class Program:
         self.plan = plan = Plan.from_json(entry.reflection[saved.PLAN_KEY])
         self.runs_on_stream = plan.driver == "cuda" and not plan.calls
         self.signature, self.weights = Signature(plan), Weights(plan)
+        self.stage_text: Callable[[str], str] | None = None
+        """The MLIR of a stage by its name, where the compiler's record is at hand."""
         aligned = plan.aligned
         self._alignments = [arrays.ALIGNMENT if i in aligned else 1 for i in range(len(plan.inputs))]
         self._evaluate = formulas.evaluator(

@@ -79,6 +79,12 @@ class Weights:
             self._move(self._keys[index], given, _permuted(dense, np.argsort(weight.axes).tolist()))
         return dense
 
+    def on_host(self, index: int) -> np.ndarray:
+        """One weight with its axes in the kernels' order, copied from a GPU if it lies on one."""
+        weight = self.plan.weights[index]
+        _check(weight, given := self._required_source()[self._keys[index]])
+        return _permuted(_host_array(weight.name, given), weight.axes)
+
     def _required_source(self) -> Mapping[str, Any]:
         if self._source is None:
             raise InputError(
@@ -146,8 +152,12 @@ def _as_fp8(tensor: Mapping[str, Any]) -> np.ndarray:
     return np.frombuffer(tensor["data"], NUMPY_DTYPES[_FP8[tensor["dtype"]]]).reshape(tensor["shape"])
 
 
+def _host_array(key: str, given: Any) -> np.ndarray:
+    return arrays.adopt(key, given.detach().cpu() if _is_cuda(given) else given)
+
+
 def _to_save(key: str, given: Any) -> np.ndarray:
-    array = np.require(arrays.adopt(key, given.detach().cpu() if _is_cuda(given) else given), None, "C")
+    array = np.require(_host_array(key, given), None, "C")
     return array.view(np.uint8) if str(given.dtype).endswith("uint8") else array
 
 

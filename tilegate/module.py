@@ -25,8 +25,10 @@ class Module:
     def __init__(self, program: Program, pipeline: Pipeline | None = None) -> None:
         self._program, self._pipeline = program, pipeline
         self._variants = Variants(program, pipeline)
-        if pipeline is not None and pipeline.weights is not None:
-            program.weights = Weights(program.plan, pipeline.weights)
+        if pipeline is not None:
+            program.stage_text = pipeline.text_at
+            if pipeline.weights is not None:
+                program.weights = Weights(program.plan, pipeline.weights)
 
     def __call__(self, *arguments: Any) -> Any:
         """Runs through IREE, and returns the kind of array that the first argument is, on its device."""

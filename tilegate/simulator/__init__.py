@@ -2,5 +2,6 @@
 
 from tilegate.simulator.threads.faults import SimulationError
 from tilegate.simulator.threads.host import simulate, simulate_ir
+from tilegate.simulator.threads.queues import SimulatedBackend
 
-__all__ = ["SimulationError", "simulate", "simulate_ir"]
+__all__ = ["SimulatedBackend", "SimulationError", "simulate", "simulate_ir"]

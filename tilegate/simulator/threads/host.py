@@ -1,7 +1,7 @@
 """Follows a module's launch plan: allocates its arrays and launches its kernels."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -18,18 +18,20 @@ from tilegate.runtime import arrays
 from tilegate.runtime.binding import Signature
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.plan import CORES, Size
+from tilegate.runtime.plan import Array as DeclaredArray
+from tilegate.runtime.program import Program
 from tilegate.runtime.spec import NUMPY_DTYPES
 from tilegate.simulator.threads.faults import SimulationError
 from tilegate.simulator.threads.global_memory import Allocation, GlobalMemory
 from tilegate.simulator.threads.kernel import Kernel
 from tilegate.simulator.threads.registers import Array
 
-_STAGES = {"nvvm", "rocdl"}
-_FEW_CORES = 2  # so that the blocks of a persistent kernel take several tiles each, even in a small case
+_STAGES = {"cuda": "nvvm", "hip": "rocdl"}
+FEW_CORES = 2  # so that the blocks of a persistent kernel take several tiles each, even in a small case
 
 
 def simulate(
-    module: Any, *arguments: Any, cores: int = _FEW_CORES, bank_conflicts: Counter[str] | None = None
+    module: Any, *arguments: Any, cores: int = FEW_CORES, bank_conflicts: Counter[str] | None = None
 ) -> Any:
     """What `module(*arguments)` would return, from executing its GPU kernels without the GPU.
 
@@ -38,57 +40,87 @@ def simulate(
     """
     if not hasattr(module, "stages"):
         raise InputError(f"module: got a {type(module).__name__}; expected the result of tg.compile")
-    if not (stage := _STAGES.intersection(module.stages)):
-        got = f"one for the target {module.target}" if module.stages else "a loaded one, which holds no IR"
-        raise InputError(f"module: got {got}; expected one that tg.compile made for a GPU target")
-    simulation = _simulation_of(module.ir(stage.pop()))
-    return simulation.signature.present(arguments, simulation.run(arguments, cores, bank_conflicts))
+    program = module._program
+    simulation = simulation_for(program)
+    weights = [program.weights.on_host(index) for index in range(len(program.plan.weights))]
+    return simulation.signature.present(arguments, simulation.run(arguments, weights, cores, bank_conflicts))
+
+
+def simulation_for(program: Program) -> "Simulation":
+    expected = "expected one that tg.compile made for a GPU target"
+    if program.stage_text is None:
+        raise InputError(f"module: got a loaded one, which holds no IR; {expected}")
+    if program.plan.driver not in _STAGES:
+        raise InputError(f"module: got one for the target {program.plan.target}; {expected}")
+    return _simulation_of(program.stage_text(_STAGES[program.plan.driver]))
 
 
 def simulate_ir(
     module: ir.OpView | str,
     *arguments: Array,
-    cores: int = _FEW_CORES,
+    cores: int = FEW_CORES,
     bank_conflicts: Counter[str] | None = None,
 ) -> list[Array]:
-    """The results of @main, for a module op at the stage "nvvm" or "rocdl", or for its text."""
-    simulation = _simulation_of(module) if isinstance(module, str) else _Simulation(module)
-    return simulation.run(arguments, cores, bank_conflicts)
+    """The results of @main, for a module op at the stage "nvvm" or "rocdl", or for its text.
+
+    A model's weights follow its inputs.
+    """
+    simulation = _simulation_of(module) if isinstance(module, str) else Simulation(module)
+    plan = simulation.plan
+    count = max(len(arguments) - len(plan.weights), 0)
+    return simulation.run(arguments[:count], arguments[count:], cores, bank_conflicts)
 
 
-class _Simulation:
+class Simulation:
     def __init__(self, module: ir.OpView) -> None:
         with module.context:
             self.kernels = {kernel.name: kernel for kernel in map(Kernel, tile.kernels(module))}
             self.plan = plan_launches(symbol(module, MAIN), target_of(module))
-        if self.plan.calls or self.plan.weights:
-            raise InputError("module: got a whole model; expected one of tg operators alone")
+        if self.plan.calls:
+            got = f"one whose {self.plan.calls[0].function} IREE's code generator compiles"
+            raise InputError(f"module: got {got}; expected only tilegate's own kernels, see explain()")
         self.signature = Signature(self.plan, is_simulated=True)
+        self._writers = self._only_writers()
 
-    def run(self, given: Sequence[Any], cores: int, bank_conflicts: Counter[str] | None) -> list[Array]:
-        plan, memory, inputs = self.plan, GlobalMemory(), self.signature.adopt(given)
+    def run(
+        self, given: Sequence[Any], weights: Sequence[Array], cores: int, bank_conflicts: Counter[str] | None
+    ) -> list[Array]:
+        plan, inputs = self.plan, self.signature.adopt(given)
         if (gpu := arrays.common_gpu(self.signature.names, inputs)) is not None:
             raise InputError(f"{plan.inputs[0].name}: got an array on cuda:{gpu}; expected it on cpu")
         if not isinstance(cores, int) or cores < 1:
             raise InputError(f"cores: got {cores!r}; expected an integer from 1 up")
         symbols = self.signature.bind(inputs) | {CORES: cores}
+        laid_out = self.signature.lay_out(inputs, [1] * len(inputs))
+        buffers = dict(enumerate(laid_out)) | self.launch_all(laid_out, weights, symbols, bank_conflicts)
+        for index in plan.updated:
+            inputs[index][...] = buffers[index]
+        return [
+            buffers[output.buffer].reshape(_evaluate(output.shape, symbols)).copy() for output in plan.outputs
+        ]
 
-        def evaluate(formulas: Sequence[Size]) -> list[int]:
-            return [sizes.evaluate(sizes.parse(formula), symbols) for formula in formulas]
-
+    def launch_all(
+        self,
+        inputs: Sequence[Array],
+        weights: Sequence[Array],
+        symbols: dict[str, int],
+        bank_conflicts: Counter[str] | None = None,
+    ) -> dict[int, Array]:
+        """The updated inputs and the results, by their buffers' numbers. It changes none of `inputs`."""
+        plan, memory = self.plan, GlobalMemory()
         held = [
             memory.upload_strided(declared.name, array, plan.strides[index].alignment)
             if array.size and self.signature.steps_in_place(index, array)
-            else memory.upload(declared.name, arrays.dense(array, declared.dtype))
+            else memory.upload(declared.name, array)
             for index, (declared, array) in enumerate(zip(plan.inputs, inputs, strict=True))
         ]
-        for made in plan.buffers[len(held) :]:
-            size = math.prod(evaluate(made.shape)) * NUMPY_DTYPES[made.dtype].itemsize
-            held.append(memory.allocate(made.name, size))
-        for number in range(len(inputs), len(held)):
-            held[number].writer = self._only_writer(number)
+        for made in (*plan.results, *plan.temporaries):
+            shape, dtype = type_at(made, symbols)
+            held.append(allocation := memory.allocate(made.name, math.prod(shape) * dtype.itemsize))
+            allocation.writer = self._writers.get(len(held) - 1)
+        held += (memory.upload(w.name, array) for w, array in zip(plan.weights, weights, strict=True))
         for launch, dispatch in enumerate(plan.dispatches):
-            blocks, *extents = evaluate([dispatch.blocks, *dispatch.constants])
+            blocks, *extents = _evaluate([dispatch.blocks, *dispatch.constants], symbols)
             memory.launch, memory.visible = launch, [held[number] for number in dispatch.buffers]
             kernel = self.kernels[dispatch.kernel]
             for allocation in memory.visible[-kernel.outputs :]:
@@ -96,31 +128,34 @@ class _Simulation:
             kernel.launch(blocks, memory, extents, bank_conflicts)
             for allocation in memory.visible:
                 allocation.seal()
+        declared, written = plan.buffers, (*plan.updated, *range(len(inputs), plan.own))
+        return {number: _download(held[number], *type_at(declared[number], symbols)) for number in written}
 
-        def download(number: int) -> Array:
-            return _download(held[number], evaluate(plan.buffers[number].shape), plan.buffers[number].dtype)
+    def _only_writers(self) -> dict[int, int]:
+        """For each buffer that just one launch writes, that launch."""
+        writers = defaultdict(set)
+        for launch, dispatch in enumerate(self.plan.dispatches):
+            for buffer in dispatch.buffers[-self.kernels[dispatch.kernel].outputs :]:
+                writers[buffer].add(launch)
+        return {buffer: launches.pop() for buffer, launches in writers.items() if len(launches) == 1}
 
-        for index in plan.updated:
-            inputs[index][...] = download(index)
-        return [download(output.buffer).reshape(evaluate(output.shape)) for output in plan.outputs]
 
-    def _only_writer(self, buffer: int) -> int | None:
-        writers = [
-            launch
-            for launch, dispatch in enumerate(self.plan.dispatches)
-            if buffer in dispatch.buffers[-self.kernels[dispatch.kernel].outputs :]
-        ]
-        return writers[0] if len(writers) == 1 else None
+def type_at(array: DeclaredArray, symbols: dict[str, int]) -> tuple[list[int], np.dtype[Any]]:
+    return _evaluate(array.shape, symbols), NUMPY_DTYPES[array.dtype]
+
+
+def _evaluate(formulas: Sequence[Size], symbols: dict[str, int]) -> list[int]:
+    return [sizes.evaluate(sizes.parse(formula), symbols) for formula in formulas]
 
 
 @lru_cache(maxsize=4)
-def _simulation_of(text: str) -> _Simulation:
-    return _Simulation(ir.Module.parse(text, new_context()).operation.opview)
+def _simulation_of(text: str) -> Simulation:
+    return Simulation(ir.Module.parse(text, new_context()).operation.opview)
 
 
-def _download(allocation: Allocation, shape: Sequence[int], dtype: str) -> Array:
+def _download(allocation: Allocation, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
     if not allocation.is_complete:
-        element = np.unravel_index(allocation.is_written.argmin() // NUMPY_DTYPES[dtype].itemsize, shape)
+        element = np.unravel_index(allocation.is_written.argmin() // dtype.itemsize, shape)
         place = f"{allocation.name}[{', '.join(map(str, element))}]"
         raise SimulationError("unwritten", f"the module returns {place}, which no kernel has written")
-    return allocation.view(shape, NUMPY_DTYPES[dtype]).copy()
+    return allocation.view(shape, dtype)
