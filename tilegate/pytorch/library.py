@@ -24,7 +24,7 @@ from tilegate.runtime import arrays
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.spec import Spec
 
-_SYMBOLIC_ARITHMETIC = {**sizes.INTEGER_ARITHMETIC, "min": torch.sym_min, "max": torch.sym_max}
+SYMBOLIC_ARITHMETIC = {**sizes.INTEGER_ARITHMETIC, "min": torch.sym_min, "max": torch.sym_max}
 _BESIDE_UPDATES = 2
 """torch.compile takes no list from an op that writes, so such an op fills up this many results."""
 
@@ -98,7 +98,7 @@ class Operator:
                     symbols.setdefault(symbol, (extent - offset) // slope)
         return [
             inputs[0].new_empty(
-                [sizes.evaluate(size, symbols, _SYMBOLIC_ARITHMETIC) for size in result.shape],
+                [sizes.evaluate(size, symbols, SYMBOLIC_ARITHMETIC) for size in result.shape],
                 dtype=arrays.torch_dtype(result.dtype.name),
             )
             for name, result in self._infer(inputs, arguments).items()

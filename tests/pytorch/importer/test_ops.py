@@ -306,7 +306,7 @@ def writing(x):
         (unsupported, "IREE cannot compile aten.special_bessel_j0"),
         (crashing, "IREE cannot compile the ops that lead here"),
         (sized_by_values, "depends on a tensor's values"),
-        (branching_on_values, "torch.export cannot follow"),
+        (branching_on_values, "tracing cannot follow"),
         (random, r"draws random numbers\n.*model\.eval\(\)"),
         (writing, "in place"),
     ],

@@ -1,6 +1,9 @@
-"""Turns a `torch.nn.Module` into the "graph" stage, by way of `torch.export`.
+"""Turns a `torch.nn.Module` into the "graph" stage.
 
 exporting       the model as a functional graph of ATen ops and ours
+tracer          records the ops that a model calls, and decomposes like ones once
+aliasing        tensors without values, their views, and writes to those
+recording       the graph while it is being written
 decompositions  which ATen ops become ours, and which are rewritten for IREE
 safeguards      clamped indices, and f32 arithmetic for 16-bit ops, in what is left to IREE
 attention       how a Transformers model's attention and masks become ours

@@ -31,10 +31,9 @@ _RULES: dict[Any, Rule] = {}
 
 
 def table() -> Any:
-    rules = torch.export.default_decompositions()
+    rules = dict(torch._decomp._core_aten_decompositions_post_autograd())
     del rules[aten.select_scatter.default]  # which would write all of the array
-    rules.update(safeguards.RULES | _RULES)
-    return rules
+    return rules | safeguards.RULES | _RULES
 
 
 def _replaces(*ops: Any) -> Callable[[Rule], Rule]:

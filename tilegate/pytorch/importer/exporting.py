@@ -1,85 +1,154 @@
-"""Exports a model, with a symbol for each dynamic size."""
+"""Runs a model's `forward` on tensors without values, with a symbol for each dynamic size."""
 
 import copy
 import inspect
 import traceback
-import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import chain, count
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.export import Dim, ExportedProgram
+from torch._export import non_strict_utils
+from torch._export.utils import _compiling_state_context
+from torch.export._trace import _ignore_backend_decomps
+from torch.fx import Graph, Node
+from torch.utils import _pytree as pytree
 
 from tilegate.compiler import progress
-from tilegate.dialect.ir import sizes
 from tilegate.dialect.ir.errors import CompileError
 from tilegate.dialect.ir.symbolic import symbols_in
 from tilegate.dialect.ir.types import ArrayType
 from tilegate.frontend import tracing
 from tilegate.pytorch.importer import attention, decompositions
-from tilegate.pytorch.importer.nodes import NotingLines, users_frame
+from tilegate.pytorch.importer.aliasing import Traced
+from tilegate.pytorch.importer.nodes import HELD, origin_of, users_frame
+from tilegate.pytorch.importer.symbols import Symbols
+from tilegate.pytorch.importer.tracer import Tracer
+from tilegate.pytorch.importer.weights import LiveWeights
 from tilegate.pytorch.patching import patch
 from tilegate.runtime import arrays
 from tilegate.runtime.errors import InputError
+from tilegate.runtime.spec import Spec
 
 _EXAMPLES = (13, 3, 1031)
 """The first symbol's value in each attempt. A model may need sizes above or below some bound."""
 
 
-def argument_types(model: nn.Module, arguments: Sequence[Any]) -> dict[str, ArrayType]:
+class Exported(NamedTuple):
+    graph: Graph
+    """It returns the model's results, and then the new values of `updated`."""
+    symbols: Symbols
+    inputs: list[Node]
+    keys: dict[Node, str]
+    """Those of the weights' placeholders."""
+    weights: LiveWeights
+    updated: list[Node]
+    """The placeholders that the model writes to."""
+    returns_tuple: bool
+
+
+def argument_specs(model: nn.Module, arguments: Sequence[Any]) -> dict[str, Spec]:
     names = tracing.parameter_names(model.forward, len(arguments))
     if not names:
         raise InputError("arguments: got none; expected a Spec or an example array for each input")
-    return {
-        name: tracing.array_type(arrays.spec_of(name, given))
-        for name, given in zip(names, arguments, strict=True)
-    }
+    return {name: arrays.spec_of(name, given) for name, given in zip(names, arguments, strict=True)}
 
 
-def export(model: nn.Module, arguments: Sequence[Any], types: Mapping[str, ArrayType]) -> ExportedProgram:
-    symbols = sorted(
-        {name for array in types.values() for size in array.formulas for name in symbols_in(size)}
-    )
-    problems = []
-    for first in _EXAMPLES if symbols else _EXAMPLES[:1]:
+def export(model: nn.Module, arguments: Sequence[Any], types: Sequence[ArrayType]) -> Exported:
+    progress.note("exporting")
+    names = sorted({name for array in types for size in array.formulas for name in symbols_in(size)})
+    ours, problems = _with_our_operators(model), []
+    for first in _EXAMPLES if names else _EXAMPLES[:1]:
         try:
-            return _export(model, arguments, types, dict(zip(symbols, count(first, 2))))
+            return _export(model, ours, arguments, types, Symbols(dict(zip(names, count(first, 2)))))
         except Exception as problem:
             problems.append(problem)
     raise _failure(model, problems[0]) from problems[0]
 
 
 def _export(
-    model: nn.Module, arguments: Sequence[Any], types: Mapping[str, ArrayType], values: Mapping[str, int]
-) -> ExportedProgram:
-    device = next((tensor.device for tensor in chain(model.parameters(), model.buffers())), "cpu")
-    examples, dynamic = [], torch.export.ShapesCollection()
-    for given, array in zip(arguments, types.values(), strict=True):
-        shape = [sizes.evaluate(size, values) for size in array.shape]
-        examples.append(torch.empty(shape, dtype=_dtype(given, array), device=device))
-        dynamic[examples[-1]] = {
-            axis: Dim.DYNAMIC for axis, size in enumerate(array.shape) if not isinstance(size, int)
-        }
-    with torch.no_grad(), warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # of torch, about its own code
-        progress.note("exporting")
-        ours = _with_our_operators(model)
-        with ours.register_forward_pre_hook(partial(_equate_sizes, list(types.values()))), NotingLines():
-            exported = torch.export.export(ours, tuple(examples), dynamic_shapes=dynamic, strict=False)
-        progress.note("decomposing")
-        return exported.run_decompositions(decompositions.table())
+    model: nn.Module, ours: nn.Module, arguments: Sequence[Any], types: Sequence[ArrayType], symbols: Symbols
+) -> Exported:
+    weights, paths = LiveWeights(ours), {id(module): path for path, module in ours.named_modules()}
+    device = next((tensor.device for tensor in weights.values() if tensor.is_cuda), torch.device("cpu"))
+    tracer = Tracer(decompositions.table(), symbols.shape_env, device, partial(origin_of, paths))
+    with torch.inference_mode(), _restoring(ours):
+        inputs = [
+            tracer.argument(list(map(symbols.extent, array.shape)), _dtype(given, array))
+            for given, array in zip(arguments, types, strict=True)
+        ]
+        stand_ins = {key: _stand_in(tracer, tensor) for key, tensor in weights.items()}
+        placeholders = [tensor.node for tensor in inputs]
+        weights.replace(stand_ins)
+        with _as_torch_exports(), tracer:
+            returned = ours(*inputs)
+            _store_assignments(weights, stand_ins)
+            results = [
+                (leaf if isinstance(leaf, Traced) else leaf.clone()).read() for leaf in _leaves(returned)
+            ]
+    symbols.require_free()
+    updates = {node: memory.node for node, memory in tracer.memories.items() if memory.node is not node}
+    graph = tracer.recording.finish([*results, *updates.values()])
+    held = {node: node.meta[HELD] for node in graph.find_nodes(op="placeholder") if HELD in node.meta}
+    live = LiveWeights(model)
+    keys = dict(zip(held, live.keys_of(list(held.values())), strict=True))
+    return Exported(graph, symbols, placeholders, keys, live, list(updates), type(returned) in (tuple, list))
 
 
-def _equate_sizes(types: Sequence[ArrayType], _: nn.Module, inputs: Sequence[Tensor]) -> None:
-    """torch gives each dynamic axis a symbol of its own, until it is told otherwise."""
-    first: dict[object, Any] = {}
-    for array, tensor in zip(types, inputs, strict=True):
-        for size, extent in zip(array.shape, tensor.shape, strict=True):
-            torch._check(first.setdefault(size, extent) == extent)
+@contextmanager
+def _as_torch_exports() -> Iterator[None]:
+    """Libraries then avoid reading values, and slices, `min` and `max` keep their sizes symbolic."""
+    with (
+        _compiling_state_context(),
+        _ignore_backend_decomps(),
+        non_strict_utils._override_builtin_ops(),
+        non_strict_utils._NonStrictTorchFunctionHandler(),
+    ):
+        yield
+
+
+@contextmanager
+def _restoring(model: nn.Module) -> Iterator[None]:
+    """Puts back each module's attributes, and what their lists, sets and dictionaries hold."""
+    tables = [vars(module) for module in model.modules()]
+    tables += [value for table in tables for value in table.values() if isinstance(value, dict | list | set)]
+    saved = [(table, list(table.items() if isinstance(table, dict) else table)) for table in tables]
+    try:
+        yield
+    finally:
+        for table, contents in saved:
+            now = list(table.values() if isinstance(table, dict) else table)
+            before = [value for _, value in contents] if isinstance(table, dict) else contents
+            if list(map(id, now)) != list(map(id, before)):
+                table.clear()
+                table.extend(contents) if isinstance(table, list) else table.update(contents)
+
+
+def _stand_in(tracer: Tracer, tensor: Tensor) -> Traced:
+    traced = tracer.adopt(tensor)
+    traced._is_param = isinstance(tensor, nn.Parameter)
+    return traced
+
+
+def _store_assignments(weights: LiveWeights, stand_ins: Mapping[str, Traced]) -> None:
+    """`self.count = self.count + 1` is a write to that buffer."""
+    assigned = {key: weights.get(key) for key in weights.buffers if weights.get(key) is not stand_ins[key]}
+    for key, new in assigned.items():
+        if new is None or new.dtype != stand_ins[key].dtype or new.shape != stand_ins[key].shape:
+            raise RuntimeError(f"the buffer {key} is replaced by {new}, but must keep its shape and type")
+    for key, new in {key: new.clone() for key, new in assigned.items()}.items():
+        stand_ins[key].copy_(new)
+
+
+def _leaves(returned: Any) -> Iterator[Tensor]:
+    for leaf in pytree.tree_leaves(returned):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        elif not isinstance(leaf, int | float | str | None):
+            raise RuntimeError(f"forward returns a {type(leaf).__name__}, which is no tensor")
 
 
 def _dtype(given: Any, array: ArrayType) -> torch.dtype:
@@ -92,8 +161,7 @@ def _with_our_operators(model: nn.Module) -> nn.Module:
     """A Transformers model is changed in a copy, which shares its weights."""
     if not any(map(attention.is_of_transformers, model.modules())):
         return model
-    shared: dict[int, Tensor] = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
-    patched = copy.deepcopy(model, shared)
+    patched = copy.deepcopy(model, {id(tensor): tensor for tensor in LiveWeights(model).values()})
     with suppress(InputError):  # it has nothing to replace
         patch(patched)
     attention.install(patched)
@@ -107,7 +175,7 @@ def _failure(model: nn.Module, problem: Exception) -> CompileError:
     place = place or (code and (code.co_filename, code.co_firstlineno))
     cause = "\n    ".join(line[:300] for line in str(problem).strip().splitlines()[:4])
     return CompileError(
-        f"torch.export cannot follow {type(model).__name__}",
+        f"tracing cannot follow {type(model).__name__}",
         at=place and "{}:{}".format(*place),
         note=f"{type(problem).__name__}: {cause}",
         help="no size or branch may depend on a tensor's values, and each named size must be free to vary",

@@ -2,20 +2,24 @@
 
 import contextlib
 import inspect
-import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from traceback import walk_stack
+from types import FrameType
 from typing import Any
 
 import torch
+from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
 from torch.fx import Node
-from torch.fx import traceback as fx_traceback
-from torch.overrides import TorchFunctionMode
 
 from tilegate.dialect.ir.errors import CompileError
 
+UPDATE = auto_functionalized_v2
+"""The target of the functional form of one of our ops that works in place."""
+HELD = "held"
+"""Where a placeholder's `meta` has the tensor that it stands for, unless it is an argument."""
+_PLACE = "place"
+_CALL = torch.nn.Module._call_impl.__code__
 _LIBRARIES = (
     f"{Path(torch.__file__).parent}/",
     f"{Path(__file__).parents[2]}/",
@@ -39,8 +43,7 @@ def is_ours(node: Node) -> bool:
 
 
 def is_update(node: Node) -> bool:
-    """Whether it is the functional form that torch makes of one of our ops that works in place."""
-    return "auto_functionalized" in str(node.target) and node.args[0].namespace == "tilegate"
+    return node.target is UPDATE
 
 
 def users_frame(frames: Iterable[tuple[str, Any]]) -> tuple[str, int] | None:
@@ -48,21 +51,23 @@ def users_frame(frames: Iterable[tuple[str, Any]]) -> tuple[str, int] | None:
     return next(((file, int(line)) for file, line in frames if not file.startswith(_LIBRARIES)), None)
 
 
-class NotingLines(TorchFunctionMode):
-    """Records the user's line on each new node. torch's own record skips all functions but `forward`."""
-
-    def __torch_function__(self, function: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        frames = walk_stack(sys._getframe())
-        place = users_frame((frame.f_code.co_filename, line) for frame, line in frames)
-        with fx_traceback.preserve_node_meta():
-            fx_traceback.set_stack_trace(['File "{}", line {}, in forward'.format(*place)] if place else [])
-            return function(*arguments, **keywords or {})
+def origin_of(paths: Mapping[int, str]) -> dict[str, Any]:
+    """The user's line that is running, and its module, if `paths` has that module's `id`."""
+    origin: dict[str, Any] = {}
+    frame: FrameType | None = sys._getframe(2)
+    while frame:
+        if _PLACE not in origin and not frame.f_code.co_filename.startswith(_LIBRARIES):
+            origin[_PLACE] = frame.f_code.co_filename, frame.f_lineno
+        if frame.f_code is _CALL and id(module := frame.f_locals["self"]) in paths:
+            origin.setdefault("nn_module_stack", {"": (paths[id(module)], type(module).__name__)})
+            if _PLACE in origin or not paths[id(module)]:
+                break
+        frame = frame.f_back
+    return origin
 
 
 def place_of(node: Node) -> tuple[str, int] | None:
-    return users_frame(
-        reversed(re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or ""))
-    )
+    return node.meta.get(_PLACE)
 
 
 def error_in(node: Node, message: str, note: str | None = None, help: str | None = None) -> CompileError:

@@ -1,43 +1,48 @@
 """torch's symbolic sizes as formulas of the caller's names, and what torch assumed of them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from functools import reduce
 from typing import Any
 
 import sympy
-import torch
 from torch import Tensor
+from torch._dynamo.source import ConstantSource
 from torch.fx import Node
-from torch.utils._sympy.functions import FloorDiv, Max, Min
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from tilegate.dialect.ir import dtypes, sizes
 from tilegate.dialect.ir.errors import CompileError
 from tilegate.dialect.ir.sizes import Formula, Size
-from tilegate.dialect.ir.symbolic import simplify, symbols_in
+from tilegate.dialect.ir.symbolic import simplify
 from tilegate.dialect.ir.types import ArrayType
 from tilegate.pytorch.importer.nodes import error_in, value_of
+from tilegate.pytorch.library import SYMBOLIC_ARITHMETIC
 from tilegate.runtime.spec import NUMPY_DTYPES, dtype_name
 
-_AS_SYMPY = {**sizes.INTEGER_ARITHMETIC, "FloorDiv": FloorDiv, "min": Min, "max": Max}
 _MIN_SYMBOLIC = 2
 """torch says that every symbol is at least this, only so as not to ask whether it is 0 or 1."""
 
 
 class Symbols:
-    def __init__(self, inputs: Sequence[Tensor], types: Sequence[ArrayType]) -> None:
-        self._axes = [
-            (extent.node, _as_sympy(size))
-            for tensor, array in zip(inputs, types, strict=True)
-            for extent, size in zip(tensor.shape, array.shape, strict=True)
-            if isinstance(extent, torch.SymInt)
-        ]
-        self._named = {
-            theirs: ours
-            for node, ours in reversed(self._axes)
-            for theirs in (node._expr, node.expr)
-            if theirs.is_Symbol
+    def __init__(self, examples: Mapping[str, int]) -> None:
+        """Where the model's code asks about a size, the answer is that for its value in `examples`."""
+        self.shape_env = env = ShapeEnv()
+        theirs = {
+            name: env.create_symbol(n, ConstantSource(name), DimDynamic.DYNAMIC)
+            for name, n in examples.items()
         }
+        self._extents = {name: env.create_symintnode(theirs[name], hint=n) for name, n in examples.items()}
+        self._named = {theirs[name]: sympy.Symbol(name, integer=True, positive=True) for name in examples}
         self._formulas: dict[Any, Size] = {}
+
+    def extent(self, size: Size) -> Any:
+        """Ours as torch's."""
+        return sizes.evaluate(size, self._extents, SYMBOLIC_ARITHMETIC)
+
+    def require_free(self) -> None:
+        for name, extent in self._extents.items():
+            if extent.node.expr.is_number:
+                raise RuntimeError(f"the model takes only {name} = {extent.node.expr}")
 
     def size(self, size: Any, node: Node) -> Size:
         if isinstance(size, int):
@@ -68,9 +73,7 @@ class Symbols:
 
     def conditions(self) -> list[dict[str, str]]:
         """The fields of each `plan.Condition`."""
-        known = [
-            fact for fact in self._assumptions() if fact.free_symbols <= self._named.keys() | self._names()
-        ]
+        known = [fact for fact in self._assumptions() if fact.free_symbols <= self._named.keys()]
         facts = dict.fromkeys(fact.xreplace(self._named) for fact in known)
         try:
             return [{"formula": str(_formula(f)), "text": _text(f)} for f in facts if f is not sympy.true]
@@ -79,24 +82,15 @@ class Symbols:
                 f"the model depends on its sizes in a way that cannot be checked: {problem}"
             ) from None
 
-    def _names(self) -> set[Any]:
-        return {name for _, ours in self._axes for name in ours.free_symbols}
-
     def _assumptions(self) -> Iterator[Any]:
-        for node, ours in self._axes:
-            yield sympy.Eq(node.expr, ours)
-            if (bounds := node.shape_env.var_to_range.get(node.expr)) is not None:
-                yield node.expr >= bounds.lower if bounds.lower > _MIN_SYMBOLIC else sympy.true
-                yield node.expr <= bounds.upper if bounds.upper < 2**31 else sympy.true
-        for node, _ in self._axes[:1]:
-            yield from (guard.expr for guard in node.shape_env.guards)
-            for checks in node.shape_env.deferred_runtime_asserts.values():
-                yield from (check.expr for check in checks)
-
-
-def _as_sympy(size: Size) -> Any:
-    named = {name: sympy.Symbol(name, integer=True, positive=True) for name in symbols_in(size)}
-    return sympy.sympify(sizes.evaluate(size, named, _AS_SYMPY))
+        for symbol in self._named:
+            yield sympy.Eq(now := self.shape_env.replace(symbol), symbol)
+            if (bounds := self.shape_env.var_to_range.get(now)) is not None:
+                yield now >= bounds.lower if bounds.lower > _MIN_SYMBOLIC else sympy.true
+                yield now <= bounds.upper if bounds.upper < 2**31 else sympy.true
+        yield from (guard.expr for guard in self.shape_env.guards)
+        for checks in self.shape_env.deferred_runtime_asserts.values():
+            yield from (check.expr for check in checks)
 
 
 def _text(fact: Any) -> str:

@@ -6,43 +6,38 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from iree.compiler import ir
 from torch import nn
-from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
 from tilegate.compiler import progress
 from tilegate.dialect import graph
 from tilegate.dialect.ir.errors import CompileError
 from tilegate.dialect.ir.ops import MAIN, body_of, create, new_context, to_attribute
-from tilegate.dialect.ir.types import ArrayType
-from tilegate.lowering.host.signature import CONDITIONS, NAME, RETURNS_TUPLE, WEIGHT
+from tilegate.frontend import tracing
+from tilegate.lowering.host.signature import CONDITIONS, NAME, RETURNS_TUPLE, WEIGHT, allow_strides
 from tilegate.passes.kernels.decompose.rules import reshaped
 from tilegate.pytorch import library
 from tilegate.pytorch.importer import exporting, views
+from tilegate.pytorch.importer.exporting import Exported
 from tilegate.pytorch.importer.functions import Functions, location_of
 from tilegate.pytorch.importer.min_sizes import min_sizes
 from tilegate.pytorch.importer.nodes import error_in, is_ours, is_size, is_update, value_of
 from tilegate.pytorch.importer.ordinary import Translator
 from tilegate.pytorch.importer.partition import Group, given_nodes, partition
 from tilegate.pytorch.importer.slices import hoist_slices
-from tilegate.pytorch.importer.symbols import Symbols
 from tilegate.pytorch.importer.weights import LiveWeights, take_as_stored, tied_keys
 from tilegate.runtime.errors import InputError
-from tilegate.runtime.spec import NUMPY_DTYPES, dtype_name
+from tilegate.runtime.spec import NUMPY_DTYPES, Spec, dtype_name
 
 _UPDATE_FIELDS = ("inputs", "arguments", "_all_bases")
 
 
 def import_model(model: nn.Module, arguments: Sequence[Any]) -> tuple[ir.OpView, LiveWeights]:
     """The "graph" stage, whose last arguments are weights, and where to find those."""
-    types = exporting.argument_types(model, arguments)
-    exported = exporting.export(model, arguments, types)
+    specs = exporting.argument_specs(model, arguments)
+    exported = exporting.export(model, arguments, list(map(tracing.array_type, specs.values())))
     progress.note("importing")
-    own = LiveWeights(model, {})
-    weights = LiveWeights(model, {key: t for key, t in exported.constants.items() if key not in own})
     code = getattr(inspect.unwrap(model.forward), "__code__", None)
     with (
         new_context(),
@@ -50,25 +45,19 @@ def import_model(model: nn.Module, arguments: Sequence[Any]) -> tuple[ir.OpView,
     ):
         module = ir.Module.create().operation.opview
         with ir.InsertionPoint(body_of(module)):
-            _Translation(exported, types, weights).write()
-    return module, weights
+            _Translation(exported, specs).write()
+    return module, exported.weights
 
 
 class _Translation:
-    def __init__(
-        self, exported: ExportedProgram, types: Mapping[str, ArrayType], weights: LiveWeights
-    ) -> None:
-        self.exported, self.graph, self.functions = exported, exported.graph, Functions()
-        placeholders = self.graph.find_nodes(op="placeholder")
-        specs = dict(zip(placeholders, exported.graph_signature.input_specs, strict=True))
-        inputs = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
-        self.symbols = Symbols(list(map(value_of, inputs)), list(types.values()))
-        self.declared = dict(zip(inputs, types.values(), strict=True))
+    def __init__(self, exported: Exported, specs: Mapping[str, Spec]) -> None:
+        self.exported, self.graph, self.symbols = exported, exported.graph, exported.symbols
+        self.specs, self.functions = dict(zip(exported.inputs, specs.values(), strict=True)), Functions()
         self.parameters: dict[Node, dict[str, Any]] = {
-            node: {NAME: name} for node, name in zip(inputs, types, strict=True)
+            node: {NAME: name} for node, name in zip(exported.inputs, specs, strict=True)
         }
-        keys = {node: spec.target for node, spec in specs.items() if node not in inputs}
-        stored = self._take_weights(keys, weights)
+        stored = self._take_weights(exported.keys, exported.weights)
+        self.names = {node: entry[NAME] for node, entry in (self.parameters | stored).items()}
         views.simplify(self.graph)
         hoist_slices(self.graph)
         for node in filter(lambda node: node.users, stored):
@@ -80,16 +69,11 @@ class _Translation:
 
     def _take_weights(self, keys: Mapping[Node, str], weights: LiveWeights) -> dict[Node, dict[str, Any]]:
         """One argument for each tensor, however many keys it has."""
-        tied, firsts, attributes = tied_keys(weights), dict[str, Node](), {}
-        for node, key in keys.items():
-            if (first := firsts.setdefault(tied[key][0], node)) is not node:
-                node.replace_all_uses_with(first)
-        for key, node in firsts.items():
-            attributes[node] = {
-                NAME: key,
-                WEIGHT: {"aliases": tied[key][1:], "axes": take_as_stored(node, weights[key])},
-            }
-        return attributes
+        tied = tied_keys(weights)
+        return {
+            node: {NAME: key, WEIGHT: {"aliases": tied[key][1:], "axes": take_as_stored(node, weights[key])}}
+            for node, key in keys.items()
+        }
 
     def write(self) -> None:
         self._refuse_data_dependence()
@@ -98,8 +82,10 @@ class _Translation:
         groups, conditions = partition(self.graph, given), self.symbols.conditions()
         conditions += min_sizes(self.graph, self.symbols, conditions)
         main = create("func.func", regions=1, sym_name=MAIN, arg_attrs=list(self.parameters.values()))
-        types = [(self.declared.get(node) or self.symbols.type_of(node)).mlir for node in self.parameters]
+        declared = {node: tracing.array_type(spec) for node, spec in self.specs.items()}
+        types = [(declared.get(node) or self.symbols.type_of(node)).mlir for node in self.parameters]
         body = main.regions[0].blocks.append(*types)
+        allow_strides(main, {place: s.strides for place, s in enumerate(self.specs.values()) if s.strides})
         self.values |= zip(self.parameters, body.arguments, strict=True)
         with ir.InsertionPoint(body):
             for node in self.graph.nodes:
@@ -119,16 +105,13 @@ class _Translation:
         )
         if conditions:
             main.attributes[CONDITIONS] = to_attribute(conditions)
-        if len(results) == 1 and self.exported.call_spec.out_spec.type in (tuple, list):
+        if len(results) == 1 and self.exported.returns_tuple:
             main.attributes[RETURNS_TUPLE] = to_attribute(True)
         with ir.InsertionPoint(main):
             self.functions.write()
 
     def _refuse_data_dependence(self) -> None:
         for node in self.graph.nodes:
-            if isinstance(node.target, torch._ops.HigherOrderOperator) and not is_ours(node):
-                help = "use plain ops, such as torch.where"
-                raise error_in(node, f"{node.target} cannot be compiled", help=help)
             for size in getattr(value_of(node), "shape", [value_of(node)] if is_size(node) else ()):
                 self.symbols.size(size, node)
 
@@ -149,8 +132,6 @@ class _Translation:
     def _operator(self, node: Node) -> list[Any]:
         """What the custom op returns, and after that the arrays that it has updated."""
         if is_update(node):
-            if any(key.endswith(("_size", "_slice_dim")) for key in node.kwargs):
-                raise error_in(node, f"{node.args[0]} updates a view", help="give it a whole array")
             target, (inputs, arguments, updated) = node.args[0], map(node.kwargs.get, _UPDATE_FIELDS)
         else:
             target, (inputs, arguments), updated = node.target, node.args, []
@@ -166,20 +147,23 @@ class _Translation:
         return [*fresh, *unused, *(results[name] for name in names if name in results)]
 
     def _results(self) -> list[ir.Value]:
-        results, specs = [], self.exported.graph_signature.output_specs
-        for node, spec in zip(self.graph.output_node().args[0], specs, strict=True):
-            if spec.kind == OutputKind.USER_OUTPUT:
-                results += [self._array(node)] if isinstance(node, Node) else []
-            elif spec.kind != OutputKind.USER_INPUT_MUTATION or not _is_updated(node):
+        outputs, updated = self.graph.output_node().args[0], self.exported.updated
+        count = len(outputs) - len(updated)
+        for placeholder, node in zip(updated, outputs[count:], strict=True):
+            if placeholder not in self.specs or _first_state(node) is not placeholder:
                 help = "return the new value; only tilegate's operators may update an argument"
-                raise error_in(node, f"the model changes {spec.target} in place", help=help)
+                raise error_in(node, f"the model changes {self.names[placeholder]} in place", help=help)
+        results = list(map(self._array, outputs[:count]))
         if not results:
             raise CompileError("the model returns no tensor")
         return results
 
 
-def _is_updated(node: Node) -> bool:
-    """Whether it is an argument that only our operators have changed."""
-    if node.target is not operator.getitem or not is_update(update := node.args[0]):
-        return node.op == "placeholder"
-    return _is_updated(update.kwargs["_all_bases"][node.args[1] - len(value_of(update))])
+def _first_state(node: Node) -> Node:
+    """The array that it was, before our operators updated it."""
+    node = views.source_of(node)
+    if node.target is operator.getitem and is_update(update := node.args[0]):
+        place = node.args[1] - len(value_of(update))
+        if -place <= len(bases := update.kwargs["_all_bases"]):
+            return _first_state(bases[place])
+    return node

@@ -1,6 +1,7 @@
 """The weights of a live model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,13 +14,30 @@ from tilegate.pytorch.importer.nodes import value_of
 class LiveWeights(Mapping[str, Tensor]):
     """Looks each one up in its module anew, since moving or loading a model can replace its tensors."""
 
-    def __init__(self, model: nn.Module, constants: Mapping[str, Tensor]) -> None:
-        """`constants` are the other tensors that the model's code uses."""
-        self._places: dict[str, tuple[Mapping[str, Any], str]] = {key: (constants, key) for key in constants}
+    def __init__(self, model: nn.Module) -> None:
+        self._places: dict[str, tuple[dict[str, Any], str]] = {}
+        self.buffers: list[str] = []
         for prefix, module in model.named_modules(remove_duplicate=False):
-            for table in (module._parameters, module._buffers):
-                names = (name for name, tensor in table.items() if tensor is not None)
-                self._places |= {f"{prefix}.{name}".removeprefix("."): (table, name) for name in names}
+            for table in (module._parameters, module._buffers, vars(module)):
+                names = (name for name, tensor in table.items() if isinstance(tensor, Tensor))
+                places = {f"{prefix}.{name}".removeprefix("."): (table, name) for name in names}
+                self._places |= places
+                self.buffers += places if table is module._buffers else ()
+
+    def replace(self, tensors: Mapping[str, Tensor]) -> None:
+        for key, tensor in tensors.items():
+            table, name = self._places[key]
+            table[name] = tensor
+
+    def keys_of(self, tensors: Sequence[Tensor]) -> list[str]:
+        """A tensor that no module holds gets a new key."""
+        known = {id(tensor): key for key, tensor in reversed(list(self.items()))}
+        free = (key for number in count() if (key := f"constant_{number}") not in self._places)
+        for tensor in tensors:
+            if id(tensor) not in known:
+                known[id(tensor)] = key = next(free)
+                self._places[key] = {key: tensor}, key
+        return [known[id(tensor)] for tensor in tensors]
 
     def __getitem__(self, key: str) -> Tensor:
         table, name = self._places[key]
