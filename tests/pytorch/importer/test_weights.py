@@ -205,7 +205,7 @@ def test_explain_and_asm_show_irees_kernels_beside_ours(model):
     assert "compiled by: IREE" in module.explain() and "test_weights.py:" in module.explain()
     assert "wgmma" in module.asm() and "_dispatch_0_" in module.asm()
     check_ptx(module.asm(), "sm_90a")
-    with pytest.raises(tg.InputError, match="got a whole model"):
+    with pytest.raises(tg.InputError, match="IREE's code generator compiles"):
         tg.simulate(module, IDS)
 
 

@@ -63,7 +63,7 @@ def simulate_ir(
 ) -> list[Array]:
     """The results of @main, for a module op at the stage "nvvm" or "rocdl", or for its text.
 
-    A model's weights follow its inputs.
+    A model's weights follow its inputs, with their axes in the kernels' order.
     """
     simulation = _simulation_of(module) if isinstance(module, str) else Simulation(module)
     plan = simulation.plan
