@@ -12,7 +12,7 @@ import numpy as np
 from tilegate.runtime.arrays import ALIGNMENT
 from tilegate.runtime.spec import Strides, best_alignment
 
-STATE = frozenset({"pool", "checkpoints", "cache", "extra_cache"})
+STATE = frozenset({"pool", "checkpoints", "cache", "extra_cache", "k_cache", "v_cache"})
 """The operators' inputs of which a call touches little, so that any way of using them beats a copy."""
 _STRIDE_LIMIT = 2**30
 """In units of the alignment. A kernel takes a stride as an i32, and a ragged tensor map wraps at 2**34."""

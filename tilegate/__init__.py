@@ -5,7 +5,8 @@ from typing import Any
 from tilegate.compiling import compile
 from tilegate.dialect.ir.errors import CompileError
 from tilegate.frontend.hooks import FOREIGN_TENSORS
-from tilegate.frontend.operators.attention import attention
+from tilegate.frontend.operators.attention import attention, paged_attention
+from tilegate.frontend.operators.convolution import causal_conv
 from tilegate.frontend.operators.linear_attention import linear_attention, linear_attention_step
 from tilegate.frontend.operators.moe import gated_gemm, moe, route
 from tilegate.frontend.operators.quantized import Quantized, quantize
@@ -30,6 +31,7 @@ __all__ = [
     "Quantized",
     "Spec",
     "attention",
+    "causal_conv",
     "compile",
     "from_trtllm",
     "gated_gemm",
@@ -39,6 +41,7 @@ __all__ = [
     "linear_attention_step",
     "load",
     "moe",
+    "paged_attention",
     "quantize",
     "route",
     "sparse_mla",

@@ -1,4 +1,4 @@
-"""Dense softmax attention."""
+"""Softmax attention, over whole arrays of keys and over a paged cache."""
 
 from tilegate.dialect.graph.arguments import (
     FLOATS,
@@ -11,10 +11,13 @@ from tilegate.dialect.graph.arguments import (
     integer,
     number,
 )
+from tilegate.dialect.graph.sequences import match_offsets, packing_promises
 from tilegate.dialect.ir.dtypes import i8
-from tilegate.dialect.ir.ops import ArrayOp, Attribute, require
+from tilegate.dialect.ir.ops import ArrayOp, Attribute, Promise, require
 
 WIDEST_HEAD = 512
+WIDEST_KEY = WIDEST_HEAD + 64
+"""Latent attention adds a rotary part to its keys."""
 LONGEST_WINDOW = 2**31 - 1
 
 
@@ -24,6 +27,7 @@ class Attention(ArrayOp, name="tg.attention"):
     scale = Attribute[float | None](None)
     causal = Attribute[bool](False)
     window = Attribute[int | None](None)
+    softcap = Attribute[float | None](None)
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
@@ -32,21 +36,58 @@ class Attention(ArrayOp, name="tg.attention"):
         axes.match("k", "B Tk Hkv d", "q")
         axes.match("v", "B Tk Hkv dv", "q")
         axes.optional("key_mask", "B Tk", (i8, *INDICES))
-        axes.optional("sinks", "Hq", FLOATS)
-        require(
-            axes["Hq"] % axes["Hkv"] == 0,
-            f"k: got {inputs['k']}; expected a number of heads that divides the {axes['Hq']} of q",
-        )
-        for name, width in (("q", "d"), ("v", "dv")):
-            problem = f"{name}: got {inputs[name]}; expected heads at most {WIDEST_HEAD} wide"
-            require(axes[width] <= WIDEST_HEAD, problem)
-        if "scale" in options:
-            number(options, "scale")
+        _match_heads(axes, options)
         if "causal" in options:
             flag(options, "causal")
-        if "window" in options:
-            window = integer(options, "window", 1, LONGEST_WINDOW)
-            require(
-                options.get("causal", False), f"window: got {window}; expected None unless causal is True"
-            )
+        if window := options.get("window"):
+            require(options.get("causal"), f"window: got {window}; expected None unless causal is True")
         return {"out": axes.array("B Tq Hq dv", dtype)}
+
+
+class PagedAttention(ArrayOp, name="tg.paged_attention"):
+    """q, k, k_cache, block_table, cu_seqlens, seq_lens, [v, v_cache, sinks] -> out, k_cache, [v_cache].
+
+    Options: [scale, window, softcap, value_width].
+    """
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        axes = Axes(inputs, dynamic=["T", "N", "N+1", "M", "P"])
+        dtype = axes.match("q", "T Hq d", FLOATS)
+        axes.match("k", "T Hkv d", "q")
+        axes.match("k_cache", "P page Hkv d", "q")
+        if "value_width" in options:
+            for name in ("v", "v_cache"):
+                require(name not in inputs, f"{name}: got an array; expected None, as value_width is given")
+            axes.define("dv", integer(options, "value_width", 1, min(axes["d"], WIDEST_HEAD)), "k")
+        else:
+            axes.match("v", "T Hkv dv", "q")
+            axes.match("v_cache", "P page Hkv dv", "q")
+        axes.match("block_table", "N M", INDICES)
+        axes.match("seq_lens", "N", INDICES)
+        match_offsets(axes)
+        _match_heads(axes, options)
+        return {"out": axes.array("T Hq dv", dtype), **caches_among(inputs)}
+
+    def promises(self) -> list[Promise]:
+        return packing_promises(self, "q", "seq_lens")
+
+
+def caches_among(inputs: Inputs) -> Results:
+    return {name: inputs[name] for name in ("k_cache", "v_cache") if name in inputs}
+
+
+def _match_heads(axes: Axes, options: Options) -> None:
+    axes.optional("sinks", "Hq", FLOATS)
+    require(
+        axes["Hq"] % axes["Hkv"] == 0,
+        f"k: got {axes.inputs['k']}; expected a number of heads that divides the {axes['Hq']} of q",
+    )
+    for width, most in (("d", WIDEST_KEY), ("dv", WIDEST_HEAD)):
+        name = axes.origins[width]
+        require(axes[width] <= most, f"{name}: got {axes.inputs[name]}; expected heads at most {most} wide")
+    for name in options.keys() & {"scale", "softcap"}:
+        number(options, name)
+    require(options.get("softcap", 1) > 0, f"softcap: got {options.get('softcap')}; expected more than 0")
+    if "window" in options:
+        integer(options, "window", 1, LONGEST_WINDOW)

@@ -4,6 +4,8 @@ They take the arguments of their `tilegate` namesakes, as NumPy arrays or torch 
 float64 NumPy arrays. Nothing is rounded on the way, and no code is shared with the compiler.
 """
 
+from tilegate.reference.cached_attention import paged_attention
+from tilegate.reference.convolution import causal_conv
 from tilegate.reference.dense_attention import attention
 from tilegate.reference.experts import gated_gemm, moe, route
 from tilegate.reference.formats import dequantize, round_activations
@@ -13,6 +15,7 @@ from tilegate.reference.recurrence import linear_attention, linear_attention_ste
 
 __all__ = [
     "attention",
+    "causal_conv",
     "dequantize",
     "gated_gemm",
     "lightning_indexer",
@@ -20,6 +23,7 @@ __all__ = [
     "linear_attention",
     "linear_attention_step",
     "moe",
+    "paged_attention",
     "read_mla_cache",
     "round_activations",
     "route",

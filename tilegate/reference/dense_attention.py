@@ -17,6 +17,7 @@ def attention(
     causal: bool = False,
     window: int | None = None,
     sinks: Any = None,
+    softcap: float | None = None,
 ) -> np.ndarray:
     """Each query's average of the values that it sees. A sink is one more logit, whose value is 0."""
     q, k, v = as_array(q), as_array(k), as_array(v)
@@ -31,7 +32,9 @@ def attention(
     for b, h in np.ndindex(sequences, heads):
         is_visible, kv_head = is_in_reach & is_kept[b], h // (heads // kv_heads)
         sees_any = is_visible.any(axis=1)
-        logits = np.where(is_visible, scale * q[b, :, h] @ k[b, :, kv_head].T, -np.inf)[sees_any]
+        logits = scale * q[b, :, h] @ k[b, :, kv_head].T
+        logits = softcap * np.tanh(logits / softcap) if softcap else logits
+        logits = np.where(is_visible, logits, -np.inf)[sees_any]
         probs = softmax(np.append(logits, np.full((len(logits), 1), sinks[h]), axis=1))
         out[b, sees_any, h] = probs[:, :-1] @ v[b, :, kv_head]
     return out

@@ -1,11 +1,18 @@
-"""Dense softmax attention, over all of a query's keys or over a split of them."""
+"""Softmax attention. `portable` and `hopper` are programs on the tiles of `dense`, `prefill` and `decode`."""
 
 from tilegate.dialect.kernels.attention import AttentionKernel, CombineAttention, SplitKvAttention
-from tilegate.passes.schedules.attention.combine import PortableCombine
-from tilegate.passes.schedules.attention.hopper import HopperAttention
-from tilegate.passes.schedules.attention.portable import PortableAttention
+from tilegate.dialect.kernels.paged_attention import AppendKv, CombinePaged, PagedDecode, PagedPrefill
+from tilegate.passes.schedules.attention.append import PortableAppend
+from tilegate.passes.schedules.attention.combine import PortableCombine, PortableCombinePaged
+from tilegate.passes.schedules.attention.decode import PortableDecode
+from tilegate.passes.schedules.attention.dense import HopperDense, PortableDense
+from tilegate.passes.schedules.attention.prefill import PortablePrefill
 from tilegate.passes.schedules.schedule import register_schedules
 
-register_schedules(AttentionKernel, HopperAttention, PortableAttention)
-register_schedules(SplitKvAttention, HopperAttention, PortableAttention)
+register_schedules(AttentionKernel, HopperDense, PortableDense)
+register_schedules(SplitKvAttention, HopperDense, PortableDense)
 register_schedules(CombineAttention, PortableCombine)
+register_schedules(AppendKv, PortableAppend)
+register_schedules(PagedPrefill, PortablePrefill)
+register_schedules(PagedDecode, PortableDecode)
+register_schedules(CombinePaged, PortableCombinePaged)

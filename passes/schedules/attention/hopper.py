@@ -1,4 +1,4 @@
-"""Dense attention on Hopper: a producer loads keys and values, and the consumers play ping-pong.
+"""Attention on Hopper: a producer loads keys and values, and the consumers play ping-pong.
 
 Each consumer is a warpgroup with 64 of a tile's queries. When it has the tensor cores, it starts
 q @ k of the next keys and probs @ v of the last, and it takes its softmax while the others' MMAs run.
@@ -18,7 +18,6 @@ from tilegate.passes.schedules.schedule import (
 from tilegate.passes.schedules.softmax import OnlineSoftmax
 from tilegate.passes.schedules.tile_scheduler import persistent_blocks, serpentine
 from tilegate.passes.schedules.tiling import Rule, Rules, Stages, one_of
-from tilegate.passes.schedules.work import Work
 
 TMA_ELEMENTS = 8
 """TMA moves rows in units of 16 bytes."""
@@ -33,7 +32,7 @@ class HopperAttention(AttentionSchedule):
     stages: int
 
     def why_it_cannot_run(self) -> str | None:
-        widths = [self.types[name].extent(3) for name in ("k", "v")]
+        widths = self.head_widths
         is_aligned = all(width % TMA_ELEMENTS == 0 for width in widths)
         unaligned = f"it needs head sizes that {TMA_ELEMENTS} divides, not {widths[0]} and {widths[1]}"
         return why_not_hopper(self.target, self.types["q"].dtype.bits) or (None if is_aligned else unaligned)
@@ -52,9 +51,6 @@ class HopperAttention(AttentionSchedule):
         spare = TILE_REGISTERS[rows // WGMMA_ROWS] - self.v_width // 2
         because = "a consumer holds a tile's scores and probs in registers beside its output"
         return Rule([keys for keys in KEY_TILES if keys // 2 + keys // 4 <= spare], because)
-
-    def work(self) -> Work:
-        return super().work()._replace(round_trips=1)
 
     def blocks(self) -> Size:
         return persistent_blocks(self.most_tiles)
@@ -88,7 +84,7 @@ class HopperAttention(AttentionSchedule):
                     keys = tl.Span(start + index * self.keys, self.keys)
                     for name, pipeline in kv.items():
                         with pipeline.produce(first + index) as stage:
-                            stage.copy(queries.key_window(name, keys, widths[name]), name)
+                            queries.load(stage, name, keys)
 
     def attend(
         self, buffers: Buffers, k_tiles: Pipeline, v_tiles: Pipeline, order: list[tl.Channel], consumer: int

@@ -1,4 +1,4 @@
-"""Dense attention for every target and shape."""
+"""Attention for every target and shape."""
 
 from tilegate.dialect.ir.sizes import Size
 from tilegate.dialect.kernels.attention import CPU_SPLIT_ROWS, WIDEST_PART
@@ -48,26 +48,34 @@ class PortableAttention(AttentionSchedule):
         queries, dtype = self.queries(buffers, tl.block_id()), self.target.operand_dtype(buffers["q"].dtype)
         q = tl.staged("queries", queries.window("q", self.qk_width), dtype)
         softmax, acc = OnlineSoftmax(self.rows), tl.Variable(tl.zeros((self.rows, self.v_width)))
-        for first_key in tl.loop(*queries.key_range(self.keys), self.keys):
-            keys = tl.Span(first_key, self.keys)
-            qk, v = self.scores_and_values(queries, q, keys)
-            rescale, probs = queries.update(softmax, qk, keys)
-            acc.set(tl.mma(probs, v, acc * rescale))
+        attend(queries, q, softmax, acc, self.keys)
         if self.is_split:
             queries.store_split(softmax, acc)
         else:
             queries.window("out", self.v_width).store(acc * queries.normalizer(softmax))
 
-    def scores_and_values(self, queries: Queries, q: tl.Matrix, keys: tl.Span) -> tuple[tl.Value, tl.Matrix]:
-        """Wide keys come a part at a time and before the values, so that all can share their memory."""
 
-        if self.qk_width <= WIDEST_PART:
-            k = tl.staged("keys", queries.key_window("k", keys, self.qk_width), q.dtype)
-            v = tl.staged("values", queries.key_window("v", keys, self.v_width), q.dtype)
-            return tl.mma(q, k.T), v
-        qk = tl.zeros((self.rows, self.keys))
-        for first in range(0, self.qk_width, WIDEST_PART):
-            width = min(WIDEST_PART, self.qk_width - first)
-            k = tl.staged("keys", queries.key_window("k", keys, width, first), q.dtype)
-            qk = tl.mma(q[:, first : first + width], k.T, qk)
-        return qk, tl.staged("values", queries.key_window("v", keys, self.v_width), q.dtype)
+def attend(queries: Queries, q: tl.Matrix, softmax: OnlineSoftmax, acc: tl.Variable, tile_keys: int) -> None:
+    """Takes in all the keys of `queries`, a tile at a time."""
+    for first_key in tl.loop(*queries.key_range(tile_keys), tile_keys):
+        keys = tl.Span(first_key, tile_keys)
+        qk, v = _scores_and_values(queries, q, keys, acc.shape[tl.COLUMNS])
+        rescale, probs = queries.update(softmax, qk, keys)
+        acc.set(tl.mma(probs, v, acc * rescale))
+
+
+def _scores_and_values(
+    queries: Queries, q: tl.Matrix, keys: tl.Span, v_width: int
+) -> tuple[tl.Value, tl.Matrix]:
+    """Wide keys come a part at a time and before the values, so that all can share their memory."""
+    rows, qk_width = q.shape
+    if qk_width <= WIDEST_PART:
+        k = tl.staged("keys", queries.key_window("k", keys, qk_width), q.dtype)
+        v = tl.staged("values", queries.key_window("v", keys, v_width), q.dtype)
+        return tl.mma(q, k.T), v
+    qk = tl.zeros((rows, keys.size))
+    for first in range(0, qk_width, WIDEST_PART):
+        width = min(WIDEST_PART, qk_width - first)
+        k = tl.staged("keys", queries.key_window("k", keys, width, first), q.dtype)
+        qk = tl.mma(q[:, first : first + width], k.T, qk)
+    return qk, tl.staged("values", queries.key_window("v", keys, v_width), q.dtype)

@@ -1,4 +1,4 @@
-"""Dense softmax attention."""
+"""Softmax attention, over whole arrays of keys and over a paged cache."""
 
 from tilegate.frontend.dispatch import Array, as_flag, as_integer, as_real, call
 from tilegate.runtime.arrays import mask_as_bytes
@@ -14,12 +14,13 @@ def attention(
     causal: bool = False,
     window: int | None = None,
     sinks: Array | None = None,
+    softcap: float | None = None,
 ) -> Array:
     """Softmax attention of q [B, Tq, Hq, d] over k [B, Tk, Hkv, d] and v [B, Tk, Hkv, dv].
 
     Keys at which key_mask [B, Tk] is 0 are padding. If `causal`, the last query stands at the last
     key, and each sees the keys up to its own, or the last `window` of those. sinks [Hq] take a
-    share of each head's attention. A query that sees no key gives zeros.
+    share of each head's attention, and `softcap` bounds the logits. A query that sees no key gives zeros.
     """
     return call(
         "Attention",
@@ -29,4 +30,45 @@ def attention(
         scale=as_real(scale),
         causal=as_flag(causal),
         window=as_integer(window),
+        softcap=as_real(softcap),
+    )
+
+
+def paged_attention(
+    q: Array,
+    k: Array,
+    v: Array | None,
+    k_cache: Array,
+    v_cache: Array | None,
+    block_table: Array,
+    cu_seqlens: Array,
+    seq_lens: Array,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    sinks: Array | None = None,
+    softcap: float | None = None,
+    value_width: int | None = None,
+) -> tuple[Array, ...]:
+    """Appends new tokens to paged caches, and attends causally: out [T, Hq, dv], k_cache and v_cache.
+
+    q [T, Hq, d], k [T, Hkv, d] and v [T, Hkv, dv] hold the new tokens of N sequences, which start at
+    cu_seqlens [N + 1]. Any other token is padding, and gives zeros. Sequence i is seq_lens[i] long with
+    its new tokens, and lies in the pages block_table[i] of k_cache [P, page, Hkv, d] and v_cache, which
+    are updated in place.
+
+    With `value_width`, v and v_cache are None, the values are the keys' first so many columns, and only
+    out and k_cache are returned. The other options are those of `attention`.
+    """
+    tables = {"block_table": block_table, "cu_seqlens": cu_seqlens, "seq_lens": seq_lens}
+    dynamic = dict.fromkeys("qkv", "T") | {"k_cache": "P", "v_cache": "P"}
+    return call(
+        "PagedAttention",
+        {"q": q, "k": k, "k_cache": k_cache, **tables},
+        {"v": v, "v_cache": v_cache, "sinks": sinks},
+        dynamic | {"block_table": "N M", "cu_seqlens": "N+1", "seq_lens": "N"},
+        scale=as_real(scale),
+        window=as_integer(window),
+        softcap=as_real(softcap),
+        value_width=as_integer(value_width),
     )

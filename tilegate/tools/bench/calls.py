@@ -18,7 +18,11 @@ _DYNAMIC_FIRST_AXIS = {
     "extra_cache": "E",
     "cu_seqlens": "B",
 }
-_ATTENTION_AXES = {"q": ("B", "T"), **dict.fromkeys(["k", "v", "key_mask"], ("B", "S"))}
+_OWN_AXES: dict[str, dict[str, tuple[str, ...]]] = {
+    "attention": {"q": ("B", "T"), **dict.fromkeys(["k", "v", "key_mask"], ("B", "S"))},
+    "paged_attention": {"k_cache": ("P",), "v_cache": ("P",), "block_table": ("N", "M"), "seq_lens": ("N",)},
+    "causal_conv": {"pool": ("S",), "slots": ("N",)},
+}
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ def split_call(operator: str, arguments: Mapping[str, Any]) -> tuple[Program, li
     dynamic = {name: size for name, size in dynamic.items() if name != "beta" or "q" in arrays}
     flat = spread(arrays)
     leading: dict[str, tuple[str | int, ...]] = {name: (size,) for name, size in dynamic.items()}
-    leading |= _ATTENTION_AXES if operator == "attention" else {}
+    leading |= _OWN_AXES.get(operator, {})
     specs = tuple(
         tg.Spec((*(axes := leading.get(name, ())), *array.shape[len(axes) :]), array.dtype)
         for name, array in flat.items()

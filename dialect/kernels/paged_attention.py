@@ -1,0 +1,61 @@
+"""The launches of paged attention: two for chunks of many tokens, and the two of split-KV for decoding."""
+
+from tilegate.dialect.graph.arguments import Inputs, Options, Results
+from tilegate.dialect.graph.attention import caches_among
+from tilegate.dialect.ir import sizes
+from tilegate.dialect.ir.dtypes import f32
+from tilegate.dialect.ir.ops import Attribute
+from tilegate.dialect.ir.types import ArrayType
+from tilegate.dialect.kernels.attention import AttentionKernel
+from tilegate.dialect.kernels.kernel import KernelOp
+
+
+class AppendKv(KernelOp, name="kernel.append_kv"):
+    """Writes the new tokens into the caches. It also starts `out`, with zeros for the padding."""
+
+    heads = Attribute[int]()
+    value_width = Attribute[int]()
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        shape = inputs["k"].shape[0], options["heads"], options["value_width"]
+        return {"out": ArrayType(shape, inputs["k"].dtype), **caches_among(inputs)}
+
+
+class PagedPrefill(AttentionKernel, name="kernel.paged_prefill"):
+    """Fills in `out` for the sequences' tokens, from caches that hold them already."""
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        return {"out": inputs["out"]}
+
+
+class PagedDecode(AttentionKernel, name="kernel.paged_decode"):
+    """The online softmax's state after each split of each token's keys, with room for `splits` in all.
+
+    The lengths decide how those are shared among the tokens. New keys and values are taken from
+    k and v, so this launch can write them into the caches too.
+    """
+
+    splits = Attribute[str]()
+    value_width = Attribute[int]()
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        states = inputs["q"].extent(1), sizes.parse(options["splits"])
+        return {
+            "partial_out": ArrayType((*states, options["value_width"]), f32),
+            **dict.fromkeys(("row_max", "row_sum"), ArrayType(states, f32)),
+            **caches_among(inputs),
+        }
+
+
+class CombinePaged(KernelOp, name="kernel.combine_paged"):
+    """Fills in all of `out`, from the states of each token's splits in their order."""
+
+    window = Attribute[int | None](None)
+    page_size = Attribute[int]()
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        return {"out": inputs["out"]}

@@ -1,0 +1,45 @@
+"""Paged attention as launches."""
+
+from collections.abc import Sequence
+
+from iree.compiler import ir
+
+from tilegate.dialect.graph.attention import PagedAttention
+from tilegate.dialect.ir import sizes
+from tilegate.dialect.ir.ops import ArrayOp
+from tilegate.dialect.ir.sizes import Size, ceil_div
+from tilegate.dialect.kernels.attention import GPU_SPLIT_ROWS, WIDEST_PART
+from tilegate.dialect.kernels.paged_attention import AppendKv, CombinePaged, PagedDecode, PagedPrefill
+from tilegate.dialect.targets import Target
+from tilegate.passes.kernels.decompose.rules import launches
+
+TABLES = ("block_table", "cu_seqlens", "seq_lens")
+CACHES = ("k_cache", "v_cache")
+
+
+@launches.register
+def _paged_attention(op: PagedAttention, target: Target) -> Sequence[ir.Value]:
+    """Either pair of launches is right for any input. With a token to a sequence, split-KV is the faster."""
+    arrays, types = op.inputs, op.input_types
+    tokens, heads, width = types["q"].shape[0], types["q"].extent(1), op.output_types["out"].extent(2)
+    softmax = {name: op.options.get(name) for name in ("scale", "window", "softcap")} | {"causal": True}
+
+    def launch(kind: type[ArrayOp], guard: Size, *names: str, **options: object) -> None:
+        kernel = kind.apply(
+            {name: arrays.get(name) for name in (*names, *TABLES)}, only_if=str(guard), **options
+        )
+        arrays.update(zip(kernel.output_types, kernel.results, strict=True))
+
+    is_decoding = sizes.at_most(tokens, types["seq_lens"].shape[0])
+    launch(AppendKv, 1 - is_decoding, "k", "v", *CACHES, heads=heads, value_width=width)
+    if is_decoding != 1:
+        launch(PagedPrefill, 1 - is_decoding, "q", *CACHES, "sinks", "out", **softmax)
+    if is_decoding != 0:
+        kv_heads = types["k"].extent(1)
+        tiles = kv_heads * ceil_div(heads // kv_heads, GPU_SPLIT_ROWS) * ceil_div(width, WIDEST_PART)
+        partitions = sizes.maximum(sizes.CORES // tiles, 1)
+        room = {"splits": str((partitions + tokens - 1) * is_decoding), "value_width": width}
+        launch(PagedDecode, is_decoding, "q", "k", "v", *CACHES, **room, **softmax)
+        plan = {"window": softmax["window"], "page_size": types["k_cache"].extent(1)}
+        launch(CombinePaged, is_decoding, "partial_out", "row_max", "row_sum", "sinks", "out", **plan)
+    return [arrays[name] for name in op.output_types]

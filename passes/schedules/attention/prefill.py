@@ -1,0 +1,66 @@
+"""The tiles of attention over a paged cache, for chunks of any lengths."""
+
+from collections.abc import Mapping
+
+from tilegate.dialect.ir.sizes import Size
+from tilegate.dialect.tile import language as tl
+from tilegate.passes.schedules.attention.common import AttentionSchedule
+from tilegate.passes.schedules.attention.pages import PagedQueries, PagedSequences, by_slots
+from tilegate.passes.schedules.attention.portable import PortableAttention
+from tilegate.passes.schedules.schedule import Buffers
+
+
+class PagedTiles(AttentionSchedule):
+    def views(self) -> Mapping[str, tuple[Size, ...]]:
+        arrays = {name: self.types[name].shape for name in ("q", "out") if name in self.types}
+        flat = {name: (tokens * heads, width) for name, (tokens, heads, width) in arrays.items()}
+        return flat | by_slots(self.types)
+
+    @property
+    def page_size(self) -> int:
+        return self.op.input_types["k_cache"].extent(1)
+
+    def sequences(self, buffers: Buffers) -> PagedSequences:
+        return PagedSequences.of(buffers, buffers["q"].size(0) // self.heads, self.page_size)
+
+
+class PrefillTiles(PagedTiles):
+    """Sequence i starts at tile `cu_seqlens[i] * group // rows + i`, which needs no table to find.
+
+    That leaves room for each one's last tile, and so some tiles are empty.
+    """
+
+    @property
+    def most_tiles(self) -> Size:
+        tiles = self.op.input_types["q"].shape[0] * self.group // self.rows + self.types["seq_lens"].shape[0]
+        return tiles * (self.kv_heads * self.column_tiles)
+
+    def tile_count(self, buffers: Buffers) -> tl.Value:
+        return self._tiles_of_a_head(buffers) * (self.kv_heads * self.column_tiles)
+
+    def queries(self, buffers: Buffers, number: tl.Value) -> PagedQueries:
+        """A sequence's last tiles come first, as they see the most keys."""
+        sequences, (rest, kv_head, column) = self.sequences(buffers), self.head_and_column(number)
+
+        def first_tile(sequence: tl.Value) -> tl.Value:
+            return sequences.offset(sequence) * self.group // self.rows + sequence
+
+        tile = self._tiles_of_a_head(buffers) - 1 - rest
+        sequence = sequences.last_where(lambda sequence: first_tile(sequence) <= tile)
+        (token, count), first = (
+            sequences.bounds(sequence),
+            tl.unsigned(tile - first_tile(sequence)) * self.rows,
+        )
+        history = sequences.history(sequence, count)
+        cached = tl.where(first < count * self.group, history + count, 0)
+        place = sequence, kv_head, first, self.rows, column
+        return PagedQueries(
+            self.op, buffers, self.heads, self.group, *place, sequences, token, count, history, cached
+        )
+
+    def _tiles_of_a_head(self, buffers: Buffers) -> tl.Value:
+        return buffers["q"].size(0) // (self.kv_heads * self.rows) + buffers["seq_lens"].size(0)
+
+
+class PortablePrefill(PrefillTiles, PortableAttention):
+    pass

@@ -1,0 +1,154 @@
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+
+import tilegate as tg
+from tests.support.checks import RMS_LIMIT, assert_close, assert_same_bits, bf16, f16, f32, normal
+from tests.support.places import Cpu
+from tilegate import reference
+
+
+class Layer(NamedTuple):
+    heads: int
+    kv_heads: int
+    d: int
+    dv: int
+    page: int
+    dtype: np.dtype
+    window: int | None = None
+    has_extras: bool = False
+    """Sinks and a softcap."""
+    is_latent: bool = False
+
+    def __str__(self):
+        return "-".join(map(str, self))
+
+    def inputs(self, sequences, padding=0, seed=0):
+        """`sequences` lists each one's old and new tokens. All that must not be read is NaN or -1."""
+        rng, tokens = np.random.default_rng(seed), sum(new for _, new in sequences) + padding
+        entries = [-(-(old + new) // self.page) for old, new in sequences]
+        pages = iter(rng.permutation(sum(entries) + 1))
+        table = np.full((len(sequences), max(entries, default=0) + 1), -1, np.int32)
+        is_held = np.zeros((sum(entries) + 1, self.page), bool)
+        for row, count, (old, _) in zip(table, entries, sequences, strict=True):
+            first = max(old + 1 - self.window, 0) if self.window else 0
+            row[first // self.page : count] = [next(pages) for _ in range(first // self.page, count)]
+            is_held[row[np.arange(first, old) // self.page], np.arange(first, old) % self.page] = True
+        inputs = {"q": normal(rng, (tokens, self.heads, self.d), self.dtype), "v": None, "v_cache": None}
+        for name, width in [("k", self.d), ("v", self.dv)][: 1 if self.is_latent else 2]:
+            inputs[name] = normal(rng, (tokens, self.kv_heads, width), self.dtype)
+            inputs[f"{name}_cache"] = normal(rng, (*is_held.shape, self.kv_heads, width), self.dtype)
+            inputs[f"{name}_cache"][~is_held] = inputs[name][tokens - padding :] = np.nan
+        inputs["q"][tokens - padding :] = np.nan
+        return (
+            inputs
+            | {
+                "block_table": table,
+                "window": self.window,
+                "value_width": self.dv if self.is_latent else None,
+            }
+            | {"cu_seqlens": np.cumsum([0, *(new for _, new in sequences)], dtype=np.int32)}
+            | {"seq_lens": np.array([old + new for old, new in sequences], np.int32)}
+            | ({"sinks": normal(rng, self.heads, f32, 2), "softcap": 2.0} if self.has_extras else {})
+        )
+
+
+ODD = Layer(6, 2, 21, 8, 5, f32, window=70, has_extras=True)
+QWEN = Layer(4, 1, 128, 128, 64, bf16)
+SLIDING = Layer(6, 2, 64, 64, 16, f16, window=100, has_extras=True)
+LATENT = Layer(20, 1, 576, 512, 64, bf16, is_latent=True)
+AXES = {"q": "T", "k": "T", "v": "T", "k_cache": "P", "v_cache": "P", "block_table": "N M"}
+AXES |= {"cu_seqlens": "N+1", "seq_lens": "N"}
+every_kind = pytest.mark.parametrize("layer", [ODD, QWEN, SLIDING, LATENT], ids=str)
+
+
+def check(run, inputs):
+    expected, *caches = reference.paged_attention(**inputs)
+    out, *written = run("paged_attention", **inputs)
+    assert out.dtype == inputs["q"].dtype
+    assert_close(out, expected, RMS_LIMIT[out.dtype])
+    for actual, cache in zip(written, caches, strict=True):
+        np.testing.assert_array_equal(actual.astype(np.float64), cache)
+    return out
+
+
+@pytest.mark.small
+@pytest.mark.parametrize("layer", [QWEN, SLIDING], ids=str)
+@pytest.mark.parametrize("new", [1, 19], ids=["decode", "prefill"])
+def test_new_tokens_after_cached_ones(run, layer, new):
+    check(run, layer.inputs([(100, new), (3, 1), (0, 0)], padding=1))
+
+
+@every_kind
+def test_chunks_and_single_tokens_in_one_call(run, layer):
+    check(run, layer.inputs([(0, 70), (200, 1), (0, 0), (61, 30), (0, 1)], padding=9))
+
+
+@every_kind
+def test_single_tokens_on_and_beside_the_edges_of_pages(run, layer):
+    check(run, layer.inputs([(0, 1), (63, 1), (0, 0), (64, 1), (700, 1), (65, 1)], padding=1))
+    check(run, layer.inputs([(300, 1)]))
+
+
+@pytest.mark.parametrize("layer", [ODD._replace(window=7), QWEN], ids=str)
+def test_a_chunk_among_more_sequences_than_tokens(run, layer):
+    check(run, layer.inputs([(0, 0)] * 33 + [(60, 20), (5, 0), (150, 2)], padding=2))
+
+
+@pytest.mark.parametrize(("sequences", "padding"), [([], 0), ([], 3), ([(0, 0)] * 2, 0), ([(0, 0)] * 2, 2)])
+def test_nothing_but_padding(run, sequences, padding):
+    check(run, ODD.inputs(sequences, padding))
+
+
+@pytest.mark.parametrize("new", [1, 9])
+def test_int64_tables_and_interleaved_caches_give_the_same_bits_in_place(new):
+    inputs, again = (SLIDING.inputs([(130, new), (3, 1)]) for _ in range(2))
+    pool = np.stack([again["k_cache"], again["v_cache"]], axis=1)
+    again |= {name: again[name].astype(np.int64) for name in ("block_table", "cu_seqlens", "seq_lens")}
+    out, *_ = tg.paged_attention(**again | {"k_cache": pool[:, 0], "v_cache": pool[:, 1]})
+    assert_same_bits(
+        [check(Cpu(), inputs), inputs["k_cache"], inputs["v_cache"]], [out, pool[:, 0], pool[:, 1]]
+    )
+
+
+@pytest.mark.parametrize("new", [1, 9])
+def test_fixed_sizes_compile_one_way_alone(new):
+    inputs = ODD._replace(window=None, has_extras=False).inputs([(13, new), (3, 1)])
+    arrays = [inputs[name] for name in AXES]
+    module = tg.compile(lambda *arrays: tg.paged_attention(*arrays), *arrays)
+    assert ("paged_decode" in module.ir("kernels")) == (new == 1) != ("paged_prefill" in module.ir("kernels"))
+    check(lambda *_, **__: module(*arrays), inputs)
+
+
+@pytest.mark.parametrize("new", [1, 9])
+def test_a_model_updates_its_arguments_in_place(new):
+    class Model(torch.nn.Module):
+        def forward(self, q, k, v, k_cache, v_cache, block_table, cu_seqlens, seq_lens):
+            return tg.paged_attention(q * 2, k, v, k_cache, v_cache, block_table, cu_seqlens, seq_lens)[0] * 3
+
+    inputs = Layer(4, 2, 8, 8, 4, f32).inputs([(13, new), (3, 1)])
+    arrays = [inputs[name] for name in AXES]
+    specs = [
+        tg.Spec((*(own := AXES[name].split()), *inputs[name].shape[len(own) :]), inputs[name].dtype)
+        for name in AXES
+    ]
+    expected, k_cache, _ = reference.paged_attention(inputs["q"] * 2, *arrays[1:])
+    assert_close(tg.compile(Model(), *specs)(*map(torch.from_numpy, arrays)).numpy(), expected * 3, 1e-5)
+    np.testing.assert_array_equal(inputs["k_cache"], k_cache)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"v_cache": None}, "v_cache: got nothing"),
+        ({"value_width": 8}, "v: got an array; expected None, as value_width"),
+        ({"softcap": 0}, "softcap: got 0.0; expected more than 0"),
+        ({"cu_seqlens": np.array([0, 1, 2])}, r"cu_seqlens: .*N\+1 = 2"),
+        ({"cu_seqlens": np.array([0, 3])}, "cu_seqlens: "),
+    ],
+)
+def test_bad_arguments_are_named(changes, message):
+    with pytest.raises(tg.InputError, match=message):
+        tg.paged_attention(**ODD.inputs([(3, 2)]) | changes)

@@ -1,0 +1,43 @@
+"""Causal attention over a paged cache."""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from tilegate.reference.arrays import as_array
+from tilegate.reference.dense_attention import attention
+
+
+def paged_attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    k_cache: Any,
+    v_cache: Any,
+    block_table: Any,
+    cu_seqlens: Any,
+    seq_lens: Any,
+    *,
+    window: int | None = None,
+    value_width: int | None = None,
+    **softmax: Any,
+) -> tuple[np.ndarray, ...]:
+    """The result, and copies of the caches with the new tokens in them."""
+    q, tokens = as_array(q), [as_array(x) for x in (k, v) if x is not None]
+    caches = [as_array(cache).copy() for cache in (k_cache, v_cache) if cache is not None]
+    block_table, seq_lens = as_array(block_table, np.int64), as_array(seq_lens, np.int64)
+    out = np.zeros((*q.shape[:2], value_width or caches[-1].shape[3]))
+    bounds = pairwise(as_array(cu_seqlens, np.int64))
+    for pages, length, (start, stop) in zip(block_table, seq_lens, bounds, strict=True):
+        if start == stop:
+            continue
+        old = length - (stop - start)
+        first = max(old + 1 - window, 0) if window else 0
+        entries, rows = np.divmod(np.arange(first, length), caches[0].shape[1])
+        for cache, new in zip(caches, tokens, strict=True):
+            cache[pages[entries[old - first :]], rows[old - first :]] = new[start:stop]
+        keys, values = (cache[None, pages[entries], rows] for cache in (caches[0], caches[-1]))
+        values = values[..., :value_width]
+        out[start:stop] = attention(q[None, start:stop], keys, values, causal=True, window=window, **softmax)
+    return out, *caches
