@@ -65,13 +65,13 @@ def form_kernels(program: ir.OpView, target: Target) -> ir.OpView:
     ).operation.opview
 
 
-def compile_module(module: ir.OpView, target: Target) -> tuple[bytes, dict[str, str]]:
+def compile_module(module: ir.OpView, target: Target, fetch: ptx.Fetch) -> tuple[bytes, dict[str, str]]:
     """The unsealed .vmfb of a "hal" stage and, for NVIDIA, each kernel's PTX. It uses `module` up."""
     with module.context:
         if not target.is_gpu:
             _record_this_cpu(module)
         if target.backend == "nvvm":
-            vmfb, kernels = _compile_for_nvidia(module, target, ptx.compile_kernels(module, target))
+            vmfb, kernels = _compile_for_nvidia(module, target, ptx.compile_kernels(module, target, fetch))
         else:
             # Unlinked kernels go through LLVM side by side, but on a CPU each brings a C library to compile.
             kernels, vmfb = {}, _compile(module, target, [_LINK.format(int(not target.is_gpu))])

@@ -1,4 +1,4 @@
-"""The disk cache: one zip file for each compiled program, which appears whole or not at all.
+"""The disk cache: a zip file for each program, kernel and imported model, which appears whole or not at all.
 
 Plain files need no lock, so processes can share them over NFS, which SQLite-based caches cannot.
 """
@@ -8,7 +8,7 @@ import io
 import os
 import re
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
@@ -18,12 +18,12 @@ from tilegate.runtime import devices, saved
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.program import Program
 
-_MODULE = "module.vmfb"
+_MODULE, _PART = "module.vmfb", "part"
 _PACKAGE = Path(__file__).parents[1]
 _DEFAULT_SIZE = "2G"
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])i?)?b?")
-_OURS = re.compile(r"[0-9a-f]{64}\.(zip|json)|\.[0-9a-f]{32}\.partial")
-"""Programs, tuning records and what a killed writer left. The folder may hold the user's files too."""
+_OURS = re.compile(r"[0-9a-f]{64}\.(zip|part|json)|\.[0-9a-f]{32}\.partial")
+"""Entries, tuning records and what a killed writer left. The folder may hold the user's files too."""
 _REPRODUCER = re.compile(r".*-\w+-[0-9a-f]{8}\.mlir")
 
 
@@ -46,13 +46,26 @@ def fetch(source: bytes, target: str, build: Callable[[], Program]) -> Program:
     key = key_of(source, target)
     path = directory() / f"{key}.zip"
     with suppress(Exception):  # zipfile has many ways to refuse a damaged entry; each means "build again"
-        program = _read(path, key)
-        with suppress(OSError):
-            os.utime(path)
-        return program
+        return _program_of(_read(path), str(path))
     program = build()
-    store(path, _pack(program, key))
+    ptx = {f"{kernel}.ptx": text.encode() for kernel, text in program.ptx.items()}
+    store(path, _pack(key, {_MODULE: program.vmfb, **ptx}))
     return program
+
+
+def fetch_parts(sources: Sequence[bytes], make: Callable[[list[bytes]], list[bytes]]) -> list[bytes]:
+    """What each source stands for. `make` gets those that the cache lacks, all at once."""
+    size_limit()
+    keys, found = {source: key_of(source, "") for source in sources}, {}
+    for source, key in keys.items():
+        with suppress(Exception):
+            found[source] = _read(directory() / f"{key}.part")[_PART]
+    if missing := [source for source in keys if source not in found]:
+        for source, part in zip(missing, make(missing), strict=True):
+            found[source] = part
+            _write(directory() / f"{keys[source]}.part", _pack(keys[source], {_PART: part}))
+        _evict()
+    return [found[source] for source in sources]
 
 
 def key_of(source: bytes, target: str) -> str:
@@ -62,16 +75,21 @@ def key_of(source: bytes, target: str) -> str:
 
 def store(path: Path, content: bytes) -> bool:
     """Whether it could be written. A cache that cannot costs only time."""
+    if is_written := _write(path, content):
+        _evict(but=path)
+    return is_written
+
+
+def _write(path: Path, content: bytes) -> bool:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         saved.write_atomically(path, content)
     except OSError:
         return False
-    _evict(but=path)
     return True
 
 
-def _evict(but: Path) -> None:
+def _evict(but: Path | None = None) -> None:
     """The least recently used go first. Whoever has one open can still read it, and others build it again."""
     folder, files = directory(), {}
     for place, names in (folder, _OURS), (folder / "reproducers", _REPRODUCER):
@@ -110,22 +128,27 @@ def _sources() -> list[Path]:
     return sorted(filter(Path.is_file, files))
 
 
-def _read(path: Path, key: str) -> Program:
+def _read(path: Path) -> dict[str, bytes]:
+    """Its files lie under its key, so an entry with another's name has none."""
     with zipfile.ZipFile(path) as entry:
-        vmfb = entry.read(f"{key}/{_MODULE}")
-        ptx = {
-            Path(name).stem: entry.read(name).decode() for name in entry.namelist() if name.endswith(".ptx")
-        }
-    program = Program(vmfb, str(path), ptx)
+        names = map(Path, entry.namelist())
+        files = {name.name: entry.read(name.as_posix()) for name in names if name.parent.name == path.stem}
+    with suppress(OSError):
+        os.utime(path)
+    return files
+
+
+def _program_of(files: Mapping[str, bytes], name: str) -> Program:
+    ptx = {file.removesuffix(".ptx"): text.decode() for file, text in files.items() if file.endswith(".ptx")}
+    program = Program(files[_MODULE], name, ptx)
     if program.plan.driver == "cuda" and any(launch.kernel not in ptx for launch in program.plan.dispatches):
-        raise zipfile.BadZipFile(f"{path} lacks a kernel")
+        raise zipfile.BadZipFile(f"{name} lacks a kernel")
     return program
 
 
-def _pack(program: Program, key: str) -> bytes:
+def _pack(key: str, files: Mapping[str, bytes]) -> bytes:
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as entry:
-        entry.writestr(f"{key}/{_MODULE}", program.vmfb)
-        for kernel, ptx in program.ptx.items():
-            entry.writestr(f"{key}/{kernel}.ptx", ptx)
+        for name, file in files.items():
+            entry.writestr(f"{key}/{name}", file)
     return content.getvalue()

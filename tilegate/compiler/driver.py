@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from iree.compiler import ir
 
-from tilegate.compiler import extensions, progress
+from tilegate.compiler import cache, extensions, progress
 from tilegate.dialect import kernels, tile  # noqa: F401  (importing a dialect registers its ops)
 from tilegate.dialect.ir.bytecode import from_bytecode, to_bytecode
 from tilegate.dialect.ir.errors import CompileError
@@ -117,7 +117,7 @@ class Pipeline:
         module = self.module_at("hal")
         progress.note("IREE and LLVM")
         with diagnosing(module, "IREE"):
-            vmfb, ptx = toolchain.compile_module(module, self.target)
+            vmfb, ptx = toolchain.compile_module(module, self.target, cache.fetch_parts)
         graph = text_of(self.first_module(), with_locations=False) if self.is_graph else None
         return Program(saved.seal(vmfb, saved.Origin(toolchain.VERSION, graph)), "the compiled module", ptx)
 
