@@ -9,9 +9,11 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -39,7 +41,7 @@ def compile(
     from tilegate.compiler.dumps import Instruments
 
     instruments = None if dump_dir is None else Instruments(as_path(dump_dir, "dump_dir"))
-    with progress.showing("Compiling", at_once=_is_model(fn)):
+    with progress.showing("Compiling", at_once=_is_model(fn)), _sparing_the_collector():
         pipeline = open_pipeline(fn, arguments, target)
         return Module(building.build(pipeline, instruments), pipeline)
 
@@ -83,6 +85,16 @@ def read_program(program: Any, arguments: Sequence[Any]) -> ir.OpView:
         expected = "a Python function of tg operators, a torch.nn.Module, or the path of a .mlir file"
         raise InputError(f"fn: got a {type(program).__name__}; expected {expected}")
     return trace_function(program, arguments)
+
+
+@contextmanager
+def _sparing_the_collector() -> Iterator[None]:
+    """A compile makes many objects, and Python would search all of torch's for garbage again and again."""
+    with ExitStack() as cleanup:
+        if not gc.get_freeze_count():
+            gc.freeze()
+            cleanup.callback(gc.unfreeze)
+        yield
 
 
 def _is_model(program: Any) -> bool:

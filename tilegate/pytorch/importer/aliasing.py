@@ -70,7 +70,7 @@ class Traced(Tensor):
         """As `unsqueeze_` and its like do."""
         with torch._C._DisableTorchDispatch():
             Tensor.data.__set__(self, view)
-        vars(self).update(vars(view))
+        self.fake, self.memory, self.origin, self.node = view.fake, view.memory, view.origin, view.node
 
     @property
     def data(self) -> Tensor:

@@ -38,50 +38,55 @@ _EXAMPLES = (13, 3, 1031)
 
 
 class Exported(NamedTuple):
+    """All that the translation reads. It holds no tensor that has values."""
+
     graph: Graph
     """It returns the model's results, and then the new values of `updated`."""
     symbols: Symbols
-    inputs: list[Node]
-    keys: dict[Node, str]
-    """Those of the weights' placeholders."""
-    weights: LiveWeights
+    inputs: dict[Node, tuple[str, Spec]]
+    keys: dict[Node, list[str]]
+    """For the placeholder of each weight, all of its keys."""
     updated: list[Node]
     """The placeholders that the model writes to."""
     returns_tuple: bool
+    place: tuple[str, int] | None
+    """Where `forward` begins."""
 
 
-def argument_specs(model: nn.Module, arguments: Sequence[Any]) -> dict[str, Spec]:
+def _argument_specs(model: nn.Module, arguments: Sequence[Any]) -> dict[str, Spec]:
     names = tracing.parameter_names(model.forward, len(arguments))
     if not names:
         raise InputError("arguments: got none; expected a Spec or an example array for each input")
     return {name: arrays.spec_of(name, given) for name, given in zip(names, arguments, strict=True)}
 
 
-def export(model: nn.Module, arguments: Sequence[Any], types: Sequence[ArrayType]) -> Exported:
+def export(model: nn.Module, arguments: Sequence[Any]) -> tuple[Exported, LiveWeights]:
+    specs = _argument_specs(model, arguments)
+    types = list(map(tracing.array_type, specs.values()))
     progress.note("exporting")
     names = sorted({name for array in types for size in array.formulas for name in symbols_in(size)})
     ours, problems = _with_our_operators(model), []
     for first in _EXAMPLES if names else _EXAMPLES[:1]:
         try:
-            return _export(model, ours, arguments, types, Symbols(dict(zip(names, count(first, 2)))))
+            return _export(model, ours, arguments, specs, Symbols(dict(zip(names, count(first, 2)))))
         except Exception as problem:
             problems.append(problem)
     raise _failure(model, problems[0]) from problems[0]
 
 
 def _export(
-    model: nn.Module, ours: nn.Module, arguments: Sequence[Any], types: Sequence[ArrayType], symbols: Symbols
-) -> Exported:
+    model: nn.Module, ours: nn.Module, arguments: Sequence[Any], specs: Mapping[str, Spec], symbols: Symbols
+) -> tuple[Exported, LiveWeights]:
     weights, paths = LiveWeights(ours), {id(module): path for path, module in ours.named_modules()}
     device = next((tensor.device for tensor in weights.values() if tensor.is_cuda), torch.device("cpu"))
     tracer = Tracer(decompositions.table(), symbols.shape_env, device, partial(origin_of, paths))
     with torch.inference_mode(), _restoring(ours):
         inputs = [
             tracer.argument(list(map(symbols.extent, array.shape)), _dtype(given, array))
-            for given, array in zip(arguments, types, strict=True)
+            for given, array in zip(arguments, map(tracing.array_type, specs.values()), strict=True)
         ]
         stand_ins = {key: _stand_in(tracer, tensor) for key, tensor in weights.items()}
-        placeholders = [tensor.node for tensor in inputs]
+        declared = dict(zip((tensor.node for tensor in inputs), specs.items(), strict=True))
         weights.replace(stand_ins)
         with _as_torch_exports(), tracer:
             returned = ours(*inputs)
@@ -92,10 +97,16 @@ def _export(
     symbols.require_free()
     updates = {node: memory.node for node, memory in tracer.memories.items() if memory.node is not node}
     graph = tracer.recording.finish([*results, *updates.values()])
-    held = {node: node.meta[HELD] for node in graph.find_nodes(op="placeholder") if HELD in node.meta}
+    held = {node: node.meta.pop(HELD) for node in graph.find_nodes(op="placeholder") if HELD in node.meta}
     live = LiveWeights(model)
     keys = dict(zip(held, live.keys_of(list(held.values())), strict=True))
-    return Exported(graph, symbols, placeholders, keys, live, list(updates), type(returned) in (tuple, list))
+    is_tuple = type(returned) in (tuple, list)
+    return Exported(graph, symbols, declared, keys, list(updates), is_tuple, _place_of(model)), live
+
+
+def _place_of(model: nn.Module) -> tuple[str, int] | None:
+    code = getattr(inspect.unwrap(model.forward), "__code__", None)
+    return code and (code.co_filename, code.co_firstlineno)
 
 
 @contextmanager
@@ -139,7 +150,7 @@ def _store_assignments(weights: LiveWeights, stand_ins: Mapping[str, Traced]) ->
     for key, new in assigned.items():
         if new is None or new.dtype != stand_ins[key].dtype or new.shape != stand_ins[key].shape:
             raise RuntimeError(f"the buffer {key} is replaced by {new}, but must keep its shape and type")
-    for key, new in {key: new.clone() for key, new in assigned.items()}.items():
+    for key, new in {key: weights[key].clone() for key in assigned}.items():
         stand_ins[key].copy_(new)
 
 
@@ -170,9 +181,7 @@ def _with_our_operators(model: nn.Module) -> nn.Module:
 
 def _failure(model: nn.Module, problem: Exception) -> CompileError:
     frames = traceback.extract_tb(problem.__traceback__)
-    place = users_frame((frame.filename, frame.lineno) for frame in reversed(frames))
-    code = getattr(inspect.unwrap(model.forward), "__code__", None)
-    place = place or (code and (code.co_filename, code.co_firstlineno))
+    place = users_frame((frame.filename, frame.lineno) for frame in reversed(frames)) or _place_of(model)
     cause = "\n    ".join(line[:300] for line in str(problem).strip().splitlines()[:4])
     return CompileError(
         f"tracing cannot follow {type(model).__name__}",

@@ -3,10 +3,11 @@
 import contextlib
 import inspect
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import wraps
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
@@ -14,6 +15,7 @@ from torch.fx import Node
 
 from tilegate.dialect.ir.errors import CompileError
 
+T = TypeVar("T")
 UPDATE = auto_functionalized_v2
 """The target of the functional form of one of our ops that works in place."""
 HELD = "held"
@@ -32,6 +34,20 @@ _LIBRARIES = (
 def value_of(node: Node) -> Any:
     """A fake tensor, a symbolic number, or a list of those."""
     return node.meta.get("val")
+
+
+def once_per_type(question: Callable[..., T]) -> Callable[..., T]:
+    """For a function of fake tensors, which are slow to ask. Those of one type are mostly one object."""
+
+    @wraps(question)
+    def remembering(tensor: torch.Tensor, *others: Any) -> T:
+        answers = vars(tensor).setdefault("answers", {})
+        key = question, *(id(other) if isinstance(other, torch.Tensor) else other for other in others)
+        if key not in answers:
+            answers[key] = question(tensor, *others), others  # which keep their ids
+        return answers[key][0]
+
+    return remembering
 
 
 def is_size(node: Node) -> bool:

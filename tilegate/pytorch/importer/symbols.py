@@ -35,6 +35,11 @@ class Symbols:
         self._named = {theirs[name]: sympy.Symbol(name, integer=True, positive=True) for name in examples}
         self._formulas: dict[Any, Size] = {}
 
+    @property
+    def names(self) -> dict[Any, Any]:
+        """Ours for each of torch's."""
+        return self._named
+
     def extent(self, size: Size) -> Any:
         """Ours as torch's."""
         return sizes.evaluate(size, self._extents, SYMBOLIC_ARITHMETIC)

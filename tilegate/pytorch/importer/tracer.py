@@ -178,7 +178,8 @@ class Tracer(TorchDispatchMode):
         value = self._infer(op, arguments, keywords)
         if not isinstance(value, Tensor | list | tuple):
             return value
-        node = self.recording.add(op, *map_aggregate((arguments, keywords), self._as_node), value)
+        arguments, keywords = map_aggregate((arguments, keywords), self._as_node)
+        node = self.recording.add(op, arguments, keywords, value)
         return Traced(value, node) if isinstance(value, Tensor) else type(value)(self._parts(node))
 
     def _update(self, op: Any, inputs: list[Traced], updated: list[Traced], arguments: str) -> Any:

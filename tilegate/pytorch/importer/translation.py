@@ -1,17 +1,17 @@
 """Writes @main: our operators, ordinary ops, and a call for each group of ops that IREE compiles."""
 
-import inspect
 import json
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from iree.compiler import ir
 from torch import nn
 from torch.fx import Node
 
-from tilegate.compiler import progress
+from tilegate.compiler import cache, extensions, progress
 from tilegate.dialect import graph
+from tilegate.dialect.ir.bytecode import from_bytecode, to_bytecode
 from tilegate.dialect.ir.errors import CompileError
 from tilegate.dialect.ir.ops import MAIN, body_of, create, new_context, to_attribute
 from tilegate.frontend import tracing
@@ -26,37 +26,43 @@ from tilegate.pytorch.importer.nodes import error_in, is_ours, is_size, is_updat
 from tilegate.pytorch.importer.ordinary import Translator
 from tilegate.pytorch.importer.partition import Group, given_nodes, partition
 from tilegate.pytorch.importer.slices import hoist_slices
-from tilegate.pytorch.importer.weights import LiveWeights, take_as_stored, tied_keys
+from tilegate.pytorch.importer.transcript import transcript_of
+from tilegate.pytorch.importer.weights import LiveWeights, take_as_stored
 from tilegate.runtime.errors import InputError
-from tilegate.runtime.spec import NUMPY_DTYPES, Spec, dtype_name
+from tilegate.runtime.spec import NUMPY_DTYPES, dtype_name
 
 _UPDATE_FIELDS = ("inputs", "arguments", "_all_bases")
 
 
 def import_model(model: nn.Module, arguments: Sequence[Any]) -> tuple[ir.OpView, LiveWeights]:
     """The "graph" stage, whose last arguments are weights, and where to find those."""
-    specs = exporting.argument_specs(model, arguments)
-    exported = exporting.export(model, arguments, list(map(tracing.array_type, specs.values())))
+    exported, weights = exporting.export(model, arguments)
+    if extensions.definitions():
+        return _translate(exported), weights
+    (bytecode,) = cache.fetch_parts([transcript_of(exported)], lambda _: [to_bytecode(_translate(exported))])
+    return from_bytecode(bytecode), weights
+
+
+def _translate(exported: Exported) -> ir.OpView:
     progress.note("importing")
-    code = getattr(inspect.unwrap(model.forward), "__code__", None)
-    with (
-        new_context(),
-        ir.Location.file(code.co_filename, code.co_firstlineno, 0) if code else ir.Location.unknown(),
-    ):
+    with new_context(), ir.Location.file(*exported.place, 0) if exported.place else ir.Location.unknown():
         module = ir.Module.create().operation.opview
         with ir.InsertionPoint(body_of(module)):
-            _Translation(exported, specs).write()
-    return module, exported.weights
+            _Translation(exported).write()
+    return module
 
 
 class _Translation:
-    def __init__(self, exported: Exported, specs: Mapping[str, Spec]) -> None:
+    def __init__(self, exported: Exported) -> None:
         self.exported, self.graph, self.symbols = exported, exported.graph, exported.symbols
-        self.specs, self.functions = dict(zip(exported.inputs, specs.values(), strict=True)), Functions()
+        self.specs, self.functions = {node: spec for node, (_, spec) in exported.inputs.items()}, Functions()
         self.parameters: dict[Node, dict[str, Any]] = {
-            node: {NAME: name} for node, name in zip(exported.inputs, specs, strict=True)
+            node: {NAME: name} for node, (name, _) in exported.inputs.items()
         }
-        stored = self._take_weights(exported.keys, exported.weights)
+        stored: dict[Node, dict[str, Any]] = {
+            node: {NAME: key, WEIGHT: {"aliases": aliases, "axes": take_as_stored(node)}}
+            for node, (key, *aliases) in exported.keys.items()
+        }
         self.names = {node: entry[NAME] for node, entry in (self.parameters | stored).items()}
         views.simplify(self.graph)
         hoist_slices(self.graph)
@@ -66,14 +72,6 @@ class _Translation:
                 raise InputError(f"{got}; expected float32, bfloat16, float16, integers or booleans")
             self.parameters[node] = stored[node]
         self.values: dict[Node, Any] = {}
-
-    def _take_weights(self, keys: Mapping[Node, str], weights: LiveWeights) -> dict[Node, dict[str, Any]]:
-        """One argument for each tensor, however many keys it has."""
-        tied = tied_keys(weights)
-        return {
-            node: {NAME: key, WEIGHT: {"aliases": tied[key][1:], "axes": take_as_stored(node, weights[key])}}
-            for node, key in keys.items()
-        }
 
     def write(self) -> None:
         self._refuse_data_dependence()

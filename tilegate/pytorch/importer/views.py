@@ -7,7 +7,7 @@ from torch import Tag, Tensor, ops
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from tilegate.pytorch.importer.nodes import is_update, value_of
+from tilegate.pytorch.importer.nodes import is_update, once_per_type, value_of
 
 aten = ops.aten
 
@@ -40,8 +40,13 @@ def simplify(graph: Graph) -> None:
 def permuted(node: Node, axes: Sequence[int]) -> Node:
     """A new node, at the graph's insertion point."""
     view = node.graph.call_function(aten.permute.default, (node, list(axes)))
-    view.meta = node.meta | {"val": value_of(node).permute(axes)}
+    view.meta = node.meta | {"val": _permutation(value_of(node), *axes)}
     return view
+
+
+@once_per_type
+def _permutation(tensor: Tensor, *axes: int) -> Tensor:
+    return tensor.permute(axes)
 
 
 def slice_arguments(node: Node) -> list[Any]:
@@ -65,7 +70,7 @@ def _permute_afterwards(node: Node) -> None:
     def is_free(source: Node) -> bool:
         if source in moved:
             return inverse(source.args[1]) == back
-        return value_of(source).ndim == len(axes) and _keeps_order(value_of(source).shape, back)
+        return value_of(source).ndim == len(axes) and _keeps_order(value_of(source), *back)
 
     if value_of(node).ndim != len(axes) or not all(map(is_free, tensors)):
         return
@@ -75,7 +80,7 @@ def _permute_afterwards(node: Node) -> None:
     if not is_pointwise(node):
         first, dim, *rest = (*node.args, 0) if len(node.args) == 1 else node.args
         node.args = first, axes[dim], *rest
-    node.meta["val"] = value_of(node).permute(back)
+    node.meta["val"] = _permutation(value_of(node), *back)
     with node.graph.inserting_after(node):
         view = permuted(node, axes)
     node.replace_all_uses_with(view, lambda user: user is not view)
@@ -101,8 +106,9 @@ def is_pointwise(node: Node) -> bool:
     return node.target is aten._to_copy.default or Tag.pointwise in getattr(node.target, "tags", ())
 
 
-def _keeps_order(shape: Sequence[Any], axes: Sequence[int]) -> bool:
-    moved = [axis % len(shape) for axis in axes if not statically_known_true(shape[axis] == 1)]
+@once_per_type
+def _keeps_order(tensor: Tensor, *axes: int) -> bool:
+    moved = [axis % tensor.ndim for axis in axes if not statically_known_true(tensor.shape[axis] == 1)]
     return moved == sorted(moved)
 
 
@@ -110,7 +116,7 @@ def is_reshape(node: Node) -> bool:
     if node.target in _RESHAPES:
         return True
     if _is_permutation(node):
-        return _keeps_order(value_of(node.args[0]).shape, node.args[1])
+        return _keeps_order(value_of(node.args[0]), *node.args[1])
     is_whole = node.target in _PARTS and _keeps_bytes(value_of(node.args[0]), value_of(node))
     return is_whole and not (is_updated(node) or is_updated(node.args[0]))
 
@@ -125,9 +131,15 @@ def _is_identity(node: Node) -> bool:
         return True
     if not is_reshape(node) or node.target is aten.view.dtype:
         return False
-    old, new = value_of(node.args[0]).shape, value_of(node).shape
-    return len(old) == len(new) and all(statically_known_true(a == b) for a, b in zip(old, new, strict=True))
+    return _keeps_shape(value_of(node.args[0]), value_of(node))
 
 
+@once_per_type
+def _keeps_shape(old: Tensor, new: Tensor) -> bool:
+    pairs = zip(old.shape, new.shape, strict=False)
+    return old.ndim == new.ndim and all(statically_known_true(a == b) for a, b in pairs)
+
+
+@once_per_type
 def _keeps_bytes(old: Tensor, new: Tensor) -> bool:
     return old.dtype == new.dtype and statically_known_true(old.numel() == new.numel())

@@ -29,13 +29,15 @@ class LiveWeights(Mapping[str, Tensor]):
             table, name = self._places[key]
             table[name] = tensor
 
-    def keys_of(self, tensors: Sequence[Tensor]) -> list[str]:
-        """A tensor that no module holds gets a new key."""
-        known = {id(tensor): key for key, tensor in reversed(list(self.items()))}
+    def keys_of(self, tensors: Sequence[Tensor]) -> list[list[str]]:
+        """All that each has, in the model's order. A tensor that no module holds gets a new one."""
+        known: dict[int, list[str]] = {}
+        for key, tensor in self.items():
+            known.setdefault(id(tensor), []).append(key)
         free = (key for number in count() if (key := f"constant_{number}") not in self._places)
         for tensor in tensors:
             if id(tensor) not in known:
-                known[id(tensor)] = key = next(free)
+                known[id(tensor)] = [key := next(free)]
                 self._places[key] = {key: tensor}, key
         return [known[id(tensor)] for tensor in tensors]
 
@@ -50,16 +52,9 @@ class LiveWeights(Mapping[str, Tensor]):
         return len(self._places)
 
 
-def tied_keys(weights: Mapping[str, Tensor]) -> dict[str, list[str]]:
-    """For each key, all that its tensor has, in the model's order."""
-    groups: dict[int, list[str]] = {}
-    for key, tensor in weights.items():
-        groups.setdefault(id(tensor), []).append(key)
-    return {key: keys for keys in groups.values() for key in keys}
-
-
-def take_as_stored(placeholder: Node, weight: Tensor) -> list[int]:
+def take_as_stored(placeholder: Node) -> list[int]:
     """Makes the graph take a transposed weight as it lies in memory, and returns the order of its axes."""
+    weight = value_of(placeholder)
     axes = sorted(range(weight.ndim), key=lambda axis: -weight.stride(axis))
     if weight.is_contiguous() or not weight.permute(axes).is_contiguous():
         return list(range(weight.ndim))
