@@ -34,9 +34,13 @@ def is_valid(text: str, *, from_compiler: bool = False) -> bool:
 def evaluator(sizes: Iterable[int | str]) -> Callable[[Mapping[str, int]], list[int]]:
     """A function from the symbols' values to those of all `sizes`, as fast as Python can be."""
     texts = list(map(str, sizes))
-    for text in texts:
+    places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
+    for text in places:
         if not is_valid(text, from_compiler=True):
             raise ValueError(f"{text!r} is not a size formula")
-    code = compile("[" + "".join(f"({text}\n)," for text in texts) + "]", "<sizes>", "eval")
-    scope = {"__builtins__": {}, **_FUNCTIONS, **_COMPILERS_FUNCTIONS}
-    return lambda symbols: eval(code, scope, symbols)
+    code = compile("[" + "".join(f"({text}\n)," for text in places) + "]", "<sizes>", "eval")
+    scope, order = (
+        {"__builtins__": {}, **_FUNCTIONS, **_COMPILERS_FUNCTIONS},
+        list(map(places.__getitem__, texts)),
+    )
+    return lambda symbols: list(map(eval(code, scope, symbols).__getitem__, order))

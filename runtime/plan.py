@@ -6,8 +6,8 @@ It is part of the saved format, so a change here needs a new `saved.FORMAT_VERSI
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from tilegate.runtime.spec import Strides
 
@@ -153,7 +153,7 @@ class Plan:
         return output.buffer in self.updated and output.shape == self.inputs[output.buffer].shape
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self), separators=(",", ":"))
+        return json.dumps(self, separators=(",", ":"), default=_fields_of)
 
     @staticmethod
     def from_json(text: str) -> Plan:
@@ -190,3 +190,7 @@ _LISTS: dict[str, type] = {
     "calls": Call,
     "conditions": Condition,
 }
+
+
+def _fields_of(record: Any) -> dict[str, Any]:
+    return {name: getattr(record, name) for name in record.__dataclass_fields__}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, cast
 
@@ -13,7 +13,7 @@ from iree.compiler.dialects._ods_common import _cext
 from tilegate.dialect.ir.errors import CompileError
 from tilegate.dialect.ir.locations import current_location, source_line
 from tilegate.dialect.ir.sizes import Size
-from tilegate.dialect.ir.types import ArrayType, parse_type
+from tilegate.dialect.ir.types import ArrayType, forget_contexts, remembered
 
 T = TypeVar("T")
 TARGET_ATTRIBUTE = "tg.target"
@@ -28,7 +28,7 @@ sys.modules.update({f"tilegate.dialect.{name}": sys.modules[__name__] for name i
 
 
 def new_context() -> ir.Context:
-    parse_type.cache_clear()  # its keys keep earlier contexts alive, at 3 MB each
+    forget_contexts()
     context = ir.Context()
     context.allow_unregistered_dialects = True
     context.enable_multithreading(False)  # Python passes hold the interpreter's lock anyway
@@ -209,12 +209,21 @@ class ArrayOp(Op):
 
     @property
     def output_types(self) -> dict[str, ArrayType]:
-        return self.infer(self.input_types, self.options)
+        if not (types := _inferred(likeness(self))):
+            types |= self.infer(self.input_types, self.options)
+        return dict(types)
 
     def check(self) -> None:
-        expected = ", ".join(map(str, self.output_types.values()))
-        declared = ", ".join(str(ArrayType.of(result)) for result in self.results)
-        require(declared == expected, f"returns {expected}, but is declared to return {declared}")
+        types = list(self.output_types.values()), list(map(ArrayType.of, self.results))
+        if types[0] != types[1]:
+            expected, declared = (", ".join(map(str, each)) for each in types)
+            require(declared == expected, f"returns {expected}, but is declared to return {declared}")
+
+
+@remembered
+def _inferred(_: Hashable) -> dict[str, ArrayType]:
+    """The results of ops of one `likeness`; empty until the first has been asked."""
+    return {}
 
 
 def require(condition: object, message: str) -> None:
@@ -249,6 +258,28 @@ def find(root: ir.OpView, kind: type[T]) -> list[T]:
     return [op for op in walk(root, only) if isinstance(op, kind)]
 
 
+def likeness(op: ir.OpView, but: str = "") -> Hashable:
+    """Equal for ops that differ only in their operands' values, their locations and the attribute `but`."""
+    attributes = (*(item for item in op.attributes.items() if item[0] != but),)
+    return name_of(op), *(operand.type for operand in op.operands), attributes, *map(_steps_in, op.regions)
+
+
+def _steps_in(region: ir.Region) -> Hashable:
+    (block,) = region.blocks
+    ops = list(block.operations)
+    values = [*block.arguments, *(result for op in ops for result in op.results)]
+    number = {value: place for place, value in enumerate(values)}
+    return (*((likeness(op), *map(number.get, op.operands)) for op in ops),)
+
+
+def alike(ops: Iterable[T]) -> list[list[T]]:
+    """Grouped by `likeness`. A model's layers repeat their ops, and a pass need decide only for the first."""
+    groups: dict[Hashable, list[T]] = {}
+    for op in ops:
+        groups.setdefault(likeness(op), []).append(op)
+    return list(groups.values())
+
+
 def body_of(op: ir.OpView) -> ir.Block:
     return op.regions[0].blocks[0]
 
@@ -277,10 +308,10 @@ def symbol_name(op: ir.OpView) -> str:
 
 
 def symbol(module: ir.OpView, name: str) -> ir.OpView:
-    for op in body_of(module).operations:
-        if "sym_name" in op.attributes and symbol_name(op) == name:
-            return op
-    raise error_at(module, f"the module has no function @{name}")
+    try:
+        return ir.SymbolTable(module)[name]
+    except KeyError:
+        raise error_at(module, f"the module has no function @{name}") from None
 
 
 def verify(module: ir.OpView) -> None:

@@ -21,11 +21,17 @@ _SPELLING = {**sizes.INTEGER_ARITHMETIC, "Sub": _subtract, "min": sizes.minimum,
 
 
 def symbols_in(size: Size) -> list[str]:
+    return list(_symbols_in(size))
+
+
+@lru_cache(maxsize=1024)
+def _symbols_in(size: Size) -> list[str]:
     nodes = list(ast.walk(ast.parse(str(size))))
     functions = {node.func for node in nodes if isinstance(node, ast.Call)}
     return sorted({node.id for node in nodes if isinstance(node, ast.Name) and node not in functions})
 
 
+@lru_cache(maxsize=1024)
 def as_arithmetic(size: Size) -> Size:
     """The same size in `+ - * //`, `min` and `max` alone, as a saved plan spells it."""
     if not any(mark in str(size) for mark in ("<", ">", "ceil_div(")):
@@ -42,6 +48,7 @@ def are_equal(a: Size, b: Size) -> bool:
     return polynomials.is_zero(difference, symbols_in(difference))
 
 
+@lru_cache(maxsize=1024)
 def as_line(size: Size) -> tuple[str, int, int] | None:
     """The symbol, slope and offset of a size such as `N * 2 + 1`; None for any other."""
     names = symbols_in(size)
@@ -52,6 +59,7 @@ def as_line(size: Size) -> tuple[str, int, int] | None:
     return line if line[1] > 0 and are_equal(size, _spell(*line)) else None
 
 
+@lru_cache(maxsize=1024)
 def simplify(size: Size) -> Size:
     """`N + 1 - 1` as `N`, and `T * 64 // T` as 64."""
     guess = sizes.evaluate(size, dict.fromkeys(symbols_in(size), _PROBE))

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any, TypeVar
 
 from iree.compiler import ir
 
@@ -13,8 +15,23 @@ from tilegate.dialect.ir import dtypes, sizes
 from tilegate.dialect.ir.dtypes import DType
 from tilegate.dialect.ir.sizes import Formula, Size
 
+F = TypeVar("F", bound=Callable[..., Any])
+_remembering: list[Any] = []
 
-@lru_cache(maxsize=512)  # few, as each type keeps its context alive
+
+def remembered(function: F) -> F:
+    """Caches a function of MLIR's types and attributes, until `forget_contexts`."""
+    _remembering.append(lru_cache(maxsize=4096)(function))
+    return _remembering[-1]
+
+
+def forget_contexts() -> None:
+    """A type or an attribute keeps its context alive, at 3 MB each."""
+    for function in _remembering:
+        function.cache_clear()
+
+
+@remembered
 def parse_type(kind: ir.Type) -> tuple[tuple[int | None, ...], DType, str]:
     """Extents, element type and trailing attribute of a scalar, tensor or memref type."""
     text = str(kind)
@@ -46,10 +63,15 @@ class ArrayType:
 
     @staticmethod
     def of(value: ir.Value) -> ArrayType:
-        extents, dtype, encoding = parse_type(value.type)
+        return ArrayType.parse(value.type)
+
+    @staticmethod
+    @remembered
+    def parse(kind: ir.Type) -> ArrayType:
+        extents, dtype, encoding = parse_type(kind)
         formulas = json.loads(encoding or "[]")
         if len(formulas) != extents.count(None):
-            raise ValueError(f'{value.type} must name each dynamic size, as in tensor<?x8xf32, ["T"]>')
+            raise ValueError(f'{kind} must name each dynamic size, as in tensor<?x8xf32, ["T"]>')
         return ArrayType(tuple(sizes.parse(formulas.pop(0)) if e is None else e for e in extents), dtype)
 
     @property

@@ -50,13 +50,6 @@ class Fused(KernelOp, name="kernel.fused"):
 
         return {name(number, value): ArrayType.of(value) for number, value in enumerate(self.yielded)}
 
-    @property
-    def signature(self) -> object:
-        values = [*body_of(self).arguments, *(op.result for op in self.ops)]
-        number = {value: place for place, value in enumerate(values)}
-        steps = [(op.OPERATION_NAME, op.options, [number[v] for v in op.operands]) for op in self.ops]
-        return super().signature, steps, [number[value] for value in self.yielded]
-
     @staticmethod
     def around(
         ops: Sequence[ArrayOp],

@@ -1,6 +1,6 @@
 """What every launch has."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from inspect import getmembers
 from types import new_class
 from typing import Any, Self, cast
@@ -21,12 +21,15 @@ class KernelOp(ArrayOp):
 
     @property
     def label(self) -> str:
-        return self.options.get("label", self.OPERATION_NAME.removeprefix("kernel."))
+        given = self.attributes.get("label")
+        return self.OPERATION_NAME.removeprefix("kernel.") if given is None else str(given.value)
 
-    @property
-    def signature(self) -> object:
-        """Ops with the same one can share their code."""
-        return self.OPERATION_NAME, self.input_types, self.options | {"why": None}
+    def share_choices(self, others: Iterable[Self]) -> None:
+        """Gives them what passes have filled in here."""
+        attributes = self.attributes.items()
+        for op in others:
+            for key, attribute in attributes:
+                op.attributes[key] = attribute
 
     def like(self, inputs: Mapping[str, ir.Value], **changes: Any) -> Self:
         """This op on other inputs and with some other options, at the insertion point."""

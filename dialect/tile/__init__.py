@@ -30,6 +30,7 @@ from tilegate.dialect.tile.ops.launches import (
     cluster_size,
     kernel_facts,
     kernels,
+    launches_by_kernel,
     record_facts,
 )
 from tilegate.dialect.tile.ops.memory import Extent, Slot, SmemAlloc, SmemView, Window, window_of

@@ -64,9 +64,13 @@ class MemoryType:
 
     @staticmethod
     def of(value: ir.Value) -> MemoryType:
-        extents, dtype, space = parse_type(value.type)
+        return MemoryType.parse(value.type)
+
+    @staticmethod
+    def parse(kind: ir.Type) -> MemoryType:
+        extents, dtype, space = parse_type(kind)
         if space.startswith("{"):
-            return MemoryType(extents, dtype, "buffer", Strides.parse(value.type.memory_space, len(extents)))
+            return MemoryType(extents, dtype, "buffer", Strides.parse(kind.memory_space, len(extents)))
         return MemoryType(extents, dtype, cast(Space, space.strip('"') or "buffer"))
 
     @property

@@ -7,7 +7,7 @@ from iree.compiler.dialects import llvm as llvm_dialect
 
 from tilegate.dialect import tile
 from tilegate.dialect.ir.dtypes import i32
-from tilegate.dialect.ir.ops import MAIN, body_of, create, find, parent_of, symbol, symbol_name
+from tilegate.dialect.ir.ops import body_of, create, symbol_name
 from tilegate.dialect.targets import Target
 from tilegate.dialect.tile.strides import Strides
 from tilegate.dialect.tile.types import MemoryType
@@ -22,13 +22,14 @@ SMEM_ALIGNMENT = 1024
 def lower_kernels(module: ir.OpView, target: Target, backend: type[Backend]) -> None:
     declared: set[str] = set()
     is_dynamic = backend.has_dynamic_smem
+    launches = tile.launches_by_kernel(module)
     for kernel in tile.kernels(module):
         smem = "shared_memory" if is_dynamic else f"{symbol_name(kernel)}_shared_memory"
         with ir.InsertionPoint(kernel), kernel.location:
             if smem not in declared:
                 _declare_smem(smem, 0 if is_dynamic else tile.kernel_facts(kernel)["smem_bytes"], is_dynamic)
                 declared.add(smem)
-            _lower_kernel(kernel, target, backend(), smem)
+            _lower_kernel(kernel, target, backend(), smem, launches.get(symbol_name(kernel), []))
         kernel.erase()
 
 
@@ -38,9 +39,11 @@ def _declare_smem(name: str, size: int, is_dynamic: bool) -> None:
     llvm_dialect.GlobalOp(kind, name, linkage, addr_space=llvm.SHARED, alignment=SMEM_ALIGNMENT)
 
 
-def _lower_kernel(kernel: ir.OpView, target: Target, backend: Backend, smem_name: str) -> None:
+def _lower_kernel(
+    kernel: ir.OpView, target: Target, backend: Backend, smem_name: str, launches: Sequence[tile.Launch]
+) -> None:
     buffers, facts = list(body_of(kernel).arguments), tile.kernel_facts(kernel)
-    arrays, constants = list(map(MemoryType.of, buffers)), _first_equal_constants(kernel)
+    arrays, constants = list(map(MemoryType.of, buffers)), _first_equal_constants(launches)
     kinds = [llvm.pointer_type(llvm.GLOBAL)] * len(buffers) + [i32.mlir] * sum(a.constants for a in arrays)
     function = llvm_dialect.LLVMFuncOp(kernel.attributes["sym_name"], llvm.function_type(kinds))
     function.attributes[tile.KERNEL_ATTRIBUTE] = kernel.attributes[tile.KERNEL_ATTRIBUTE]
@@ -68,11 +71,8 @@ def _buffer(
     return Buffer(pointer, extents, steps, strides.alignment, strides.paged_axis, strides.page_rows)
 
 
-def _first_equal_constants(kernel: ir.OpView) -> list[int]:
+def _first_equal_constants(launches: Sequence[tile.Launch]) -> list[int]:
     """For each extent or stride, the first that equals it in every launch. One register then serves both."""
-    launches = [
-        op for op in find(symbol(parent_of(kernel), MAIN), tile.Launch) if op.kernel == symbol_name(kernel)
-    ]
     sizes = list(zip(*(op.constants for op in launches), strict=True))
     return list(map(sizes.index, sizes))
 

@@ -29,12 +29,14 @@ def share_slots(plan: Plan, steps: Sequence[Sequence[int]]) -> list[list[int]]:
     length = cache(lambda size: sizes.evaluate(sizes.parse(size), usual))
 
     slots: list[list[int]] = []
+    taken: list[int] = []  # for each slot, with a bit for each step
     for number in sorted(temporaries, key=lambda number: -length(temporaries[number].bytes)):
-        free = (s for s in slots if all(last[o] < first[number] or last[number] < first[o] for o in s))
-        if slot := next(free, None):
-            slot.append(number)
-        else:
-            slots.append([number])
+        alive = (2 << last[number]) - (1 << first[number])
+        place = next((place for place, busy in enumerate(taken) if not busy & alive), len(slots))
+        if place == len(slots):
+            slots, taken = [*slots, []], [*taken, 0]
+        slots[place].append(number)
+        taken[place] |= alive
     return sorted(map(sorted, slots))
 
 

@@ -3,7 +3,7 @@
 from iree.compiler import ir
 
 from tilegate.dialect.graph.arrays import Reshape, memory_of
-from tilegate.dialect.ir.ops import ArrayOp, find
+from tilegate.dialect.ir.ops import MAIN, ArrayOp, body_of, symbol
 from tilegate.dialect.kernels.fused import Fused
 from tilegate.dialect.targets import Target
 from tilegate.passes.graph.fuse import hand_over
@@ -18,16 +18,19 @@ FURTHEST = 8
 @compiler_pass("share-launches")
 def share_launches(module: ir.OpView, target: Target) -> None:
     """From the last fused kernel to the first, put each off until the latest one that it can run beside."""
-    for op in reversed(find(module, Fused)):
-        hosts = [other for other in _passed_by(op) if isinstance(other, Fused) and _has_room(other, op)]
+    later: list[ir.OpView] = []
+    for op in reversed(list(body_of(symbol(module, MAIN)).operations)[:-1]):
+        passed = _passed_by(op, later) if isinstance(op, Fused) else []
+        hosts = [other for other in passed if isinstance(other, Fused) and _has_room(other, op)]
         if hosts and not (op.tiling or hosts[-1].tiling):
-            _merge(op, hosts[-1])
+            place = later.index(hosts[-1])
+            later[place] = _merge(op, hosts[-1])
+        elif not isinstance(op, Reshape):
+            later.insert(0, op)
 
 
-def _passed_by(op: Fused) -> list[ir.OpView]:
+def _passed_by(op: Fused, later: list[ir.OpView]) -> list[ir.OpView]:
     """The launches after it, up to the first that needs its results or overwrites its inputs."""
-    ops = list(op.operation.block.operations)
-    later = [other for other in ops[ops.index(op) + 1 : -1] if not isinstance(other, Reshape)]
     read, passed = set(map(memory_of, op.operands)), []
     for other in later[:FURTHEST]:
         overwritten = other.updated.values() if isinstance(other, ArrayOp) else ()
@@ -43,7 +46,7 @@ def _has_room(host: Fused, op: Fused) -> bool:
     return len(host.yielded_by_part) < MOST_PARTS and count <= MOST_ARRAYS + MOST_RESULTS
 
 
-def _merge(first: Fused, second: Fused) -> None:
+def _merge(first: Fused, second: Fused) -> Fused:
     with ir.InsertionPoint(second), second.location:
         both = Fused.side_by_side(first, second)
     both.why = [*first.why, *second.why]
@@ -54,3 +57,4 @@ def _merge(first: Fused, second: Fused) -> None:
         hand_over(old, new)
     first.erase()
     second.erase()
+    return both

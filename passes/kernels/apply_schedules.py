@@ -1,5 +1,6 @@
 """Writes each kernel out as a tile program."""
 
+from collections.abc import Hashable
 from typing import Any
 
 from iree.compiler import ir
@@ -7,7 +8,7 @@ from iree.compiler import ir
 from tilegate.dialect import tile
 from tilegate.dialect.graph.builders import reshape
 from tilegate.dialect.ir import sizes
-from tilegate.dialect.ir.ops import find, replace
+from tilegate.dialect.ir.ops import alike, find, likeness
 from tilegate.dialect.kernels import KernelOp
 from tilegate.dialect.targets import Target
 from tilegate.passes.kernels.tiling_space import TilingSpace
@@ -18,9 +19,12 @@ from tilegate.passes.schedules.schedule import Schedule
 @compiler_pass("apply-schedules", removes=[KernelOp])
 def apply_schedules(module: ir.OpView, target: Target) -> None:
     """Turn each kernel op into a function on tiles and a launch of it. Equal ops share the function."""
-    launches: dict[str, tile.Launch] = {}
-    for op, schedule in [(op, _tiled_schedule(op, target)) for op in find(module, KernelOp)]:
-        key = repr(op.signature)
+    launches: dict[Hashable, tile.Launch] = {}
+    schedules: dict[KernelOp, Schedule[Any]] = {}
+    for like in alike(ops := find(module, KernelOp)):
+        schedules |= dict.fromkeys(like, _tiled_schedule(like, target))
+    for op, schedule in [(op, schedules[op]) for op in ops]:
+        key = likeness(op, but="why")
         with ir.InsertionPoint(op), op.location:
             inputs = {
                 name: reshape(op.inputs[array], view.shape, view.dtype)
@@ -35,14 +39,19 @@ def apply_schedules(module: ir.OpView, target: Target) -> None:
                 )
                 launches[key] = next(iter(results.values())).owner.opview
             outputs = [reshape(results[name], y.shape, y.dtype) for name, y in op.output_types.items()]
-        replace(op, outputs)
+        for result, output in zip(op.results, outputs, strict=True):
+            result.replace_all_uses_with(output)
+    for op in ops:  # only now, as schedules read the first of their kind
+        op.erase()
 
 
-def _tiled_schedule(op: KernelOp, target: Target) -> Schedule[Any]:
+def _tiled_schedule(like: list[KernelOp], target: Target) -> Schedule[Any]:
     """An edit may have left the tiling illegal, or incomplete."""
-    space = TilingSpace(op, target)
-    op.tiling = space.best(op.tiling)
-    return space.schedule.tiled(op.tiling)
+    space = TilingSpace(like[0], target)
+    tiling = space.best(like[0].tiling)
+    for op in like:
+        op.tiling = tiling
+    return space.schedule.tiled(tiling)
 
 
 def _launch_again(first: tile.Launch, inputs: dict[str, ir.Value]) -> dict[str, ir.Value]:

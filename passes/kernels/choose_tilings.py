@@ -2,7 +2,7 @@
 
 from iree.compiler import ir
 
-from tilegate.dialect.ir.ops import TUNED_ATTRIBUTE, error_at, find
+from tilegate.dialect.ir.ops import TUNED_ATTRIBUTE, alike, error_at, find
 from tilegate.dialect.kernels import KernelOp
 from tilegate.dialect.targets import Target
 from tilegate.passes.kernels.cost_model import explanation
@@ -14,11 +14,12 @@ from tilegate.passes.manager import compiler_pass
 @compiler_pass("choose-tilings")
 def choose_tilings(module: ir.OpView, target: Target) -> None:
     """Take the best tiling that the rules allow and the memory planner can place. Given entries stay."""
-    for op in find(module, KernelOp):
+    for op, *others in alike(find(module, KernelOp)):
         space = TilingSpace(op, target)
         op.tiling = space.best(op.tiling)
         if target.chip and (work := space.schedule.tiled(op.tiling).work()):
             op.why = [*op.why, explanation(work, target.chip)]
+        op.share_choices(others)
 
 
 @compiler_pass("apply-tuning")

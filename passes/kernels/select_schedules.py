@@ -4,7 +4,7 @@ from typing import Any
 
 from iree.compiler import ir
 
-from tilegate.dialect.ir.ops import error_at, find
+from tilegate.dialect.ir.ops import alike, error_at, find
 from tilegate.dialect.kernels import KernelOp
 from tilegate.dialect.targets import Target
 from tilegate.passes.manager import compiler_pass
@@ -17,8 +17,9 @@ LONGEST_AXIS = 2**31 - 1
 @compiler_pass("select-schedules")
 def select_schedules(module: ir.OpView, target: Target) -> None:
     """Take the first schedule that can and should run, and keep the reasons in the IR."""
-    for op in find(module, KernelOp):
+    for op, *others in alike(find(module, KernelOp)):
         select_schedule(op, target)
+        op.share_choices(others)
 
 
 def select_schedule(op: KernelOp, target: Target) -> None:

@@ -25,10 +25,7 @@ class TensorMap(NamedTuple):
 @compiler_pass("describe-tensors")
 def describe_tensors(module: ir.OpView, target: Target) -> None:
     """Start each kernel by writing the tensor maps of its copies into a workspace of its own."""
-    launches: dict[str, list[tile.Launch]] = {}
-    for launch in find(module, tile.Launch):
-        launches.setdefault(launch.kernel, []).append(launch)
-    for group in launches.values():
+    for group in tile.launches_by_kernel(module).values():
         kernel = group[0].function
         maps: list[TensorMap] = []
         for copy in find(kernel, tile.Copy):

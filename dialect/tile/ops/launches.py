@@ -10,9 +10,11 @@ from iree.compiler import ir
 
 from tilegate.dialect.ir import sizes
 from tilegate.dialect.ir.ops import (
+    MAIN,
     Attribute,
     Op,
     body_of,
+    find,
     from_attribute,
     name_of,
     parent_of,
@@ -20,7 +22,7 @@ from tilegate.dialect.ir.ops import (
     symbol,
     to_attribute,
 )
-from tilegate.dialect.ir.types import ArrayType
+from tilegate.dialect.ir.types import ArrayType, remembered
 from tilegate.dialect.tile.types import MemoryType
 
 KERNEL_ATTRIBUTE = "tile.kernel"
@@ -40,7 +42,10 @@ def kernel_facts(kernel: ir.OpView) -> dict[str, Any]:
     `outputs` (how many of the last ones it writes), `schedule`, `tiling` and `why`. Derived: `threads`,
     `smem_bytes`, and notes on its `roles`, its `memory` and its `conversions` of layout.
     """
-    return dict(from_attribute(kernel.attributes[KERNEL_ATTRIBUTE]))
+    return dict(_facts_in(kernel.attributes[KERNEL_ATTRIBUTE]))
+
+
+_facts_in = remembered(from_attribute)
 
 
 def cluster_size(op: ir.OpView) -> int:
@@ -112,13 +117,20 @@ class Launch(Op, name="tile.launch"):
         return Launch.build(operands, results, **{key: self.attributes[key] for key in self.attributes})
 
     def check(self) -> None:
-        given = [ArrayType.of(array).buffer for array in self.arrays]
-        if name_of(self.function) == "func.func":
-            buffers = list(map(MemoryType.of, body_of(self.function).arguments))
-            taken = [replace(buffer, strides=None).mlir for buffer in buffers]
-            require(given == taken, f"@{self.kernel} takes {taken}, but is given {given}")
-            needed = sum(len(buffer.strided_axes) for buffer in buffers)
+        if name_of(function := self.function) == "func.func":
+            given = (*(array.type for array in self.arrays),)
+            needed = _count_strides(self.kernel, given, (*body_of(function).arguments.types,))
             require(len(self.strides) == needed, f"@{self.kernel} takes {needed} strides, not {self.strides}")
+
+
+@remembered
+def _count_strides(kernel: str, arrays: Sequence[ir.Type], parameters: Sequence[ir.Type]) -> int:
+    """Of a kernel, which must take these arrays."""
+    buffers = list(map(MemoryType.parse, parameters))
+    given = [ArrayType.parse(array).buffer for array in arrays]
+    taken = [replace(buffer, strides=None).mlir for buffer in buffers]
+    require(given == taken, f"@{kernel} takes {taken}, but is given {given}")
+    return sum(len(buffer.strided_axes) for buffer in buffers)
 
 
 class BlockId(Op, name="tile.block_id"):
@@ -127,3 +139,10 @@ class BlockId(Op, name="tile.block_id"):
 
 class BlockCount(Op, name="tile.block_count"):
     is_pure = True
+
+
+def launches_by_kernel(module: ir.OpView) -> dict[str, list[Launch]]:
+    launches: dict[str, list[Launch]] = {}
+    for launch in find(symbol(module, MAIN), Launch):
+        launches.setdefault(launch.kernel, []).append(launch)
+    return launches
