@@ -13,20 +13,20 @@ DELTA_RULE = "linear_attention", test_linear_attention.HOPPER.inputs([1])
 
 
 def test_equal_ops_share_one_kernel_and_see_their_arrays_through_views():
-    spec = tg.Spec(("T", 3, 8), "f32")
+    spec, w = tg.Spec(("T", 3, 8), "f32"), np.tri(8, dtype=np.float32)
     applied = run_pass(
-        "apply-schedules", lower(lambda a: np.cumsum(np.cumsum(a, 2), 2), spec, target="cpu", stage="graph")
+        "apply-schedules", lower(lambda a, w: a @ w.T @ w.T, spec, w, target="cpu", stage="graph")
     )
     filecheck(
         applied,
         """
-        CHECK: func.func @fused_scan({{.*}}memref<?x8xf32>
-        CHECK-NOT: func.func @fused_scan
-        CHECK-COUNT-2: "tile.launch"{{.*}}kernel = @fused_scan
+        CHECK: func.func @linear({{.*}}memref<?x8xf32>
+        CHECK-NOT: func.func @linear
+        CHECK-COUNT-2: "tile.launch"{{.*}}kernel = @linear
     """,
     )
     a = np.arange(120, dtype=np.float32).reshape(5, 3, 8)
-    np.testing.assert_array_equal(interpret(applied, a), a.cumsum(2).cumsum(2))
+    np.testing.assert_array_equal(interpret(applied, a, w), a @ w.T @ w.T)
 
 
 @pytest.mark.parametrize(
