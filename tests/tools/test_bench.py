@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -11,7 +12,7 @@ from tilegate.tools import bench
 
 torch = pytest.importorskip("torch")
 
-from tilegate.tools.bench import linear_attention, moe, report, sparse_mla, suite  # noqa: E402
+from tilegate.tools.bench import fused, linear_attention, models, moe, report, sparse_mla, suite  # noqa: E402
 from tilegate.tools.bench.measure import measure  # noqa: E402
 
 MOE = moe.Moe(tokens=40, experts=6, top_k=2, hidden=128, intermediate=192)
@@ -31,6 +32,22 @@ def test_tilegate_and_transformers_both_pass_the_check(case):
     result = measure(case, "cpu", suite.CPU_PEERS[case.operator], rounds=1)
     assert {(entry.status, entry.reason) for entry in result.entries.values()} == {("ok", None)}
     assert result.ratio == result.entries["tilegate"].ms / result.entries[result.fastest_peer].ms
+
+
+SMALL_LLAMA = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("case", "peer"),
+    [
+        (replace(fused.GPU_CASES["F3-1"], rows=5), fused.plain_copy),
+        (models.Prefill("llama", SMALL_LLAMA, tokens=9, layers=1), models.transformers),
+    ],
+    ids=["fused", "layers"],
+)
+def test_compiled_cases_pass_the_check(case, peer):
+    result = measure(case, "cpu", {"peer": peer}, rounds=1)
+    assert {(entry.status, entry.reason) for entry in result.entries.values()} == {("ok", None)}
 
 
 def test_each_contender_starts_from_the_same_pool():

@@ -35,6 +35,13 @@ class Entry:
     samples_ms: list[float] = field(default_factory=list)
     kernels_ms: dict[str, float] = field(default_factory=dict)
 
+    @property
+    def glue(self) -> float:
+        """The share of the GPU's time that is spent in generated kernels."""
+        return sum(ms for name, ms in self.kernels_ms.items() if name.startswith("fused_")) / sum(
+            self.kernels_ms.values()
+        )
+
     @contextmanager
     def noting_failure(self) -> Iterator[None]:
         try:
@@ -85,7 +92,7 @@ def measure(case: Case, device: str, peers: Mapping[str, Peer], rounds: int, ker
     work, unit = case.work(arguments)
     contenders: dict[str, Callable[[], Call]] = {OURS: partial(case.ours, case.own(arguments))}
     # On the CPU, an eager call is itself a whole call through IREE.
-    if device == "cuda" and (hasattr(tg, case.operator) or case.is_model):
+    if device == "cuda" and hasattr(tg, case.operator):
         contenders[OURS_THROUGH_IREE] = partial(case.through_iree, case.own(arguments))
     contenders |= {name: partial(peer, **case.own(arguments)) for name, peer in peers.items()}
 

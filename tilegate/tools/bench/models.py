@@ -1,53 +1,51 @@
-"""Whole layers of a Transformers model, patched, compiled whole and as they come."""
+"""Whole layers of a Transformers model: compiled whole, by Inductor, and as they come."""
 
 from __future__ import annotations
 
-import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import tilegate as tg
-from tilegate.pytorch import patch
 from tilegate.tools.bench.cases import Arguments, Call, Case, Expected, Peers
 
 _CHECKED_TOKENS = 1024
 
 
 @dataclass(frozen=True)
-class Qwen3NextPrefill(Case):
-    """Three layers with the delta rule and one with softmax attention, at Qwen3-Next-80B's widths."""
+class Prefill(Case):
+    """`settings` change Transformers' defaults for the family."""
 
-    operator = "patch"
+    operator = "layers"
     narrow_limit = 2e-2
     is_model = True
-    tokens: int
-    experts: int = 512
+    family: str
+    settings: dict[str, Any] = field(default_factory=dict)
+    tokens: int = 8192
+    layers: int = 4
 
     def _draw(self) -> Arguments:
-        from transformers import AutoModel, Qwen3NextConfig
+        from transformers import AutoConfig, AutoModel
 
-        config = Qwen3NextConfig(num_hidden_layers=4, num_experts=self.experts, vocab_size=16)
-        model = AutoModel.from_config(
-            config, dtype=self.dtype, attn_implementation="sdpa", experts_implementation="grouped_mm"
+        config = AutoConfig.for_model(
+            self.family, num_hidden_layers=self.layers, vocab_size=16, **self.settings
         )
+        experts = {"experts_implementation": "grouped_mm"} if hasattr(config, "num_experts") else {}
+        model = AutoModel.from_config(config, dtype=self.dtype, attn_implementation="sdpa", **experts)
         return {"model": model.eval(), "x": self._normal(1, self.tokens, config.hidden_size)}
 
     def ours(self, arguments: Arguments) -> Call:
-        model = arguments["model"]
-        patch(patched := copy.deepcopy(model, {id(weight): weight for weight in model.parameters()}))
-        return _prefill(patched, arguments["x"])
-
-    def through_iree(self, arguments: Arguments) -> Call:
         x = arguments["x"]
-        return partial(tg.compile(Layers(arguments["model"]), tg.Spec((1, "T", x.shape[2]), x.dtype)), x)
+        spec = tg.Spec((1, "T", x.shape[2]), x.dtype)
+        return partial(tg.compile(Layers(arguments["model"]), spec, target=None if x.is_cuda else "cpu"), x)
 
     def expected(self, arguments: Arguments) -> list[Expected]:
         """Transformers' own result for the first tokens, so the error counts its roundings too."""
-        y = _prefill(arguments["model"], arguments["x"][:, :_CHECKED_TOKENS])()
+        y = Layers(arguments["model"]).forward(arguments["x"][:, :_CHECKED_TOKENS])
         return [Expected((0, slice(_CHECKED_TOKENS)), y[0].cpu().double().numpy())]
 
     def work(self, arguments: Arguments) -> tuple[float, str]:
@@ -68,14 +66,19 @@ class Layers(nn.Module):
         return x
 
 
-def _prefill(model: nn.Module, x: Tensor) -> Call:
+def transformers(model: nn.Module, x: Tensor) -> Call:
+    if "linear_attention" in (getattr(model.config, "layer_types", None) or ()):
+        import_module("fla.ops.gated_delta_rule")  # without it, Transformers would use slow code of its own
     return partial(Layers(model).forward, x)
 
 
-def transformers_with_fla(model: nn.Module, x: Tensor) -> Call:
-    import_module("fla.ops.gated_delta_rule")  # without it, Transformers would use slow code of its own
-    return _prefill(model, x)
+def inductor(model: nn.Module, x: Tensor) -> Call:
+    return torch.compile(transformers(model, x), dynamic=False)
 
 
-GPU_CASES: dict[str, Case] = {"Q1": Qwen3NextPrefill(tokens=8192)}
-GPU_PEERS: Peers = {"patch": {"Transformers with fla": transformers_with_fla}}
+GPU_CASES: dict[str, Case] = {
+    "Q1": Prefill("qwen3_next"),
+    "Q2": Prefill("qwen3_moe", {"head_dim": 128}),
+    "Q3": Prefill("llama", {"intermediate_size": 14336, "num_key_value_heads": 8}),
+}
+GPU_PEERS: Peers = {"layers": {"Inductor": inductor, "Transformers": transformers}}

@@ -41,6 +41,8 @@ def _lines(name: str, result: Result) -> Iterator[str]:
         yield " ".join(cells).rstrip()
         for kernel, ms in entry.kernels_ms.items():
             yield f"{'':<35} {ms:9.3f} ms   {kernel[:60]}"
+        if entry.kernels_ms and 0 < entry.glue < 1:
+            yield f"{'':<35} {entry.glue:12.1%}   in fused kernels between the operators"
     if result.ratio is not None:
         yield f"{name:<9} {result.ratio:.2f} times the time of {result.fastest_peer}"
 
