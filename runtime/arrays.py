@@ -62,6 +62,11 @@ def like(given: Any, result: Any) -> Any:
     return result
 
 
+def unsigned(array: Any) -> Any:
+    """Adopted bytes as uint8."""
+    return array.view(np.uint8 if isinstance(array, np.ndarray) else sys.modules["torch"].uint8)
+
+
 def dtype_of(array: Any) -> str:
     return _cached_dtype_name(array.dtype)
 

@@ -43,7 +43,9 @@ class Signature:
         """Outputs as the kind of array that the first argument is; an updated argument as itself."""
         given = arrays_in(given)
         shown = [
-            given[declared.buffer] if self.plan.is_updated_input(declared) else arrays.like(given[0], output)
+            given[declared.buffer]
+            if self.plan.is_updated_input(declared)
+            else arrays.like(given[0], arrays.unsigned(output) if declared.is_unsigned else output)
             for declared, output in zip(self.plan.outputs, outputs, strict=True)
         ]
         return tuple(shown) if self.plan.returns_tuple else shown[0]

@@ -23,6 +23,8 @@ GPU_BINDINGS = 16
 SPARE_BYTES = 256
 """What the workspace ends in, so that it is never empty."""
 
+ALL_IN_RANGE = -(2**63)
+
 Size = int | str
 
 
@@ -80,6 +82,15 @@ class Condition:
 
 
 @dataclass(frozen=True)
+class IndexCheck:
+    """One of a model's lookups. Its buffer is an i64, and gets an index out of range or `ALL_IN_RANGE`."""
+
+    buffer: int
+    place: str
+    expected: str
+
+
+@dataclass(frozen=True)
 class Dispatch:
     kernel: str
     blocks: Size
@@ -101,6 +112,7 @@ class Call:
 class Output:
     buffer: int
     shape: list[Size]
+    is_unsigned: bool = False
 
 
 @dataclass(frozen=True)
@@ -116,7 +128,7 @@ class Plan:
     updated: list[int] = field(default_factory=list, kw_only=True)
     """The inputs that kernels write in place."""
     results: list[Array]
-    """What kernels write and the call returns. The caller allocates each."""
+    """What kernels write and the call returns or checks. The caller allocates each."""
     temporaries: list[Array]
     """The rest of what kernels write. They lie in the caller's workspace."""
     dispatches: list[Dispatch]
@@ -128,6 +140,7 @@ class Plan:
     weights: list[Weight] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     conditions: list[Condition] = field(default_factory=list)
+    checks: list[IndexCheck] = field(default_factory=list)
 
     @property
     def buffers(self) -> list[Array]:
@@ -189,6 +202,7 @@ _LISTS: dict[str, type] = {
     "weights": Weight,
     "calls": Call,
     "conditions": Condition,
+    "checks": IndexCheck,
 }
 
 

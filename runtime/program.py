@@ -12,7 +12,7 @@ from typing import Any
 import iree.runtime as rt
 import numpy as np
 
-from tilegate.runtime import arrays, devices, formulas, hal, saved
+from tilegate.runtime import arrays, checks, devices, formulas, hal, saved
 from tilegate.runtime.binding import Signature
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.plan import CORES, ENTRY, SPARE_BYTES, Plan, Sizes
@@ -48,7 +48,8 @@ class Program:
         self._constant_count = sum(len(dispatch.constants) for dispatch in plan.dispatches)
         # Each result is allocated in the shape of the first output that shows it.
         shown = [output.buffer for output in plan.outputs]
-        self._first_outputs = [shown.index(len(plan.inputs) + i) for i in range(len(plan.results))]
+        self._first_outputs = {n: shown.index(n) for n in range(len(plan.inputs), plan.own) if n in shown}
+        self._deferred = checks.DeferredChecks()
         self._latest: tuple[dict[str, int], Sizes] | None = None
         self._executors: dict[tuple[int, int], hal.HalExecutor] = {}
         self._stream_executors: dict[int, StreamExecutor] = {}
@@ -68,20 +69,23 @@ class Program:
         if gpu is not None or weights.has_cuda_tensors:
             arrays.finish_stream(executor.device.index)
         if self.has_nothing_to_do(sizes):
-            pass
-        elif gpu is None and not executor.device.is_host:
+            return self._outputs(inputs, [*dense, *results], sizes)
+        if gpu is None and not executor.device.is_host:
             updated = self.plan.updated
             executor.run_from_host(sizes.symbols, dense, results, sizes.bytes, updated, weights.buffers)
         else:
             workspace = arrays.empty_beside(inputs[0], sizes.bytes[-1:], "i8")
             addresses = _addresses([*dense, *results], workspace)
             executor.run(sizes.symbols, addresses, sizes.bytes, weights.buffers)
+        for check in self.plan.checks:
+            checks.verify(check, results[check.buffer - len(inputs)])
         return self._outputs(inputs, [*dense, *results], sizes)
 
     def run_on_stream(self, inputs: Sequence[Any], gpu: int) -> list[Any]:
         """On torch's current stream, whose allocator reuses the workspace only for later work."""
         if not self.runs_on_stream:
             return self.run(inputs, gpu)
+        self._deferred.verify_finished()
         symbols = self.signature.bind(inputs)
         executor = self.stream_executor(gpu)
         sizes, dense, results = self._prepare(symbols, executor, inputs)
@@ -90,6 +94,7 @@ class Program:
         with devices.CudaContext(gpu):
             stream = sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu)
             executor.launch(stream, addresses + [start + offset for offset in sizes.offsets], sizes)
+            self._deferred.add(self.plan.checks, [*dense, *results])
         return self._outputs(inputs, [*dense, *results], sizes)
 
     def repeat_of(self, given: Sequence[Any], gpu: int | None, returned: Any) -> Callable[..., Any] | None:
@@ -109,13 +114,14 @@ class Program:
         return on_host if self.plan.driver == "local-task" else arrays.ALIGNMENT
 
     def result_types(self, sizes: Sizes) -> list[tuple[tuple[int, ...], str]]:
-        results = zip(self.plan.results, self._first_outputs, strict=True)
-        return [(sizes.output_shapes[output], result.dtype) for result, output in results]
+        shapes = {number: sizes.output_shapes[output] for number, output in self._first_outputs.items()}
+        results = enumerate(self.plan.results, start=len(self.plan.inputs))
+        return [(shapes.get(number, (1,)), result.dtype) for number, result in results]
 
     def has_nothing_to_do(self, sizes: Sizes) -> bool:
         """CUDA would refuse the empty grids of IREE's kernels."""
-        plan = self.plan
-        return bool(plan.calls) and not plan.updated and all(0 in s for s, _ in self.result_types(sizes))
+        shapes = (sizes.output_shapes[output] for output in self._first_outputs.values())
+        return bool(self.plan.calls) and not self.plan.updated and all(0 in shape for shape in shapes)
 
     def stream_executor(self, gpu: int) -> StreamExecutor:
         if not self.runs_on_stream:
@@ -189,7 +195,7 @@ class Program:
                 inputs[index][...] = buffers[index]
         return [
             buffers[output.buffer]
-            if index in self._first_outputs or self.plan.is_updated_input(output)
+            if self._first_outputs.get(output.buffer) == index or self.plan.is_updated_input(output)
             else arrays.copy_as(buffers[output.buffer], sizes.output_shapes[index])
             for index, output in enumerate(self.plan.outputs)
         ]

@@ -31,6 +31,7 @@ def repeat_of(plan: Plan, executor: Any, sizes: Sizes, inputs: Sequence[Any], re
     is_on_host, strided = plan.driver == "local-task", plan.strides
     is_possible = (
         len({output.buffer for output in plan.outputs}) == len(outputs)
+        and not plan.checks
         and all(o.buffer >= len(plan.inputs) or plan.is_updated_input(o) for o in plan.outputs)
         and all(tensor.numel() for tensor in (*inputs, *outputs))
         and not (is_on_host and any(promise.kind != "one_per_sequence" for promise in plan.promises))

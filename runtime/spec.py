@@ -76,6 +76,8 @@ class Spec:
     shape: tuple[int | str, ...]
     dtype: str
     strides: Strides | None
+    is_unsigned: bool
+    """Whether it was given as uint8, which a torch model then sees."""
 
     def __init__(
         self,
@@ -90,6 +92,7 @@ class Spec:
             raise InputError(f"dtype: got {dtype!r}; expected {EXPECTED_DTYPES}")
         object.__setattr__(self, "shape", tuple(map(_size, shape)))
         object.__setattr__(self, "dtype", dtype_name(dtype))
+        object.__setattr__(self, "is_unsigned", "uint8" in str(dtype))
         object.__setattr__(self, "strides", self._strides(strided, alignment))
 
     def _strides(self, axes: Sequence[int], alignment: int) -> Strides | None:

@@ -77,7 +77,7 @@ def test_a_chain_of_equal_ops_shares_one_kernel_and_two_slots():
     def chain(x):
         y = x
         for _ in range(6):
-            y = y.cumsum(1)  # which ends a kernel
+            y = y[:, ::-1].cumsum(1)  # a scan whose reader goes another way ends a kernel
         return y
 
     module, x = tg.compile(chain, tg.Spec(("T", 4), "f32"), target="cpu"), np.ones((999, 4), np.float32)
@@ -125,11 +125,13 @@ def test_outputs_may_be_reshaped_repeated_or_plain_inputs(tokens):
 
 def test_kernels_of_one_signature_stay_apart():
     def polynomial(a, b):
-        return (a + b) * a, (a + a) * b
+        first = ((a + b) * a).cumsum(1)[:, ::-1]
+        return (((first + first) * b).cumsum(1),)
 
-    np.testing.assert_array_equal(tg.compile(polynomial, X, X, target="cpu")(X, 2 * X), polynomial(X, 2 * X))
+    x = X.round()
+    np.testing.assert_array_equal(tg.compile(polynomial, X, X, target="cpu")(x, 2 * x), polynomial(x, 2 * x))
     entries = re.findall(r"\.entry (\w+)", tg.compile(polynomial, X, X, target="sm_80").asm())
-    assert sorted(entries) == ["fused_add_multiply", "fused_add_multiply_1"]
+    assert sorted(entries) == ["fused_scan_add_multiply", "fused_scan_add_multiply_1"]
 
 
 def test_a_function_that_launches_nothing():

@@ -114,7 +114,6 @@ def power(x: Operand, exponent: Operand) -> ir.Value:
         return cast(fold(lambda a, b: elementwise("multiply", a, b), factors), dtype)
     if isinstance(exponent, float) and abs(exponent) == 0.5:
         return elementwise("sqrt" if exponent > 0 else "rsqrt", x)
-    require(common_dtype(x, exponent).is_float, "an integer's exponent must be a Python integer from 0 to 8")
     return elementwise("power", x, exponent)
 
 
@@ -158,6 +157,27 @@ def sliced(x: ir.Value, axis: int, start: int, stop: int | None) -> ir.Value:
 
     first, last = place(start) if start else 0, length if stop is None else place(stop)
     return narrow(x, axis, simplify(first), simplify(sizes.maximum(last - first, 0)))
+
+
+def windows(x: ir.Value, axis: int, count: Size, length: Size, step: Size) -> ir.Value:
+    """`count` runs along `axis` that start `step` apart, each as a new last axis."""
+    (source, strides, offset), shape, axis = _index_map(x), list(shape_of(x)), axis_of(x, axis)
+    within, shape[axis], strides[axis] = strides[axis], count, _times(strides[axis], step)
+    return _view(source, [*shape, length], [*strides, within], offset)
+
+
+def diagonal(x: ir.Value, first: int, second: int) -> ir.Value:
+    """Of two axes of one length, as a new last axis."""
+    (source, strides, offset), shape, pair = (
+        _index_map(x),
+        shape_of(x),
+        (axis_of(x, first), axis_of(x, second)),
+    )
+    others = [axis for axis in range(len(shape)) if axis not in pair]
+    step = simplify(strides[first] + strides[second])
+    return _view(
+        source, [shape[axis] for axis in (*others, first)], [*(strides[a] for a in others), step], offset
+    )
 
 
 def flip(x: ir.Value, axis: int) -> ir.Value:

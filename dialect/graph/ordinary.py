@@ -35,20 +35,22 @@ class Function(NamedTuple):
     is_test: bool = False
 
 
-_OF_FLOATS = "exp expm1 log log1p sqrt rsqrt sin cos tanh sigmoid erf floor ceil trunc round"
+_TRANSCENDENTAL = "exp exp2 expm1 log log2 log1p sin cos tanh sigmoid erf erfc"
+_OF_FLOATS = f"{_TRANSCENDENTAL} sqrt rsqrt floor ceil trunc round"
 DIVISIONS = ("floor_divide", "trunc_divide", "remainder", "fmod")
 FUNCTIONS = {
     **dict.fromkeys(_OF_FLOATS.split(), Function(1, FLOATS)),
     **dict.fromkeys(["negative", "absolute"], Function(1, NUMBERS)),
     **dict.fromkeys(["add", "subtract", "multiply", "maximum", "minimum"], Function(2, NUMBERS)),
-    **dict.fromkeys(["divide", "power"], Function(2, FLOATS)),
-    **dict.fromkeys(DIVISIONS, Function(2, NUMBERS)),
+    **dict.fromkeys(["divide", "arctan2", "copysign"], Function(2, FLOATS)),
+    **dict.fromkeys(["power", *DIVISIONS], Function(2, NUMBERS)),
+    **dict.fromkeys(["left_shift", "right_shift"], Function(2, INTEGERS)),
     **dict.fromkeys(["and", "or", "xor"], Function(2, (*INTEGERS, i1))),
     **dict.fromkeys(["equal", "not_equal", "less", "less_equal"], Function(2, COMPUTED, is_test=True)),
     "where": Function(3, COMPUTED),
     "cast": Function(1, (*COMPUTED, e4m3, e5m2)),
 }
-COSTLY = {"exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf", "power"}
+COSTLY = {*_TRANSCENDENTAL.split(), "arctan2", "power"}
 
 
 class OrdinaryOp(ArrayOp):

@@ -14,12 +14,15 @@ def explain(plan: Plan, steps: Sequence[tile.Launch | graph.Call]) -> str:
     lines = [f"target: {plan.target}", f"inputs: {_arrays(plan.inputs)}", f"outputs: {', '.join(outputs)}"]
     if plan.weights:
         lines += [f"weights: {len(plan.weights)} arrays of {sum(int(w.bytes) for w in plan.weights)} bytes"]
+    if functions := dict.fromkeys(call.function for call in plan.calls):
+        lines += [f"left to IREE's code generator: {', '.join(functions)}"]
     lines += [f"only where: {condition.text}" for condition in plan.conditions]
+    lines += [f"checks: the indices at {check.place.rpartition('/')[2]}" for check in plan.checks]
     first_uses: dict[str, int] = {}
     for number, step in enumerate(steps, start=1):
         facts: list[tuple[str, object]]
         if isinstance(step, graph.Call):
-            name, used, facts = step.callee, next(calls).buffers, [("compiled by", "IREE")]
+            name, used, facts = step.callee, next(calls).buffers, [("compiled by", "IREE's code generator")]
         else:
             dispatch = next(dispatches)
             name, used, facts = step.kernel, dispatch.buffers, list(_decisions(dispatch, step))

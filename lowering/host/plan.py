@@ -26,6 +26,7 @@ from tilegate.runtime.plan import (
     Call,
     Condition,
     Dispatch,
+    IndexCheck,
     Output,
     Plan,
     Promise,
@@ -50,14 +51,19 @@ def plan_launches(main: ir.OpView, target: Target) -> Plan:
     steps, terminator, weights = steps_of(main), body_of(main).operations[-1], signature.weights_of(main)
     launches = [op for op in steps if isinstance(op, tile.Launch)]
     inputs = [argument for argument in body_of(main).arguments if argument not in weights]
-    returned = list(terminator.operands)
+    checks, unsigned = (signature.listed(main, key) for key in (signature.INDEX_CHECKS, signature.UNSIGNED))
+    returned = list(terminator.operands)[: len(terminator.operands) - len(checks)]
+    noted = list(terminator.operands)[len(returned) :]
     if not inputs or not returned:
         raise error_at(main, "@main must take at least one array and return at least one")
 
     made = {value: name for step in steps for value, name in _fresh(step).items()}
     names = dict(zip(body_of(main).arguments, signature.argument_names(main), strict=True)) | made
     _refuse_stale_reads([*steps, terminator], names)
-    shown, updated = set(map(_storage, returned)), {_storage(v) for op in launches for v in op.updated}
+    shown, updated = (
+        set(map(_storage, returned + noted)),
+        {_storage(v) for op in launches for v in op.updated},
+    )
     for value in (shown | updated).intersection(weights):
         message = f"{names[value]} is a weight, and so can be neither returned nor updated"
         raise error_at(main, message, help="make it an argument")
@@ -87,8 +93,10 @@ def plan_launches(main: ir.OpView, target: Target) -> Plan:
         "dispatches": [_dispatch(launch, touched[launch]) for launch in launches],
         "calls": [Call(step.callee, touched[step]) for step in steps if isinstance(step, graph.Call)],
         "outputs": [
-            Output(numbers[_storage(value)], _spell(ArrayType.of(value).shape)) for value in returned
+            Output(numbers[_storage(value)], _spell(ArrayType.of(value).shape), {"output": place} in unsigned)
+            for place, value in enumerate(returned)
         ],
+        "checks": [IndexCheck(numbers[_storage(v)], **each) for v, each in zip(noted, checks, strict=True)],
         "returns_tuple": len(returned) > 1 or signature.RETURNS_TUPLE in main.attributes,
     }
     plan = Plan(**fields, explanation="")

@@ -51,7 +51,7 @@ def _rows(op: Reduce | Scan) -> Size:
 def _is_too_long(op: Reduce | Scan) -> bool:
     """A dynamic length is, if it has a large factor and there are few rows."""
     length, rows = Extent.of(_length(op)), _rows(op)
-    if set(op.type.shape[_axis(op) + 1 :]) - {1} or (isinstance(rows, int) and not 0 < rows < MANY_ROWS):
+    if set(op.type.shape[_axis(op) + 1 :]) - {1} or not 0 < Extent.of(rows).count < MANY_ROWS:
         return False
     return (
         length.count > LONGEST_ROW if length.is_fixed else isinstance(rows, int) and length.count % CHUNK == 0

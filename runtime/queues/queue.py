@@ -13,6 +13,7 @@ import numpy as np
 
 from tilegate.runtime import arrays
 from tilegate.runtime.errors import InputError
+from tilegate.runtime.plan import IndexCheck
 from tilegate.runtime.program import Program
 from tilegate.runtime.queues.arrays import Allocation, DeviceArray
 from tilegate.runtime.queues.backends import Backend, Replay
@@ -28,6 +29,7 @@ class Recording:
     replay: Replay = field(repr=False)
     workspace: DeviceArray = field(repr=False)
     arguments: Sequence[DeviceArray] = field(repr=False)
+    checks: Sequence[IndexCheck] = field(default=(), repr=False)
 
 
 class _Resources:
@@ -83,7 +85,7 @@ class Queue:
         """Of the device. On a CPU, `zeros` count only once they are written."""
         self._check_open()
         if self._resources.dropped:
-            self.wait()
+            self._resources.wait()
         return self._backend.memory.free_bytes()
 
     def zeros(self, shape: Sequence[int], dtype: Any, name: str = "shape") -> DeviceArray:
@@ -92,7 +94,7 @@ class Queue:
         extents, kind = tuple(map(int, spec.shape)), NUMPY_DTYPES[spec.dtype]
         size = math.prod(extents) * kind.itemsize
         if resources.dropped:
-            self.wait()
+            self._resources.wait()
         try:
             address = self._backend.memory.allocate(min(max(size, 1), 2**62))
         except MemoryError:
@@ -141,15 +143,19 @@ class Queue:
         if program.has_nothing_to_do(sizes):
             return Recording(results, lambda: None, self._workspace, own)
         replay = self._backend.record(program, sizes, addresses, workspace, weights)
-        return Recording(results, replay, self._workspace, own)
+        return Recording(results, replay, self._workspace, own, plan.checks)
 
     def submit(self, recording: Recording) -> None:
         self._check_own("recording", recording.workspace)
         recording.replay()
+        for check in recording.checks:
+            self._resources.transfers.check(check, recording.arguments[check.buffer].address)
 
     def wait(self) -> None:
+        """Like a download's `result`, it raises if a model that has run met an index out of range."""
         self._check_open()
         self._resources.wait()
+        self._resources.transfers.verify()
 
     def close(self) -> None:
         """Waits, and frees all arrays and weights. Downloads keep their results."""

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilegate.runtime import checks
 from tilegate.runtime.arrays import ALIGNMENT
+from tilegate.runtime.plan import IndexCheck
 from tilegate.runtime.queues.backends import Backend
 from tilegate.runtime.queues.memory import bytes_at
 
@@ -28,6 +30,7 @@ class Download:
     def result(self) -> np.ndarray:
         """Waits for this copy, and for nothing that came after it."""
         self._transfers.wait(self._mark)
+        self._transfers.verify()
         return self._array
 
 
@@ -40,6 +43,7 @@ class Transfers:
         self._last_uses = [0] * _PIECES
         self._arrivals: deque[_Arrival] = deque()
         self._reached = 0
+        self._checks: deque[tuple[int, IndexCheck, np.ndarray]] = deque()
 
     def upload(self, address: int, values: np.ndarray) -> None:
         """`values` may have any strides."""
@@ -58,6 +62,15 @@ class Transfers:
             self._arrivals.append(_Arrival(mark, self._ring[start : start + size], part))
             address += size
         return Download(self, mark, array)
+
+    def check(self, check: IndexCheck, address: int) -> None:
+        self.download(address, noted := np.empty(1, np.int64))
+        self._checks.append((self._arrivals[-1].mark, check, noted))
+
+    def verify(self) -> None:
+        """The checks that have arrived. Each raises at most once."""
+        while self._checks and self._checks[0][0] <= self._reached:
+            checks.verify(*self._checks.popleft()[1:])
 
     def wait(self, mark: int) -> None:
         """Ctrl-C at any point leaves the rest for the next wait."""

@@ -21,6 +21,12 @@ LEAST_NORMAL = 2.0**-126
 LN2_HIGH = 0.693359375
 """With so few bits that its product with any exponent is exact."""
 LN2_LOW = log(2) - LN2_HIGH
+ROUNDER = 1.5 * 2**MANTISSA_BITS
+"""Adding it rounds a small float to an integer, which the sum's lowest bits then hold."""
+ERFC_SERIES = (
+    *(-1.26551223, 1.00002368, 0.37409196, 0.09678418, -0.18628806),
+    *(0.27886807, -1.13520398, 1.48851587, -0.82215223, 0.17087277),
+)
 ROOT_HALF_BITS = 0x3F3504F3
 TWO_OVER_PI = 0xA2F9836E_4E441529_FC2757D1_F534DDC0_DB629599_3C439041_FE5163AB
 """Its first 224 bits."""
@@ -61,25 +67,34 @@ def _scaled(x: tl.Value, exponent: tl.Value) -> tl.Value:
 
 
 def exp(x: tl.Value) -> tl.Value:
+    """4^n e^rest. The root of 4^n is a normal float, even where the result is not."""
     bounded = tl.clamp(x, -110.0, 110.0)
-    whole = _math("floor", bounded * LOG2_E + 0.5)
-    rest = bounded - whole * LN2_HIGH - whole * LN2_LOW
-    result = _scaled(tl.exp2(rest * LOG2_E), whole.to(i32))
-    return tl.where(x == x, result, x)
+    shifted = bounded * (LOG2_E / 2) + ROUNDER
+    n, root = shifted - ROUNDER, (shifted.bitcast(i32) + BIAS << MANTISSA_BITS).bitcast(f32)
+    rest = bounded - n * (2 * LN2_HIGH) - n * (2 * LN2_LOW)
+    return tl.where(x == x, tl.exp2(rest * LOG2_E) * root * root, x)
+
+
+def exp2(x: tl.Value) -> tl.Value:
+    bounded = tl.clamp(x, -160.0, 160.0)
+    whole = _math("floor", bounded + 0.5)
+    fraction = tl.where(bounded == whole, 1.0, tl.exp2(bounded - whole))
+    return tl.where(x == x, _scaled(fraction, whole.to(i32)), x)
 
 
 def expm1(x: tl.Value) -> tl.Value:
     return tl.where(abs(x) < 0.4, x * _series(x, [1 / factorial(n) for n in range(1, 9)]), exp(x) - 1.0)
 
 
-def ln(x: tl.Value) -> tl.Value:
+def ln(x: tl.Value, *, is_binary: bool = False) -> tl.Value:
     """With x = m 2^e and m near 1, log m is an odd series in (m - 1) / (m + 1)."""
     is_tiny = x < LEAST_NORMAL
     bits = tl.where(is_tiny, x * 2.0**MANTISSA_BITS, x).bitcast(i32)
     exponent = bits - ROOT_HALF_BITS >> MANTISSA_BITS
     m = (bits - (exponent << MANTISSA_BITS)).bitcast(f32)
     s, e = (m - 1.0) / (m + 1.0), (exponent - tl.where(is_tiny, MANTISSA_BITS, 0)).to(f32)
-    result = s * _series(s * s, [2 / n for n in (1, 3, 5, 7, 9)]) + e * LN2_LOW + e * LN2_HIGH
+    of_m = s * _series(s * s, [2 / n for n in (1, 3, 5, 7, 9)])
+    result = of_m * LOG2_E + e if is_binary else of_m + e * LN2_LOW + e * LN2_HIGH
     return tl.where((x > 0.0) & (x < inf), result, tl.where(x == 0.0, -inf, tl.where(x < 0.0, nan, x)))
 
 
@@ -97,6 +112,13 @@ def tanh(x: tl.Value) -> tl.Value:
 def erf(x: tl.Value) -> tl.Value:
     terms = [2 / pi**0.5 * (-1) ** n / (factorial(n) * (2 * n + 1)) for n in range(7)]
     return tl.where(abs(x) < 0.6, x * _series(x * x, terms), activations.erf(x))
+
+
+def erfc(x: tl.Value) -> tl.Value:
+    """The Chebyshev fit of Numerical Recipes, whose error is relative."""
+    t = 1.0 / (1.0 + abs(x) * 0.5)
+    tail = t * tl.exp2((_series(t, ERFC_SERIES) - x * x) * LOG2_E)
+    return tl.where(x < 0.0, 2.0 - tail, tail)
 
 
 def _quadrant(size: tl.Value) -> tuple[tl.Value, tl.Value]:
@@ -131,7 +153,30 @@ def _sine(x: tl.Value, quarter_turns: int) -> tl.Value:
     return tl.where(abs(x) < inf, tl.where(quadrant & 2, -size, size), nan)
 
 
+def arctan2(y: tl.Value, x: tl.Value) -> tl.Value:
+    """A series for the angle from the nearest multiple of pi / 4."""
+    short, long = tl.minimum(abs(x), abs(y)), tl.maximum(abs(x), abs(y))
+    slope = tl.where(long == 0.0, 0.0, tl.where(short == long, 1.0, divide_exactly(short, long)))
+    is_steep = slope > 2**0.5 - 1
+    rest = tl.where(is_steep, (slope - 1.0) / (slope + 1.0), slope)
+    angle = rest * _series(rest * rest, [(-1) ** n / (2 * n + 1) for n in range(9)])
+    angle += tl.where(is_steep, pi / 4, 0.0)
+    angle = tl.where(abs(y) > abs(x), pi / 2 - angle, angle)
+    angle = tl.where(x.bitcast(i32) < 0, pi - angle, angle)
+    return tl.where((x == x) & (y == y), _with_sign_of(y, angle), nan)
+
+
+def _whole_power(x: tl.Value, y: tl.Value) -> tl.Value:
+    """By squaring. A fraction is rounded to 0."""
+    result, square, bits = tl.as_value(1, x.dtype), x, x.dtype.bits
+    for bit in range(bits - 1):
+        result, square = tl.where(y >> bit & 1, result * square, result), square * square
+    return tl.where((y < 0) & (abs(x) != 1), 0, result)
+
+
 def power(x: tl.Value, y: tl.Value) -> tl.Value:
+    if not x.dtype.is_float:
+        return _whole_power(x, y)
     is_whole, size = _math("floor", y) == y, abs(x)
     is_odd = is_whole & (_math("floor", y * 0.5) != y * 0.5)
     result = tl.where((size == 1.0) & (abs(y) == inf), 1.0, exp(y * ln(size)))
@@ -198,10 +243,20 @@ def trunc_divide(a: tl.Value, b: tl.Value) -> tl.Value:
     return tl.where((a ^ b) < 0, -size, size)
 
 
+def left_shift(a: tl.Value, b: tl.Value) -> tl.Value:
+    return tl.where((b >= 0) & (b < a.dtype.bits), a << (b & a.dtype.bits - 1), 0)
+
+
+def right_shift(a: tl.Value, b: tl.Value) -> tl.Value:
+    return a >> tl.where((b >= 0) & (b < a.dtype.bits), b, a.dtype.bits - 1)
+
+
 FUNCTIONS: dict[str, Callable[..., tl.Value]] = {
     "exp": exp,
+    "exp2": exp2,
     "expm1": expm1,
     "log": ln,
+    "log2": partial(ln, is_binary=True),
     "log1p": log1p,
     "sqrt": partial(_math, "sqrt"),
     "rsqrt": lambda x: divide_exactly(tl.as_value(1.0), _math("sqrt", x)),
@@ -210,6 +265,7 @@ FUNCTIONS: dict[str, Callable[..., tl.Value]] = {
     "tanh": tanh,
     "sigmoid": activations.sigmoid,
     "erf": erf,
+    "erfc": erfc,
     "floor": partial(_math, "floor"),
     "ceil": lambda x: -_math("floor", -x),
     "trunc": trunc,
@@ -222,7 +278,11 @@ FUNCTIONS: dict[str, Callable[..., tl.Value]] = {
     "maximum": partial(_extreme, tl.maximum),
     "minimum": partial(_extreme, tl.minimum),
     "divide": divide_exactly,
+    "arctan2": arctan2,
+    "copysign": lambda a, b: _with_sign_of(b, abs(a)),
     "power": power,
+    "left_shift": left_shift,
+    "right_shift": right_shift,
     "floor_divide": floor_divide,
     "trunc_divide": trunc_divide,
     "remainder": remainder,

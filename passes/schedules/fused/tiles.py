@@ -19,7 +19,7 @@ MANY_CALLS, MANY_LOADS = 40, 3
 """With more than these, a thread takes half as many elements."""
 HELD_PER_THREAD = 64
 """Up to so many elements of a row stay in a thread's registers between its reductions."""
-LONGEST_WARP_ROW = 512
+LONGEST_WARP_ROW = 1024
 """A longer row takes a whole block, whose warps exchange their partial results through shared memory."""
 FEW_ROWS = 64
 MOST_THREADS = 256

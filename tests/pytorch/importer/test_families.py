@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tilegate as tg
-from tests.pytorch.models import VOCABULARY, build, padded_batch
+from tests.pytorch.models import FAMILIES, VOCABULARY, build, padded_batch
 from tilegate.compiling import open_pipeline
 
 IDS, BATCH = [tg.Spec((1, "T"), "i64")], [tg.Spec(("B", "T"), "i64")] * 2
@@ -46,7 +46,7 @@ def test_one_module_gives_the_logits_of_any_batch(family, changes, operators, de
     plain = copy.deepcopy(model)
     module = tg.compile(model.to(device), *BATCH, target=target_of(device))
 
-    assert operators <= operators_in(module.ir("graph"))
+    assert operators <= operators_in(module.ir("graph")) and "code generator" not in module.explain()
     assert model.config._attn_implementation == plain.config._attn_implementation
     assert not any("forward" in vars(part) for part in model.modules())
     for shape in [(1, 1), (1, 2), (2, 37), (1, 150)]:
@@ -98,3 +98,13 @@ def test_positions_that_may_pack_sequences_keep_their_mask():
 
     graph = open_pipeline(WithPositions(), IDS * 2, "cpu").text_at("graph")
     assert operators_in(graph) == {"linear", "batched_matmul"}
+
+
+OTHERS = [*FAMILIES, "llama", "qwen3", "mistral"]
+
+
+@pytest.mark.parametrize(
+    "family", ["gpt2", "gemma3_text", *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
+)
+def test_no_language_model_needs_irees_code_generator(family):
+    assert "tg.call" not in open_pipeline(build(family).bfloat16(), IDS, "cpu").text_at("graph")

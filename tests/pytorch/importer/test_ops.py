@@ -87,22 +87,33 @@ def test_no_matmul_or_convolution_is_left_to_iree():
 
 def test_top_k_is_our_router_for_any_width(device):
     def choose(narrow, wide):
-        values, ids = narrow.topk(8, sorted=False)  # IREE's importer has no rule for an unsorted one
+        values, ids = narrow.topk(8, sorted=False)
         return values.sum(1), ids.sum(1), *wide.topk(3, largest=False), narrow.argsort()
 
     module = compiled(choose, tg.Spec(("T", 256), "f32"), tg.Spec(("T", "S"), "f32"), device=device)
-    assert module.ir("graph").count("linalg_ext.sort") == 1 and '"tg.top_k_indices"' in module.ir("graph")
+    assert "tg.call" not in module.ir("graph") and '"tg.top_k_indices"' in module.ir("graph")
     check(module, choose, randn(7, 256), randn(7, 2000), device=device)
     with pytest.raises(tg.InputError, match="got T = 7, S = 2; expected S >= 3"):
         module(randn(7, 256).to(device), randn(7, 2).to(device))
 
 
-def test_ops_that_iree_has_no_rule_for(device):
+def test_rarer_ops_along_a_dynamic_axis(device):
     def mixed(x, ordered):
         steps = x.diff(dim=1)[:, None, :, None].squeeze((1, 3))
         found = torch.searchsorted(ordered, x, right=True)
         few = x.new_ones(torch.sym_min(x.shape[0], 4))
-        return steps, (x > 0) & (x < 1), *x.cummax(1), found, few, x.roll(3, 1), (found - 3).fmod(2)
+        return (
+            steps,
+            (x > 0) & (x < 1),
+            *x.cummax(1),
+            *x.cummin(0),
+            *x.sort(0),
+            x.logcumsumexp(0),
+            found,
+            few,
+            x.roll(3, 1),
+            (found - 3).fmod(2),
+        )
 
     module = compiled(mixed, ROWS, randn(5), device=device)
     for tokens in (2, 9):
@@ -277,7 +288,7 @@ def unsupported(x):
 
 
 def crashing(x):
-    return 2 ** x.long()
+    return x.double()[:, 1:].scatter_add(1, x[:, 1:].long(), x.double()).float()
 
 
 def sized_by_values(x):
@@ -304,7 +315,7 @@ def writing(x):
     ("function", "message"),
     [
         (unsupported, "IREE cannot compile aten.special_bessel_j0"),
-        (crashing, "IREE cannot compile the ops that lead here"),
+        (crashing, "IREE's compiler failed"),
         (sized_by_values, "depends on a tensor's values"),
         (branching_on_values, "tracing cannot follow"),
         (random, r"draws random numbers\n.*model\.eval\(\)"),

@@ -69,7 +69,8 @@ def check(run, function, *arrays, rtol=2e-6, atol=1e-37):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_functions_are_right_over_their_whole_range(way):
-    names = "exp expm1 log log1p sqrt rsqrt sin cos tanh erf floor ceil trunc round neg abs reciprocal relu"
+    names = """exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh
+    asinh acosh atanh erf floor ceil trunc round neg abs reciprocal relu"""
 
     def apply(x):
         return *(getattr(torch, name)(x) for name in names.split()), x.isnan(), x.isinf()
@@ -81,7 +82,19 @@ def test_functions_are_right_over_their_whole_range(way):
 @pytest.mark.parametrize("way", WAYS)
 def test_pairs_of_special_values_follow_torch(way):
     def apply(a, b):
-        return a - b, a / b, a.maximum(b), a.clamp(max=b), a >= b, a != b, a.logical_xor(b), a**b
+        return (
+            a - b,
+            a / b,
+            a.maximum(b),
+            a.clamp(max=b),
+            a >= b,
+            a != b,
+            a.logical_xor(b),
+            a**b,
+            a.atan2(b),
+            a.hypot(b),
+            a.copysign(b.nan_to_num()),
+        )
 
     values = torch.tensor([0.0, -0.0, 0.5, 1.0, -1.0, 2.0, -3.0, inf, -inf, nan])
     check(runner(way, apply, [values[:, None], values]), apply, values[:, None], values)
@@ -99,6 +112,9 @@ def test_integers_are_exact(way):
             a.char() + 100,
             ~a & b,
             a.floor(),
+            b ** (a % 70),
+            a << b,
+            a >> b,
         )
         return *whole, (a ^ b).sum(0), (a + b).cumsum(1), (a - b).amax(1), (a > b).any(0)
 

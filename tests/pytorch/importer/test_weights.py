@@ -28,7 +28,7 @@ np.save(sys.argv[3], tg.load(sys.argv[1], weights=sys.argv[2])(np.arange(3, 10)[
 
 
 class Model(nn.Module):
-    """Tied, transposed and unused weights, a buffer that no checkpoint holds, and an op for IREE."""
+    """Tied, transposed and unused weights, a buffer that no checkpoint holds, and an op in f64, for IREE."""
 
     def __init__(self):
         super().__init__()
@@ -42,7 +42,7 @@ class Model(nn.Module):
 
     def forward(self, ids):
         x = self.embedding(ids) + self.positions[: ids.shape[1]]
-        return self.head((x * (1 + self.gain.atan())) @ self.mix)
+        return self.head((x * (1 + self.gain.double()).to(x.dtype)) @ self.mix)
 
 
 def assert_matches(logits, model, ids=IDS):
@@ -104,9 +104,10 @@ def test_only_the_unaligned_weights_that_need_it_move_and_only_once():
     assert model.gain.data_ptr() == moved and not model.gain.is_inference()
 
 
-def test_an_id_out_of_range_reads_the_nearest_row(module, model):
+def test_an_id_out_of_range_is_an_error(module):
     wild = torch.tensor([[-1, WORDS, 2**40, -(2**62), 5]])
-    assert_matches(module(wild), model, wild.clamp(0, WORDS - 1))
+    with pytest.raises(tg.InputError, match=rf"test_weights\.py:\d+: got the index .* of length {WORDS}"):
+        module(wild)
 
 
 def test_ids_may_be_int32_strided_unaligned_or_none(module, model):

@@ -4,13 +4,13 @@ exporting       the model as a functional graph of ATen ops and ours
 tracer          records the ops that a model calls, and decomposes like ones once
 aliasing        tensors without values, their views, and writes to those
 recording       the graph while it is being written
-decompositions  which ATen ops become ours, and which are rewritten for IREE
-safeguards      clamped indices, and f32 arithmetic for 16-bit ops, in what is left to IREE
+decompositions  ATen's ops as our operators, or as simpler ones
 attention       how a Transformers model's attention and masks become ours
 views           ops that change no bytes
 slices          slices moved ahead of the work on a concatenation
 symbols         torch's symbolic sizes as our formulas, and its guards as conditions
 min_sizes       the conditions that torch leaves out
+bounds          the indices that the model looks up, and the checks of them
 aten_rules      ATen's ops as ordinary ops
 indexing        the rules for gathers and scatters
 ordinary        which nodes those rules can translate

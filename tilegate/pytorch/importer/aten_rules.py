@@ -17,7 +17,7 @@ from tilegate.dialect.graph.builders import Operand, cast, elementwise, shape_of
 from tilegate.dialect.ir import sizes
 from tilegate.dialect.ir.dtypes import f32, i1, i64
 from tilegate.dialect.ir.ops import require
-from tilegate.dialect.ir.sizes import Size
+from tilegate.dialect.ir.sizes import Formula, Size
 from tilegate.dialect.ir.symbolic import simplify
 from tilegate.dialect.ir.types import ArrayType
 
@@ -25,6 +25,8 @@ Rule = Callable[..., Any]
 Array: TypeAlias = ir.Value
 
 RULES: dict[Any, Rule] = {}
+_NAMESAKES = """exp exp2 expm1 log log2 log1p sqrt rsqrt sin cos tanh sigmoid erf erfc floor ceil trunc round
+maximum minimum"""
 
 add, subtract, multiply, divide, where = (
     partial(elementwise, kind) for kind in ("add", "subtract", "multiply", "divide", "where")
@@ -55,25 +57,7 @@ def _compare(kind: str, y: ArrayType, a: Operand, b: Operand) -> Array:
 
 # Elementwise
 
-for _kind in [
-    "exp",
-    "expm1",
-    "log",
-    "log1p",
-    "sqrt",
-    "rsqrt",
-    "sin",
-    "cos",
-    "tanh",
-    "sigmoid",
-    "erf",
-    "floor",
-    "ceil",
-    "trunc",
-    "round",
-    "maximum",
-    "minimum",
-]:
+for _kind in _NAMESAKES.split():
     rule(_kind)(partial(_in_result_type, _kind))
 for _names, _kind in {
     "neg": "negative",
@@ -81,6 +65,12 @@ for _names, _kind in {
     "mul.Tensor mul.Scalar": "multiply",
     "div.Tensor div.Scalar": "divide",
     "where.self": "where",
+    "atan2": "arctan2",
+    "copysign.Tensor copysign.Scalar": "copysign",
+    "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar": "left_shift",
+    "__lshift__.Tensor __lshift__.Scalar": "left_shift",
+    "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar": "right_shift",
+    "__rshift__.Tensor __rshift__.Scalar": "right_shift",
     "remainder.Tensor remainder.Scalar": "remainder",
     "fmod.Tensor fmod.Scalar": "fmod",
     **{f"logical_{kind} bitwise_{kind}.Tensor bitwise_{kind}.Scalar": kind for kind in ("and", "or", "xor")},
@@ -103,6 +93,7 @@ rule("reciprocal")(lambda y, x: divide(1.0, x))
 rule("relu")(lambda y, x: elementwise("maximum", x, 0))
 rule("leaky_relu")(lambda y, x, slope=0.01: where(elementwise("less", 0, x), x, multiply(x, slope)))
 rule("_to_copy clone alias detach lift_fresh_copy")(lambda y, x, **_: x)
+RULES[ops.prims.convert_element_type.default] = lambda y, x, _: x
 rule("copy")(lambda y, _, x, *__: builders.expand(x, y.shape))
 rule("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")(lambda y, x, exponent: builders.power(x, exponent))
 
@@ -132,7 +123,7 @@ def _gelu(y: ArrayType, x: Array, *, approximate: str = "none") -> Array:
     if approximate == "tanh":
         inner = multiply(add(x, multiply(builders.power(x, 3), 0.044715)), sqrt(2 / pi))
         return multiply(x, elementwise("sigmoid", multiply(inner, 2.0)))
-    return multiply(multiply(x, 0.5), add(elementwise("erf", multiply(x, sqrt(0.5))), 1.0))
+    return multiply(multiply(x, 0.5), elementwise("erfc", multiply(x, -sqrt(0.5))))
 
 
 # New arrays
@@ -143,6 +134,7 @@ def _full(y: ArrayType, _: object, value: Operand, **options: Any) -> Array:
     return builders.expand(cast(value, y.dtype), y.shape)
 
 
+rule("empty.memory_format empty_permuted empty_strided")(lambda y, *_, **__: _full(y, None, 0))
 rule("scalar_tensor")(lambda y, value, **_: cast(value, y.dtype))
 
 
@@ -159,11 +151,10 @@ def _arange(y: ArrayType, start: Operand, stop: Operand, step: Operand = 1, **op
 
 rule("permute")(lambda y, x, axes: builders.permute(x, axes))
 rule("expand")(lambda y, x, *_, **__: builders.expand(x, y.shape))
-rule("flip")(lambda y, x, axes: reduce(builders.flip, axes, x))
+rule("flip")(lambda y, x, axes: reduce(builders.flip, axes if y.shape else (), x))
 
 
 def _place(index: Size, length: Size) -> Size:
-
     if isinstance(index, int):
         return index if index >= 0 else simplify(sizes.maximum(length - -index, 0))
     is_negative = 1 - sizes.at_most(0, index)
@@ -195,6 +186,25 @@ def _select_scatter(y: ArrayType, x: Array, part: Array, dim: int, index: Size) 
     )
 
 
+@rule("diagonal")
+def _diagonal(y: ArrayType, x: Array, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Array:
+    for axis, start in ((dim1, -offset), (dim2, offset)):
+        x = builders.narrow(x, axis, max(start, 0), y.shape[-1])
+    return builders.diagonal(x, dim1, dim2)
+
+
+@rule("diagonal_scatter")
+def _diagonal_scatter(y: ArrayType, x: Array, part: Array, *where: int) -> Array:
+    return builders.put_view(x, lambda whole: _diagonal(ArrayType.of(part), whole, *where), part)
+
+
+@rule("unfold")
+def _unfold(y: ArrayType, x: Array, dim: int, size: Size, step: Size) -> Array:
+    if not shape_of(x):
+        return builders.expand(x, y.shape)
+    return builders.windows(x, dim, y.shape[builders.axis_of(x, dim)], size, step)
+
+
 @rule("repeat")
 def _repeat(y: ArrayType, x: Array, repeats: Sequence[Size]) -> Array:
     shape = (1,) * (len(repeats) - len(shape_of(x))) + shape_of(x)
@@ -205,22 +215,28 @@ def _repeat(y: ArrayType, x: Array, repeats: Sequence[Size]) -> Array:
 @rule("cat")
 def _cat(y: ArrayType, parts: Sequence[Array], dim: int = 0) -> Array:
     filled = [cast(part, y.dtype) for part in parts if 0 not in shape_of(part)]
-    require(filled, "all parts are empty")
-    return builders.concatenate(filled, dim)
+    return builders.concatenate(filled, dim) if filled else _full(y, None, 0)
 
 
 @rule("constant_pad_nd")
 def _pad(y: ArrayType, x: Array, pads: Sequence[Size], value: Operand = 0) -> Array:
-    require(all(pad >= 0 if isinstance(pad, int) else "-" not in str(pad) for pad in pads), "it may cut")
+    """A negative pad cuts."""
+
+    def positive(size: Size) -> Size:
+        return (
+            size if isinstance(size, Formula) and "-" not in str(size) else simplify(sizes.maximum(size, 0))
+        )
+
     for place in range(len(pads) // 2):
-        shape, axis = shape_of(x), len(y.shape) - 1 - place
+        shape, axis, pair = shape_of(x), len(y.shape) - 1 - place, pads[2 * place : 2 * place + 2]
         before, after = (
             [builders.expand(cast(value, y.dtype), (*shape[:axis], pad, *shape[axis + 1 :]))]
             if pad != 0
             else []
-            for pad in pads[2 * place : 2 * place + 2]
+            for pad in map(positive, pair)
         )
         x = builders.concatenate([*before, x, *after], axis)
+        x = builders.narrow(x, axis, simplify(positive(pair[0]) - pair[0]), y.shape[axis])
     return x
 
 
@@ -228,7 +244,8 @@ def _pad(y: ArrayType, x: Array, pads: Sequence[Size], value: Operand = 0) -> Ar
 
 
 def _axes(x: Array, dim: int | Sequence[int] | None) -> Sequence[int]:
-    return [dim] if isinstance(dim, int) else dim or range(len(shape_of(x)))
+    """torch lets an array without axes be reduced along axis 0."""
+    return [] if not shape_of(x) else [dim] if isinstance(dim, int) else dim or range(len(shape_of(x)))
 
 
 def _reduce(kind: str, y: ArrayType, x: Array, dim: Any = None, keepdim: bool = False, **_: Any) -> Array:
@@ -236,7 +253,7 @@ def _reduce(kind: str, y: ArrayType, x: Array, dim: Any = None, keepdim: bool = 
 
 
 def _extreme_and_place(kind: str, y: ArrayType, x: Array, dim: int, keepdim: bool = False) -> list[Array]:
-    return [builders.reduce(which, x, [dim]) for which in (kind, f"arg{kind}")]
+    return [builders.reduce(which, x, _axes(x, dim)) for which in (kind, f"arg{kind}")]
 
 
 for _names, _kind in {
@@ -254,8 +271,8 @@ for _kind in ("max", "min"):
 
 @rule("any any.dim any.dims")
 def _any(y: ArrayType, x: Array, dim: Any = None, keepdim: bool = False) -> Array:
-    require(dim != [], "it reduces nothing")
-    return builders.reduce("sum", cast(cast(x, i1), f32), _axes(x, dim))
+    truths = cast(x, i1)
+    return truths if dim == [] else cast(builders.reduce("sum", cast(truths, f32), _axes(x, dim)), i1)
 
 
 @rule("mean mean.dim")
@@ -270,24 +287,26 @@ def _variance(y: ArrayType, x: Array, dim: Any = None, *, correction: float | No
 
 @rule("cumsum")
 def _cumsum(y: ArrayType, x: Array, dim: int, **_: Any) -> Array:
-    return builders.cumsum(cast(x, y.dtype), dim)
+    return builders.cumsum(builders.reshape(cast(x, y.dtype), y.shape or [1]), dim)
 
 
 def _below_max(x: Array, dim: int) -> Array:
     wide = cast(x, f32)
-    return subtract(wide, builders.reduce("max", wide, [dim]))
+    return subtract(wide, builders.reduce("max", wide, _axes(x, dim)))
 
 
 @rule("_softmax")
 def _softmax(y: ArrayType, x: Array, dim: int, half_to_float: bool) -> Array:
     weights = elementwise("exp", _below_max(x, dim))
-    return multiply(weights, divide(1.0, builders.reduce("sum", weights, [dim])))
+    return multiply(weights, divide(1.0, builders.reduce("sum", weights, _axes(x, dim))))
 
 
 @rule("_log_softmax")
 def _log_softmax(y: ArrayType, x: Array, dim: int, half_to_float: bool) -> Array:
     shifted = _below_max(x, dim)
-    return subtract(shifted, elementwise("log", builders.reduce("sum", elementwise("exp", shifted), [dim])))
+    return subtract(
+        shifted, elementwise("log", builders.reduce("sum", elementwise("exp", shifted), _axes(x, dim)))
+    )
 
 
 @rule("native_layer_norm")

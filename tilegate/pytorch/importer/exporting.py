@@ -163,8 +163,8 @@ def _leaves(returned: Any) -> Iterator[Tensor]:
 
 
 def _dtype(given: Any, array: ArrayType) -> torch.dtype:
-    """Our types have no sign, but an example's bytes may be unsigned."""
-    is_unsigned = str(getattr(given, "dtype", "")).endswith("uint8")
+    """Our types have no sign, but an argument's bytes may be unsigned."""
+    is_unsigned = given.is_unsigned if isinstance(given, Spec) else str(given.dtype).endswith("uint8")
     return torch.uint8 if is_unsigned else arrays.torch_dtype(array.dtype.name)
 
 

@@ -71,7 +71,7 @@ def _gather(y: ArrayType, x: Array, dim: int, indices: Array, **_: Any) -> Array
 
 
 @rule("index.Tensor")
-def _index(y: ArrayType, x: Array, indices: Sequence[Array | None]) -> Array:
+def _take(y: ArrayType, x: Array, indices: Sequence[Array | None]) -> Array:
     merged = _Merged.of(x, indices)
     return builders.take(merged.array, merged.axis, merged.indices)
 

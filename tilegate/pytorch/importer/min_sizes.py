@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 
 from tilegate.dialect.ir.sizes import Size, at_most, ceil_div, maximum, minimum, parse
 from tilegate.dialect.ir.symbolic import symbols_in
-from tilegate.pytorch.importer import safeguards, views
+from tilegate.pytorch.importer import bounds, views
 from tilegate.pytorch.importer.nodes import is_update, value_of
 from tilegate.pytorch.importer.symbols import Symbols
 from tilegate.runtime import formulas
@@ -49,7 +49,7 @@ def _facts(node: Node, symbols: Symbols) -> Iterator[Size]:
 
     shape = getattr(value_of(node), "shape", ())
     yield from (at_most(0, size(extent)) for extent in shape)
-    for extent, index in safeguards.lookups(node):
+    for extent, index in bounds.lookups(node):
         yield at_most(_is_filled(index, symbols), size(extent))
     if node.target is aten.select.int:
         source, dim, index = node.args

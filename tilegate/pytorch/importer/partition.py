@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from tilegate.pytorch.importer import views
+from tilegate.pytorch.importer import bounds, views
 from tilegate.pytorch.importer.nodes import is_ours, is_size, value_of
 from tilegate.runtime.spec import NUMPY_DTYPES, dtype_name
 
@@ -30,13 +30,14 @@ def given_nodes(graph: Graph, is_ordinary: Callable[[Node], bool]) -> set[Node]:
 
 
 def partition(graph: Graph, given: set[Node]) -> dict[Node, Group]:
-    """An array is stored if a kernel of ours or the caller reads it, or if two groups would compute it."""
+    """An array is stored if it is read outside IREE, holds indices, or would be computed by two groups."""
     stored = set(given)
     needed_by: dict[Node, set[Node]] = {node: set() for node in graph.nodes}
     for node in reversed(graph.nodes):
         if node in given or node.op == "output":
             stored.update(views.source_of(source) for source in node.all_input_nodes if not is_size(source))
         elif not is_size(node):
+            stored.update(views.source_of(indices) for _, indices in bounds.lookups(node))
             if len(needed_by[node]) > 1 and _is_worth_storing(node):
                 stored.add(node)
             for source in node.all_input_nodes:

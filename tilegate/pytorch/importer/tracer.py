@@ -170,7 +170,7 @@ class Tracer(TorchDispatchMode):
         if op.namespace == "tilegate" and op._schema.is_mutable:
             return self._update(op, *arguments)
         with self:
-            if op._schema.is_mutable and (_functional(op) or not _is_composite(op)):
+            if op._schema.is_mutable and (_functional(op) or not (_is_composite(op) or op in self._rules)):
                 return _in_place(op, arguments, keywords)
             returned = self._rules.get(op, op.decompose)(*arguments, **keywords)
         if returned is not NotImplemented:

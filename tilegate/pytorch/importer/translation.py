@@ -5,24 +5,34 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from iree.compiler import ir
 from torch import nn
 from torch.fx import Node
 
 from tilegate.compiler import cache, extensions, progress
 from tilegate.dialect import graph
+from tilegate.dialect.graph import builders
 from tilegate.dialect.ir.bytecode import from_bytecode, to_bytecode
 from tilegate.dialect.ir.errors import CompileError
 from tilegate.dialect.ir.ops import MAIN, body_of, create, new_context, to_attribute
+from tilegate.dialect.ir.sizes import Size
 from tilegate.frontend import tracing
-from tilegate.lowering.host.signature import CONDITIONS, NAME, RETURNS_TUPLE, WEIGHT, allow_strides
-from tilegate.passes.kernels.decompose.rules import reshaped
+from tilegate.lowering.host.signature import (
+    CONDITIONS,
+    INDEX_CHECKS,
+    NAME,
+    RETURNS_TUPLE,
+    UNSIGNED,
+    WEIGHT,
+    allow_strides,
+)
 from tilegate.pytorch import library
-from tilegate.pytorch.importer import exporting, views
+from tilegate.pytorch.importer import bounds, exporting, views
 from tilegate.pytorch.importer.exporting import Exported
 from tilegate.pytorch.importer.functions import Functions, location_of
 from tilegate.pytorch.importer.min_sizes import min_sizes
-from tilegate.pytorch.importer.nodes import error_in, is_ours, is_size, is_update, value_of
+from tilegate.pytorch.importer.nodes import error_in, is_ours, is_size, is_update, place_of, value_of
 from tilegate.pytorch.importer.ordinary import Translator
 from tilegate.pytorch.importer.partition import Group, given_nodes, partition
 from tilegate.pytorch.importer.slices import hoist_slices
@@ -72,6 +82,8 @@ class _Translation:
                 raise InputError(f"{got}; expected float32, bfloat16, float16, integers or booleans")
             self.parameters[node] = stored[node]
         self.values: dict[Node, Any] = {}
+        self.ranges = bounds.Ranges()
+        self.checks: dict[object, tuple[ir.Value, dict[str, str]]] = {}
 
     def write(self) -> None:
         self._refuse_data_dependence()
@@ -88,6 +100,7 @@ class _Translation:
         with ir.InsertionPoint(body):
             for node in self.graph.nodes:
                 with location_of(node):
+                    self._check_indices(node)
                     if node in groups:
                         self.values[node] = self._call(groups[node])
                     elif is_ours(node):
@@ -97,12 +110,18 @@ class _Translation:
                     elif node in given and node.op != "placeholder":
                         self.values[node] = ordinary.translate(node, self._array)
             results = self._results()
-            create("func.return", results)
+            returned = create(
+                "func.return", [*results, *(noted for noted, _ in self.checks.values())]
+            ).operands
         main.attributes["function_type"] = ir.TypeAttr.get(
-            ir.FunctionType.get(types, [r.type for r in results])
+            ir.FunctionType.get(types, [r.type for r in returned])
         )
-        if conditions:
-            main.attributes[CONDITIONS] = to_attribute(conditions)
+        outputs = enumerate(self.graph.output_node().args[0][: len(results)])
+        unsigned = [{"output": number} for number, node in outputs if value_of(node).dtype == torch.uint8]
+        checks = [fields for _, fields in self.checks.values()]
+        for key, entries in {CONDITIONS: conditions, UNSIGNED: unsigned, INDEX_CHECKS: checks}.items():
+            if entries:
+                main.attributes[key] = to_attribute(entries)
         if len(results) == 1 and self.exported.returns_tuple:
             main.attributes[RETURNS_TUPLE] = to_attribute(True)
         with ir.InsertionPoint(main):
@@ -113,16 +132,35 @@ class _Translation:
             for size in getattr(value_of(node), "shape", [value_of(node)] if is_size(node) else ()):
                 self.symbols.size(size, node)
 
+    def _check_indices(self, node: Node) -> None:
+        for extent, indices in bounds.lookups(node):
+            ends = self._ends(node, extent)
+            is_safe = self.ranges.is_within(indices, bounds.least_index(node, extent), extent)
+            is_empty = 0 in self.symbols.type_of(indices).shape
+            if not (is_safe or is_empty or (key := (views.source_of(indices), ends)) in self.checks):
+                place = "{}:{}".format(*line) if (line := place_of(node)) else str(node.target)
+                fields = {"place": place, "expected": f"one within an axis of length {ends[1]}"}
+                self.checks[key] = bounds.index_outside(self._array(indices), *ends), fields
+
+    def _ends(self, node: Node, extent: Any) -> tuple[Size, Size]:
+        return self.symbols.size(bounds.least_index(node, extent), node), self.symbols.size(extent, node)
+
     def _array(self, node: Node) -> ir.Value:
         array = self.symbols.type_of(node)
-        return reshaped(self.values[views.source_of(node)], array.shape, array.dtype)
+        return builders.reshape(self.values[views.source_of(node)], array.shape, array.dtype)
 
     def _call(self, group: Group) -> ir.Value:
         sizes = {node: str(self.symbols.size(value_of(node), node)) for node in group.inputs if is_size(node)}
         read = [node for node in group.inputs if node not in sizes]
         types = {node: self.symbols.type_of(node) for node in [*read, group.nodes[-1]]}
         callee = ir.FlatSymbolRefAttr.get(self.functions.name_for(group, types, sizes))
-        operands, result = list(map(self._array, read)), types[group.nodes[-1]].mlir
+        arrays = {node: self._array(node) for node in read}
+        for node in group.nodes:  # IREE would follow any index
+            for extent, indices in bounds.lookups(node):
+                least, length = self._ends(node, extent)
+                above = builders.elementwise("maximum", arrays[indices], least)
+                arrays[indices] = builders.elementwise("minimum", above, length - 1)
+        operands, result = list(arrays.values()), types[group.nodes[-1]].mlir
         return create(
             graph.Call.OPERATION_NAME, operands, [result], callee=callee, sizes=list(sizes.values()) or None
         ).result

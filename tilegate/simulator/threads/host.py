@@ -14,7 +14,7 @@ from tilegate.dialect.ir import sizes
 from tilegate.dialect.ir.ops import MAIN, new_context, symbol
 from tilegate.lowering.host.plan import plan_launches
 from tilegate.passes.manager import target_of
-from tilegate.runtime import arrays
+from tilegate.runtime import arrays, checks
 from tilegate.runtime.binding import Signature
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.plan import CORES, Size
@@ -93,6 +93,8 @@ class Simulation:
         symbols = self.signature.bind(inputs) | {CORES: cores}
         laid_out = self.signature.lay_out(inputs, [1] * len(inputs))
         buffers = dict(enumerate(laid_out)) | self.launch_all(laid_out, weights, symbols, bank_conflicts)
+        for check in plan.checks:
+            checks.verify(check, buffers[check.buffer])
         for index in plan.updated:
             inputs[index][...] = buffers[index]
         return [

@@ -9,6 +9,7 @@ from tilegate.dialect import graph, tile
 from tilegate.dialect.ir import sizes
 from tilegate.dialect.ir.ops import MAIN, body_of, error_at, name_of, symbol
 from tilegate.dialect.ir.types import ArrayType
+from tilegate.lowering.host import signature
 from tilegate.simulator.tile.arithmetic import numpy_dtype
 from tilegate.simulator.tile.memory import garbage
 from tilegate.simulator.tile.roles import Kernel
@@ -43,7 +44,8 @@ def interpret(module: ir.OpView, *arrays: np.ndarray, cores: int = 3) -> list[np
     for value, given in zip(main.arguments, arrays, strict=True):
         if values[value] is not given and values[value].tobytes() != given.tobytes():
             given[...] = values[value]
-    return [values[result] for result in finish.operands]
+    checks = signature.listed(symbol(module, MAIN), signature.INDEX_CHECKS)
+    return [values[result] for result in list(finish.operands)[: len(finish.operands) - len(checks)]]
 
 
 def _shape(array: ArrayType, symbols: dict[str, int]) -> tuple[int, ...]:
