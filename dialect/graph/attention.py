@@ -45,7 +45,7 @@ class Attention(ArrayOp, name="tg.attention"):
 
 
 class PagedAttention(ArrayOp, name="tg.paged_attention"):
-    """q, k, k_cache, block_table, cu_seqlens, seq_lens, [v, v_cache, sinks] -> out, k_cache, [v_cache].
+    """q, k, k_cache, block_table, cu_seqlens, seq_lens, [v, v_cache, sinks, cos, sin] -> out and the caches.
 
     Options: [scale, window, softcap, value_width].
     """
@@ -63,6 +63,11 @@ class PagedAttention(ArrayOp, name="tg.paged_attention"):
         else:
             axes.match("v", "T Hkv dv", "q")
             axes.match("v_cache", "P page Hkv dv", "q")
+        if inputs.keys() & {"cos", "sin"}:
+            axes.match("cos", "T r", FLOATS)
+            axes.match("sin", "T r", FLOATS)
+            axes.limit("r", axes["d"] - options.get("value_width", 0))
+            require(axes["r"] % 2 == 0, f"cos: got {inputs['cos']}; expected an even r")
         axes.match("block_table", "N M", INDICES)
         axes.match("seq_lens", "N", INDICES)
         match_offsets(axes)

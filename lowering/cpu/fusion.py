@@ -6,7 +6,7 @@ from enum import IntEnum
 from iree.compiler import ir
 
 from tilegate.dialect import tile
-from tilegate.dialect.ir.ops import body_of, name_of, producer, users, walk
+from tilegate.dialect.ir.ops import name_of, producer, users, walk
 from tilegate.dialect.tile.types import is_tile, space_of
 
 _LONGEST_CHAIN = 48
@@ -44,13 +44,14 @@ class Fusion:
 
     def __init__(self, kernel: ir.OpView) -> None:
         self.ops = walk(kernel)
-        self.inputs = list(body_of(kernel).arguments)[: -tile.kernel_facts(kernel)["outputs"] or None]
         self.fused: set[ir.Value] = set()
         self.readers: dict[ir.Value, dict[int, Access]] = defaultdict(dict)
         """For each value, the loops that read it, however many fused ops lie between."""
         chain: dict[ir.Value, int] = defaultdict(int)
         for place, op in reversed(list(enumerate(self.ops))):
-            is_fused = name_of(op) in _FREE or (self._can_fuse(op) and chain[op.result] < _LONGEST_CHAIN)
+            is_fused = name_of(op) in _FREE or (
+                self._can_fuse(op, place) and chain[op.result] < _LONGEST_CHAIN
+            )
             if is_fused:
                 self.fused.add(op.result)
             for number, operand in enumerate(op.operands):
@@ -95,10 +96,10 @@ class Fusion:
     def _dies_in(self, value: ir.Value, op: ir.OpView) -> bool:
         return self.ops[max(self.readers[value])] in walk(op)
 
-    def _can_fuse(self, op: ir.OpView) -> bool:
+    def _can_fuse(self, op: ir.OpView, place: int) -> bool:
         if isinstance(op, tile.Load):
-            # Only an input is sure to be unchanged when the fused load comes to run.
-            if space_of(op.source) != "window" or tile.window_of(op.source).buffer not in self.inputs:
+            until_read = self.ops[place : max(self.readers[op.result], default=place) + 1]
+            if space_of(op.source) != "window" or tile.window_of(op.source).buffer in _written(until_read):
                 return False
         elif not (tile.is_elementwise(op) and is_tile(op.result)):
             return False
@@ -107,6 +108,11 @@ class Fusion:
             access < Access.OFTEN and self.ops[loop].operation.block == op.operation.block
             for loop, access in readers.items()
         )
+
+
+def _written(ops: list[ir.OpView]) -> set[ir.Value]:
+    stored = (op.destination for op in ops if isinstance(op, tile.Store))
+    return {tile.window_of(memory).buffer for memory in stored if space_of(memory) == "window"}
 
 
 def _is_beside(value: ir.Value, op: ir.OpView) -> bool:

@@ -18,12 +18,13 @@ from tilegate.lowering.cpu import arithmetic, loops
 from tilegate.lowering.cpu.arithmetic import register_kind
 from tilegate.lowering.cpu.fusion import Fusion, is_only_lhs
 from tilegate.lowering.cpu.matmul import MICROKERNEL_ROWS, Matmul
-from tilegate.lowering.cpu.registers import Index, Register, choose, constant, emit, fold, index
+from tilegate.lowering.cpu.registers import Index, Register, choose, constant, emit, fold, index, loop
 from tilegate.lowering.cpu.scratch import Scratch, Stored
 from tilegate.lowering.cpu.tiles import Broadcast, Iota, Mapped, Memory, Splat, Tile
 from tilegate.lowering.cpu.windows import Buffer, Window
 
 Lowered = Register | Tile
+_LINE_BYTES = 64
 
 
 class Lowering:
@@ -246,7 +247,9 @@ class Lowering:
 
     @lower.register
     def _prefetch(self, op: tile.Prefetch, window: Window) -> None:
-        """The loops that read buffers prefetch by themselves."""
+        for row in loop(0, window.shape[ROWS]):
+            for column in loop(0, window.shape[COLUMNS], _LINE_BYTES // window.buffer.dtype.bytes):
+                window.prefetch(row, column)
 
     @lower.register
     def _store(self, op: tile.Store, source: Tile, destination: Memory) -> None:

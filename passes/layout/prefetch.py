@@ -5,7 +5,7 @@ from typing import TypeAlias
 from iree.compiler import ir
 
 from tilegate.dialect import tile
-from tilegate.dialect.ir.ops import body_of, name_of, producer, replace, users, walk
+from tilegate.dialect.ir.ops import body_of, name_of, producer, replace, walk
 from tilegate.dialect.ir.types import dtype_of
 from tilegate.dialect.targets import Target
 from tilegate.dialect.tile import SmemView
@@ -72,7 +72,7 @@ def _can_prefetch(op: ir.OpView, loop: ir.OpView) -> bool:
         and is_repeatable
         and follows_from_counter
         and bool(buffers)
-        and not any(map(_is_written, buffers))
+        and not any(_is_written(buffer, loop) for buffer in buffers)
     )
 
 
@@ -86,11 +86,9 @@ def _backward_slice(value: ir.Value, body: ir.Block) -> list[ir.OpView]:
     return found[::-1]
 
 
-def _is_written(buffer: ir.Value) -> bool:
-    windows = [op.result for op in users(buffer) if isinstance(op, tile.Window)]
-    return any(
-        isinstance(op, Fill) and op.destination == window for window in windows for op in users(window)
-    )
+def _is_written(buffer: ir.Value, loop: ir.OpView) -> bool:
+    destinations = [producer(op.destination) for op in walk(loop) if isinstance(op, Fill)]
+    return any(isinstance(window, tile.Window) and window.buffer == buffer for window in destinations)
 
 
 def _prefetch(loop: ir.OpView, fills: list[Fill]) -> None:

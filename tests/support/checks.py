@@ -27,6 +27,11 @@ def assert_close(actual, expected, limit):
         assert error <= limit, f"error {error:.2e}; {worst} is {actual[worst]}, not {expected[worst]}"
 
 
+def assert_close_but_for_nan(actual, expected):
+    np.testing.assert_array_equal(np.isnan(actual), np.isnan(expected))
+    assert_close(np.nan_to_num(actual.astype(np.float64)), np.nan_to_num(expected), RMS_LIMIT[actual.dtype])
+
+
 def assert_same_bits(first, second):
     for one, other in zip(first, second, strict=True):
         np.testing.assert_array_equal(one.view(f"u{one.itemsize}"), other.view(f"u{other.itemsize}"))

@@ -21,10 +21,15 @@ def paged_attention(
     *,
     window: int | None = None,
     value_width: int | None = None,
+    cos: Any = None,
+    sin: Any = None,
     **softmax: Any,
 ) -> tuple[np.ndarray, ...]:
     """The result, and copies of the caches with the new tokens in them."""
     q, tokens = as_array(q), [as_array(x) for x in (k, v) if x is not None]
+    if cos is not None:
+        first = q.shape[2] - cos.shape[1] if value_width else 0
+        q, tokens[0] = (_rotated(x, as_array(cos), as_array(sin), first) for x in (q, tokens[0]))
     caches = [as_array(cache).copy() for cache in (k_cache, v_cache) if cache is not None]
     block_table, seq_lens = as_array(block_table, np.int64), as_array(seq_lens, np.int64)
     out = np.zeros((*q.shape[:2], value_width or caches[-1].shape[3]))
@@ -41,3 +46,10 @@ def paged_attention(
         values = values[..., :value_width]
         out[start:stop] = attention(q[None, start:stop], keys, values, causal=True, window=window, **softmax)
     return out, *caches
+
+
+def _rotated(x: np.ndarray, cos: np.ndarray, sin: np.ndarray, first: int) -> np.ndarray:
+    before, part, after = np.split(x, [first, first + cos.shape[1]], axis=2)
+    low, high = np.split(part, 2, axis=2)
+    part = part * cos[:, None] + np.concatenate([-high, low], axis=2) * sin[:, None]
+    return np.concatenate([before, part, after], axis=2)

@@ -36,5 +36,11 @@ def attention(
         logits = softcap * np.tanh(logits / softcap) if softcap else logits
         logits = np.where(is_visible, logits, -np.inf)[sees_any]
         probs = softmax(np.append(logits, np.full((len(logits), 1), sinks[h]), axis=1))
-        out[b, sees_any, h] = probs[:, :-1] @ v[b, :, kv_head]
+        values = v[b, :, kv_head]
+        is_finite = np.isfinite(values).all(axis=1)
+        total = probs[:, :-1] @ np.where(is_finite[:, None], values, 0)
+        for key in np.flatnonzero(~is_finite):
+            sees = is_visible[sees_any, key]
+            total[sees] += probs[sees, key, None] * values[key]
+        out[b, sees_any, h] = total
     return out

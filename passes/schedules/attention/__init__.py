@@ -6,13 +6,13 @@ from tilegate.passes.schedules.attention.append import PortableAppend
 from tilegate.passes.schedules.attention.combine import PortableCombine, PortableCombinePaged
 from tilegate.passes.schedules.attention.decode import PortableDecode
 from tilegate.passes.schedules.attention.dense import HopperDense, PortableDense
-from tilegate.passes.schedules.attention.prefill import PortablePrefill
+from tilegate.passes.schedules.attention.prefill import HopperPrefill, PortablePrefill
 from tilegate.passes.schedules.schedule import register_schedules
 
 register_schedules(AttentionKernel, HopperDense, PortableDense)
 register_schedules(SplitKvAttention, HopperDense, PortableDense)
 register_schedules(CombineAttention, PortableCombine)
 register_schedules(AppendKv, PortableAppend)
-register_schedules(PagedPrefill, PortablePrefill)
+register_schedules(PagedPrefill, HopperPrefill, PortablePrefill)
 register_schedules(PagedDecode, PortableDecode)
 register_schedules(CombinePaged, PortableCombinePaged)

@@ -6,16 +6,18 @@ from tilegate.dialect.ir.sizes import Size, ceil_div
 from tilegate.dialect.kernels.paged_attention import AppendKv
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.attention.pages import PagedSequences, by_slots
-from tilegate.passes.schedules.schedule import Schedule
+from tilegate.passes.schedules.attention.rope import Heads
+from tilegate.passes.schedules.schedule import Buffers, Schedule
 from tilegate.passes.schedules.tiling import Rules, one_of, power_of_two_above
 
-MOST_ELEMENTS = 2048
+MOST_ELEMENTS = 1024
 """Of a tile that is copied at once."""
 
 
 class PortableAppend(Schedule[AppendKv]):
     """A block takes some `tokens`, with all their heads."""
 
+    warps = 1
     tokens: int
 
     def views(self) -> Mapping[str, tuple[Size, ...]]:
@@ -36,17 +38,35 @@ class PortableAppend(Schedule[AppendKv]):
             with tl.when(count > 0):
                 position = sequences.history(sequence, count) + (token - start)
                 slot = sequences.slot(sequence, position, buffers["k_cache"])
-                for name in [name for name in "kv" if name in buffers]:
-                    for part in _parts(buffers[name]):
-                        buffers[f"{name}_cache"][slot, *part].store(buffers[name][token, *part].load())
+                for heads in _some_heads(buffers["k"]):
+                    store_rows(buffers, new_rows(buffers, token, heads), slot, heads)
             with tl.when(count == 0):
-                for part in _parts(out):
-                    out[token, *part].store(0.0)
+                for heads in _some_heads(out):
+                    out[token, heads, _all_columns(out)].store(0.0)
 
 
-def _parts(array: tl.Buffer) -> Iterator[tuple[tl.Span, tl.Span]]:
-    """A loop over tiles that cover one token's heads."""
-    heads, width = array.extent(1), power_of_two_above(array.extent(2))
-    rows = min(power_of_two_above(heads), MOST_ELEMENTS // width)
-    for first in tl.loop(0, heads, rows):
-        yield tl.Span(first, rows), tl.Span(0, width)
+def new_rows(buffers: Buffers, token: tl.Value, heads: tl.Span | tl.Value) -> dict[str, tl.Value]:
+    """What some heads of a token add to each cache."""
+    keys = Heads(buffers, lambda columns: buffers["k"][token, heads, columns], token)
+    rows = {"k_cache": keys.load(_all_columns(buffers["k"]))}
+    if v := buffers.get("v"):
+        rows["v_cache"] = v[token, heads, _all_columns(v)].load()
+    return rows
+
+
+def store_rows(
+    buffers: Buffers, rows: Mapping[str, tl.Value], slot: tl.Value, heads: tl.Span | tl.Value
+) -> None:
+    for name, values in rows.items():
+        buffers[name][slot, heads, _all_columns(buffers[name])].store(values)
+
+
+def _all_columns(array: tl.Buffer) -> tl.Span:
+    return tl.Span(0, power_of_two_above(array.extent(2)))
+
+
+def _some_heads(array: tl.Buffer) -> Iterator[tl.Span]:
+    """A loop over one token's heads."""
+    count = min(power_of_two_above(array.extent(1)), MOST_ELEMENTS // _all_columns(array).size)
+    for first in tl.loop(0, array.extent(1), count):
+        yield tl.Span(first, count)

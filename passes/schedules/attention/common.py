@@ -6,14 +6,16 @@ to the next token, so that even one token's heads read their keys once (packed G
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from functools import partial
 from math import inf
 from typing import Self
 
-from tilegate.dialect.ir.dtypes import f32
+from tilegate.dialect.ir.dtypes import DType, f32
 from tilegate.dialect.ir.sizes import Size, ceil_div, round_up
 from tilegate.dialect.kernels.attention import WIDEST_PART, AttentionKernel
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.activations import STEPS
+from tilegate.passes.schedules.attention.rope import Heads
 from tilegate.passes.schedules.fused.functions import tanh
 from tilegate.passes.schedules.pipeline import Stage
 from tilegate.passes.schedules.schedule import LOG2_E, Buffers, Schedule
@@ -47,19 +49,37 @@ class Queries(ABC):
         """Where among the keys a query stands."""
 
     @abstractmethod
-    def window(self, name: str, width: int) -> tl.Matrix:
+    def window(self, name: str, columns: tl.Span) -> tl.Matrix:
         """Their rows of q or out."""
 
     @abstractmethod
-    def key_window(self, name: str, keys: tl.Span, width: int, first: int = 0) -> tl.Matrix:
+    def key_rows(self, name: str, keys: tl.Span, columns: tl.Span) -> tl.Matrix:
         """Some rows of their k or v."""
+
+    @property
+    def q(self) -> Heads:
+        return Heads(self.buffers, partial(self.window, "q"), self._tokens)
+
+    def out(self, width: int) -> tl.Matrix:
+        return self.window("out", tl.Span(self.column, width))
+
+    def key_window(self, name: str, keys: tl.Span, width: int, first: tl.Operand = 0) -> tl.Matrix:
+        return self.key_rows(name, keys, tl.Span(self.column if name == "v" else first, width))
+
+    def staged(self, name: str, keys: tl.Span, width: int, dtype: DType, first: int = 0) -> tl.Matrix:
+        """A copy of their `key_window` in new shared memory."""
+        return tl.staged(
+            "keys" if name == "k" else "values", self.key_window(name, keys, width, first), dtype
+        )
 
     def load(self, stage: Stage, name: str, keys: tl.Span) -> None:
         """Starts to copy their `key_window` into a pipeline."""
         stage.copy(self.key_window(name, keys, stage[name].shape[tl.COLUMNS]), name)
 
-    def store_split(self, softmax: OnlineSoftmax, acc: tl.Value) -> None:
-        """Leaves the state of their softmax to the combine kernel."""
+    def store(self, softmax: OnlineSoftmax, acc: tl.Value) -> None:
+        """Writes their output, or under split-KV leaves the state of their softmax to the combine kernel."""
+        if "out" in self.buffers:
+            return self.out(acc.shape[tl.COLUMNS]).store(acc * self.normalizer(softmax))
         self.buffers["partial_out"][*self._state, tl.Span(self.column, acc.shape[1])].store(acc)
         with tl.when(tl.as_value(self.column) == 0):
             self.buffers["row_max"][self._state].store(softmax.row_max)
@@ -109,8 +129,10 @@ class Queries(ABC):
             may_hide |= self.position(self.first + (self.rows - 1)) - self.op.window >= keys.start
         return may_hide
 
-    def _columns(self, name: str, width: int, first: int = 0) -> tl.Span:
-        return tl.Span(self.column if name in ("v", "out") else first, width)
+    @property
+    def _tokens(self) -> tl.Value:
+        """Their rows of `cos` and `sin`."""
+        return self._numbers // self.group
 
     @property
     def _state(self) -> tuple[tl.Value, ...]:

@@ -1,21 +1,26 @@
-"""The tiles of decoding: a block takes one split of one token's keys, for the heads of one group.
+"""Decoding: a block takes one split of one token's keys, for the heads of one group.
 
 The token's last split takes the new keys from k and v, and writes its own into the caches. No block
 reads those rows of a cache, so none has to wait for another.
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 
+from tilegate.dialect.ir.dtypes import DType
 from tilegate.dialect.ir.sizes import Size, ceil_div
 from tilegate.dialect.tile import language as tl
+from tilegate.passes.schedules.attention.append import new_rows, store_rows
 from tilegate.passes.schedules.attention.common import NEVER, first_seen
 from tilegate.passes.schedules.attention.pages import PagedQueries
 from tilegate.passes.schedules.attention.portable import PortableAttention, attend
 from tilegate.passes.schedules.attention.prefill import PagedTiles
-from tilegate.passes.schedules.attention.splits import Split, SplitPlan
-from tilegate.passes.schedules.schedule import MMA_STEP, Buffers
-from tilegate.passes.schedules.softmax import OnlineSoftmax
+from tilegate.passes.schedules.attention.rope import Heads
+from tilegate.passes.schedules.attention.splits import UNIT, Split, SplitPlan
+from tilegate.passes.schedules.schedule import MMA_STEP, WGMMA_ROWS, Buffers, why_not_hopper
 from tilegate.passes.schedules.tiling import Rules, one_of, power_of_two_above
+
+PREFETCHED_UNITS = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,14 +56,31 @@ class NewKeys(TokenQueries):
         start = tl.maximum(first_seen(self.first_position, self.op.window), self.split.share.history)
         return start, tl.where(self.split.is_last, self.first_position + 1, 0)
 
-    def key_window(self, name: str, keys: tl.Span, width: int, first: int = 0) -> tl.Matrix:
-        rows = tl.Span(self.token - self.first_position + keys.start, keys.size, self.token + 1)
-        return self.buffers.get(name, self.buffers["k"])[
-            rows, self.kv_head, self._columns(name, width, first)
-        ]
+    def key_rows(self, name: str, keys: tl.Span, columns: tl.Span) -> tl.Matrix:
+        return self.buffers.get(name, self.buffers["k"])[self._tokens_of(keys), self.kv_head, columns]
+
+    def staged(self, name: str, keys: tl.Span, width: int, dtype: DType, first: int = 0) -> tl.Matrix:
+        if name == "v":
+            return super().staged(name, keys, width, dtype)
+        destination = tl.smem("keys", (keys.size, width), dtype)
+        Heads(self.buffers, partial(self.key_rows, name, keys), self._tokens_of(keys)).copy_to(
+            destination, first
+        )
+        return destination
+
+    def _tokens_of(self, keys: tl.Span) -> tl.Span:
+        return tl.Span(self.token - self.first_position + keys.start, keys.size, self.token + 1)
 
 
-class DecodeTiles(PagedTiles):
+class PortableDecode(PagedTiles, PortableAttention):
+    def rules(self) -> Rules:
+        if not self.target.is_gpu:
+            return {**super().rules(), "rows": one_of([min(self.group, 64)], "a CPU needs no padding")}
+        has_wgmma = not why_not_hopper(self.target, self.types["q"].dtype.bits)
+        most = WGMMA_ROWS if has_wgmma else max(power_of_two_above(self.group), MMA_STEP)
+        because = "a warp takes 16 of a group's heads, and wgmma gains even if it multiplies mostly padding"
+        return {**super().rules(), "rows": one_of([rows for rows in (64, 32, 16) if rows <= most], because)}
+
     @property
     def row_tiles(self) -> int:
         return ceil_div(self.group, self.rows)
@@ -72,47 +94,37 @@ class DecodeTiles(PagedTiles):
 
     def queries(self, buffers: Buffers, number: tl.Value) -> TokenQueries:
         sequences, (rest, kv_head, column) = self.sequences(buffers), self.head_and_column(number)
-        split = SplitPlan(sequences, self.op.window, buffers).split(rest // self.row_tiles)
-        share, place = (
-            split.share,
-            (split.sequence, kv_head, rest % self.row_tiles * self.rows, self.rows, column),
-        )
-        token = (
-            share.token + split.earlier_tokens,
-            tl.minimum(share.tokens, 1),
-            share.history + split.earlier_tokens,
-        )
+        number, first = rest // self.row_tiles, rest % self.row_tiles * self.rows
+        split = SplitPlan(sequences, self.op.window, buffers).split(number)
         return TokenQueries(
-            *(self.op, buffers, self.heads, self.group, *place),
-            *(sequences, *token, share.history, rest // self.row_tiles, split),
+            *(self.op, buffers, self.heads, self.group, split.sequence, kv_head, first, self.rows, column),
+            sequences=sequences,
+            token=split.share.token + split.earlier_tokens,
+            tokens=tl.minimum(split.share.tokens, 1),
+            first_position=split.share.history + split.earlier_tokens,
+            cached=split.share.history,
+            number=number,
+            split=split,
         )
-
-    def finish(self, queries: TokenQueries, q: tl.Matrix, softmax: OnlineSoftmax, acc: tl.Variable) -> None:
-        attend(
-            replace(NewKeys(**vars(queries)), cached=queries.first_position + 1), q, softmax, acc, MMA_STEP
-        )
-        queries.store_split(softmax, acc)
-        with tl.when(queries.split.is_last & (queries.first + queries.column == 0)):
-            self.append(queries)
-
-    def append(self, queries: TokenQueries) -> None:
-        buffers = queries.buffers
-        slot = queries.sequences.slot(queries.sequence, queries.first_position, buffers["k_cache"])
-        for name in [name for name in "kv" if name in buffers]:
-            head = queries.kv_head, tl.Span(0, power_of_two_above(buffers[name].extent(2)))
-            queries.cache(name)[slot, *head].store(buffers[name][queries.token, *head].load())
-
-
-class PortableDecode(DecodeTiles, PortableAttention):
-    def rules(self) -> Rules:
-        best = min(max(power_of_two_above(self.group), MMA_STEP), 64)
-        rows = one_of([rows for rows in (64, 32, 16) if rows <= best], "a warp takes 16 of a group's heads")
-        return {**super().rules(), "rows": rows}
 
     def program(self, **buffers: tl.Buffer) -> None:
-        queries, dtype = self.queries(buffers, tl.block_id()), self.target.operand_dtype(buffers["q"].dtype)
+        queries = self.queries(buffers, tl.block_id())
+        slot = queries.sequences.slot(queries.sequence, queries.first_position, buffers["k_cache"])
+        slot = tl.where(queries.split.is_last & (queries.first + queries.column == 0), slot, -1)
+        self.prefetch(queries)
         with tl.when(queries.tokens > 0):
-            q = tl.staged("queries", queries.window("q", self.qk_width), dtype)
-            softmax, acc = OnlineSoftmax(self.rows), tl.Variable(tl.zeros((self.rows, self.v_width)))
-            attend(queries, q, softmax, acc, self.keys)
-            self.finish(queries, q, softmax, acc)
+            rows = new_rows(buffers, queries.token, queries.kv_head)
+            q, softmax, acc = self.start(queries)
+            # A head's rows lie too far apart for a CPU's own prefetcher.
+            attend(queries, q, softmax, acc, self.keys, prefetches=not self.target.is_gpu)
+            new_keys = replace(NewKeys(**vars(queries)), cached=queries.first_position + 1)
+            attend(new_keys, q, softmax, acc, MMA_STEP)
+            queries.store(softmax, acc)
+            store_rows(buffers, rows, slot, queries.kv_head)
+
+    def prefetch(self, queries: TokenQueries) -> None:
+        """All up to here reads only tables, and so can run beside the launch before."""
+        start, stop = queries.key_range(self.keys)
+        for first in tl.loop(start, tl.minimum(start + PREFETCHED_UNITS * UNIT, stop), UNIT):
+            for name, width in zip("kv", (self.qk_width, self.v_width), strict=True):
+                tl.prefetch(queries.key_window(name, tl.Span(first, UNIT), width))

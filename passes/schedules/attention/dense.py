@@ -29,11 +29,11 @@ class DenseQueries(Queries):
         """The last query is at the last key."""
         return number // self.group + (self.key_count - self.buffers["q"].size(1) // self.heads)
 
-    def window(self, name: str, width: int) -> tl.Matrix:
-        return self.buffers[name][self.sequence, self._rows, self._columns(name, width)]
+    def window(self, name: str, columns: tl.Span) -> tl.Matrix:
+        return self.buffers[name][self.sequence, self._rows, columns]
 
-    def key_window(self, name: str, keys: tl.Span, width: int, first: int = 0) -> tl.Matrix:
-        return self.buffers[name][self.sequence, keys, self.kv_head, self._columns(name, width, first)]
+    def key_rows(self, name: str, keys: tl.Span, columns: tl.Span) -> tl.Matrix:
+        return self.buffers[name][self.sequence, keys, self.kv_head, columns]
 
     def key_range(self, tile_keys: int) -> tuple[tl.Value, tl.Value]:
         """A split is whole tiles of the keys that they see, and may lie past the end of those."""

@@ -5,10 +5,12 @@ q @ k of the next keys and probs @ v of the last, and it takes its softmax while
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 from tilegate.dialect.ir.sizes import Size, ceil_div
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.attention.common import AttentionSchedule, Queries
+from tilegate.passes.schedules.attention.redo import store_or_redo
 from tilegate.passes.schedules.pipeline import Pipeline
 from tilegate.passes.schedules.schedule import (
     WGMMA_ROWS,
@@ -39,10 +41,12 @@ class HopperAttention(AttentionSchedule):
 
     def rules(self) -> Rules:
         # With narrow heads, a softmax takes twice as long as the MMAs between two of them.
-        consumers = (3, 2) if max(self.qk_width, self.v_width) == self.HEAD_STEP else (2,)
+        consumers = (3, 2) if max(self.qk_width, self.v_width) == self.HEAD_STEP else (2, 1)
         rows = [count * WGMMA_ROWS for count in ((1, 2) if self.is_split else consumers)]
         return {
-            "rows": one_of(rows, "two consumers take 64 queries each, or three with the narrowest heads"),
+            "rows": one_of(
+                rows, "each consumer takes 64 queries, and only the narrowest heads gain by three"
+            ),
             "keys": self._keys,
             "stages": lambda **_: Stages(enough=2),
         }
@@ -99,7 +103,7 @@ class HopperAttention(AttentionSchedule):
 
         for tile, start, first, count in self.own_tiles(buffers):
             queries = tile.part(consumer, WGMMA_ROWS)
-            tl.copy(queries.window("q", self.qk_width), q)
+            queries.q.copy_to(q)
             softmax, acc = OnlineSoftmax(WGMMA_ROWS), tl.Variable(tl.zeros((WGMMA_ROWS, self.v_width)))
 
             may_start.wait(first)
@@ -127,8 +131,10 @@ class HopperAttention(AttentionSchedule):
 
             with v_tiles.consume(first + count - 1) as stage:
                 pv = tl.mma(probs, stage["v"], acc)
-            if self.is_split:
-                queries.store_split(softmax, pv)
-            else:
-                staging.store(pv * queries.normalizer(softmax))
-                tl.copy(staging, queries.window("out", self.v_width))
+            store_or_redo(queries, pv, partial(self.store, queries, softmax, pv, staging))
+
+    def store(self, queries: Queries, softmax: OnlineSoftmax, acc: tl.Value, staging: tl.Matrix) -> None:
+        if self.is_split:
+            return queries.store(softmax, acc)
+        staging.store(acc * queries.normalizer(softmax))
+        tl.copy(staging, queries.out(self.v_width))

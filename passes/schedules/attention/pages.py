@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from math import gcd
 from typing import Self
 
 from tilegate.dialect.graph.attention import caches_among
@@ -64,17 +65,29 @@ class PagedQueries(Queries):
     def position(self, number: tl.Value) -> tl.Value:
         return number // self.group + self.first_position
 
-    def window(self, name: str, width: int) -> tl.Matrix:
+    def window(self, name: str, columns: tl.Span) -> tl.Matrix:
         rows = tl.where(self._numbers < self.tokens * self.group, self._rows + self.token * self.heads, -1)
-        return self.buffers[name][rows, self._columns(name, width)]
+        return self.buffers[name][rows, columns]
 
-    def key_window(self, name: str, keys: tl.Span, width: int, first: int = 0) -> tl.Matrix:
-        cache, positions = self.cache(name), tl.iota(keys.size, tl.ROWS) + keys.start
+    def key_range(self, tile_keys: int) -> tuple[tl.Value, tl.Value]:
+        """It starts where as few of its tiles as can be lie across pages."""
+        (start, stop), step = super().key_range(tile_keys), gcd(tile_keys, self.sequences.page_size)
+        return start // step * step, stop
+
+    def key_rows(self, name: str, keys: tl.Span, columns: tl.Span) -> tl.Matrix:
+        cache, steps = self.cache(name), tl.iota(keys.size, tl.ROWS)
+        first, positions = tl.as_value(keys.start), steps + keys.start
+        if self.sequences.page_size % keys.size == 0:
+            slots = steps + self.sequences.slot(self.sequence, first, cache)
+        else:
+            slots = self.sequences.slot(self.sequence, positions, cache)
         start, stop = Queries.key_range(self, keys.size)
-        slots = self.sequences.slot(self.sequence, positions, cache)
-        slots = tl.where((positions >= start) & (positions < stop), slots, -1)
-        return cache[slots, self.kv_head, self._columns(name, width, first)]
+        return cache[tl.where((positions >= start) & (positions < stop), slots, -1), self.kv_head, columns]
 
     def cache(self, name: str) -> tl.Buffer:
         """Without a cache of their own, the values are the keys' first columns."""
         return self.buffers.get(f"{name}_cache", self.buffers["k_cache"])
+
+    @property
+    def _tokens(self) -> tl.Value:
+        return super()._tokens + self.token

@@ -4,9 +4,8 @@ from tilegate.dialect.ir.sizes import Size
 from tilegate.dialect.kernels.attention import CPU_SPLIT_ROWS, WIDEST_PART
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.attention.common import AttentionSchedule, Queries
-from tilegate.passes.schedules.schedule import (
-    MMA_STEP,
-)
+from tilegate.passes.schedules.attention.redo import store_or_redo
+from tilegate.passes.schedules.schedule import MMA_STEP
 from tilegate.passes.schedules.softmax import OnlineSoftmax
 from tilegate.passes.schedules.tiling import Rule, Rules, one_of
 
@@ -45,21 +44,36 @@ class PortableAttention(AttentionSchedule):
         return self.most_tiles
 
     def program(self, **buffers: tl.Buffer) -> None:
-        queries, dtype = self.queries(buffers, tl.block_id()), self.target.operand_dtype(buffers["q"].dtype)
-        q = tl.staged("queries", queries.window("q", self.qk_width), dtype)
-        softmax, acc = OnlineSoftmax(self.rows), tl.Variable(tl.zeros((self.rows, self.v_width)))
+        queries = self.queries(buffers, tl.block_id())
+        q, softmax, acc = self.start(queries)
         attend(queries, q, softmax, acc, self.keys)
-        if self.is_split:
-            queries.store_split(softmax, acc)
-        else:
-            queries.window("out", self.v_width).store(acc * queries.normalizer(softmax))
+        store_or_redo(queries, acc, lambda: queries.store(softmax, acc))
+
+    def start(self, queries: Queries) -> tuple[tl.Matrix, OnlineSoftmax, tl.Variable]:
+        q = tl.smem("queries", (self.rows, self.qk_width), self.target.operand_dtype(self.types["q"].dtype))
+        queries.q.copy_to(q)
+        return q, OnlineSoftmax(self.rows), tl.Variable(tl.zeros((self.rows, self.v_width)))
 
 
-def attend(queries: Queries, q: tl.Matrix, softmax: OnlineSoftmax, acc: tl.Variable, tile_keys: int) -> None:
+def attend(
+    queries: Queries,
+    q: tl.Matrix,
+    softmax: OnlineSoftmax,
+    acc: tl.Variable,
+    tile_keys: int,
+    *,
+    prefetches: bool = False,
+) -> None:
     """Takes in all the keys of `queries`, a tile at a time."""
     for first_key in tl.loop(*queries.key_range(tile_keys), tile_keys):
         keys = tl.Span(first_key, tile_keys)
+        if prefetches:
+            tl.prefetch(queries.key_window("v", keys, acc.shape[tl.COLUMNS]))
         qk, v = _scores_and_values(queries, q, keys, acc.shape[tl.COLUMNS])
+        if prefetches:
+            tl.prefetch(
+                queries.key_window("k", tl.Span(first_key + tile_keys, tile_keys), q.shape[tl.COLUMNS])
+            )
         rescale, probs = queries.update(softmax, qk, keys)
         acc.set(tl.mma(probs, v, acc * rescale))
 
@@ -70,12 +84,12 @@ def _scores_and_values(
     """Wide keys come a part at a time and before the values, so that all can share their memory."""
     rows, qk_width = q.shape
     if qk_width <= WIDEST_PART:
-        k = tl.staged("keys", queries.key_window("k", keys, qk_width), q.dtype)
-        v = tl.staged("values", queries.key_window("v", keys, v_width), q.dtype)
+        k = queries.staged("k", keys, qk_width, q.dtype)
+        v = queries.staged("v", keys, v_width, q.dtype)
         return tl.mma(q, k.T), v
     qk = tl.zeros((rows, keys.size))
     for first in range(0, qk_width, WIDEST_PART):
         width = min(WIDEST_PART, qk_width - first)
-        k = tl.staged("keys", queries.key_window("k", keys, width, first), q.dtype)
+        k = queries.staged("k", keys, width, q.dtype, first)
         qk = tl.mma(q[:, first : first + width], k.T, qk)
-    return qk, tl.staged("values", queries.key_window("v", keys, v_width), q.dtype)
+    return qk, queries.staged("v", keys, v_width, q.dtype)

@@ -5,7 +5,16 @@ import pytest
 import torch
 
 import tilegate as tg
-from tests.support.checks import RMS_LIMIT, assert_close, assert_same_bits, bf16, f16, f32, normal
+from tests.support.checks import (
+    RMS_LIMIT,
+    assert_close,
+    assert_close_but_for_nan,
+    assert_same_bits,
+    bf16,
+    f16,
+    f32,
+    normal,
+)
 from tests.support.places import Cpu, Interpreter, Simulator
 from tilegate import reference
 
@@ -84,6 +93,25 @@ def test_padding_on_either_side_changes_nothing(run, layer):
     clean = check(run, inputs)
     inputs["k"][mask == 0], inputs["v"][mask == 0] = np.nan, 1e4
     assert_same_bits(run("attention", **inputs), [clean])
+
+
+@with_extras
+@pytest.mark.parametrize("lengths", [(1, 40, 40), (1, 2, 600)])
+def test_a_nan_in_a_value_reaches_only_the_queries_that_see_it(run, layer, lengths):
+    inputs = layer.inputs(*lengths)
+    first_to_see = lengths[1] // 2
+    inputs["key_mask"][0, -first_to_see], inputs["v"][0, -first_to_see, 0, 3] = 1, np.nan
+    inputs["v"][inputs["key_mask"] == 0] = np.inf
+    expected = reference.attention(**inputs)
+    assert np.isnan(expected[0]).any(axis=(1, 2)).tolist() == [False] * first_to_see + [True] * first_to_see
+    assert_close_but_for_nan(*run("attention", **inputs), expected)
+
+
+@pytest.mark.parametrize("layer", [ODD, NARROW], ids=str)
+def test_a_softcap_bounds_the_logits(run, layer):
+    inputs = layer.inputs(1, 30, 150)
+    inputs["q"][0, ::2] *= layer.dtype.type(16)
+    check(run, inputs | {"softcap": 5.0})
 
 
 @with_extras

@@ -3,9 +3,19 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import tilegate as tg
-from tests.support.checks import RMS_LIMIT, assert_close, assert_same_bits, bf16, f16, f32, normal
+from tests.support.checks import (
+    RMS_LIMIT,
+    assert_close,
+    assert_close_but_for_nan,
+    assert_same_bits,
+    bf16,
+    f16,
+    f32,
+    normal,
+)
 from tests.support.places import Cpu
 from tilegate import reference
 
@@ -95,6 +105,35 @@ def test_single_tokens_on_and_beside_the_edges_of_pages(run, layer):
 @pytest.mark.parametrize("layer", [ODD._replace(window=7), QWEN], ids=str)
 def test_a_chunk_among_more_sequences_than_tokens(run, layer):
     check(run, layer.inputs([(0, 0)] * 33 + [(60, 20), (5, 0), (150, 2)], padding=2))
+
+
+@pytest.mark.parametrize(("layer", "rotated"), [(ODD, 10), (QWEN, 128), (LATENT, 64)], ids=str)
+def test_rope_turns_the_queries_and_the_keys_that_are_cached(run, layer, rotated):
+    for sequences in [(70, 20), (3, 1)], [(70, 1), (0, 0), (3, 2)]:
+        inputs = layer.inputs(sequences)
+        angles = np.tile(normal(np.random.default_rng(0), (len(inputs["q"]), rotated // 2), f32, 3), 2)
+        inputs |= {"cos": np.cos(angles), "sin": np.sin(angles)}
+        expected = reference.paged_attention(**inputs)
+        for actual, wanted in zip(run("paged_attention", **inputs), expected, strict=True):
+            assert_close_but_for_nan(actual, wanted)
+
+
+def test_the_reference_rotates_as_transformers_does():
+    inputs = Layer(4, 2, 8, 8, 4, np.dtype(float)).inputs([(5, 3)])
+    cos, sin = np.random.default_rng(0).standard_normal((2, 3, 8))
+    q, k = apply_rotary_pos_emb(*map(torch.from_numpy, (inputs["q"], inputs["k"], cos, sin)))
+    expected = reference.paged_attention(**inputs | {"q": q, "k": k})
+    np.testing.assert_allclose(reference.paged_attention(**inputs, cos=cos, sin=sin)[0], expected[0])
+
+
+@pytest.mark.parametrize("layer", [ODD, QWEN], ids=str)
+def test_a_nan_reaches_no_earlier_token_and_no_other_sequence(run, layer):
+    for padding_sequences in 0, 40:
+        inputs = layer.inputs([(9, 30), (70, 2)] + [(0, 0)] * padding_sequences)
+        inputs["v"][20, 0, 3] = np.nan
+        expected = reference.paged_attention(**inputs)[0]
+        assert np.isnan(expected).any(axis=(1, 2)).tolist() == [False] * 20 + [True] * 10 + [False] * 2
+        assert_close_but_for_nan(run("paged_attention", **inputs)[0], expected)
 
 
 @pytest.mark.parametrize(("sequences", "padding"), [([], 0), ([], 3), ([(0, 0)] * 2, 0), ([(0, 0)] * 2, 2)])

@@ -49,6 +49,8 @@ def paged_attention(
     sinks: Array | None = None,
     softcap: float | None = None,
     value_width: int | None = None,
+    cos: Array | None = None,
+    sin: Array | None = None,
 ) -> tuple[Array, ...]:
     """Appends new tokens to paged caches, and attends causally: out [T, Hq, dv], k_cache and v_cache.
 
@@ -58,14 +60,15 @@ def paged_attention(
     are updated in place.
 
     With `value_width`, v and v_cache are None, the values are the keys' first so many columns, and only
-    out and k_cache are returned. The other options are those of `attention`.
+    out and k_cache are returned. cos and sin [T, r] apply RoPE to the first r columns of q and k, as
+    Transformers does, or with `value_width` to the last. The other options are those of `attention`.
     """
     tables = {"block_table": block_table, "cu_seqlens": cu_seqlens, "seq_lens": seq_lens}
-    dynamic = dict.fromkeys("qkv", "T") | {"k_cache": "P", "v_cache": "P"}
+    dynamic = dict.fromkeys(("q", "k", "v", "cos", "sin"), "T") | {"k_cache": "P", "v_cache": "P"}
     return call(
         "PagedAttention",
         {"q": q, "k": k, "k_cache": k_cache, **tables},
-        {"v": v, "v_cache": v_cache, "sinks": sinks},
+        {"v": v, "v_cache": v_cache, "sinks": sinks, "cos": cos, "sin": sin},
         dynamic | {"block_table": "N M", "cu_seqlens": "N+1", "seq_lens": "N"},
         scale=as_real(scale),
         window=as_integer(window),

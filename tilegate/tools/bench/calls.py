@@ -10,7 +10,7 @@ from tilegate.runtime.quantized import formats_of, spread
 
 _DYNAMIC_FIRST_AXIS = {
     **dict.fromkeys(["logits", "x", "ids", "weights", "shared_weights", "token_scales", "x_scales"], "T"),
-    **dict.fromkeys(["q", "k", "v", "log_gate", "beta", "indices", "topk_length"], "T"),
+    **dict.fromkeys(["q", "k", "v", "log_gate", "beta", "indices", "topk_length", "cos", "sin"], "T"),
     "route_map": "P",
     "row_bias": "P",
     **dict.fromkeys(["scores", "lengths", "starts", "extra_indices", "extra_topk_length"], "T"),

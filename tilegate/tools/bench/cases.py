@@ -11,6 +11,8 @@ import numpy as np
 import torch
 
 import tilegate as tg
+from tilegate.compiler import building
+from tilegate.compiling import open_pipeline
 from tilegate.tools.bench.calls import split_call
 
 Arguments = dict[str, Any]
@@ -87,6 +89,17 @@ class Case:
     def work(self, arguments: Arguments) -> tuple[float, str]:
         """An amount and a unit; the amount divided by the seconds is a rate in that unit."""
         raise NotImplementedError
+
+
+def as_eager_call(function: Callable[..., Any], specs: Sequence[Any], arrays: Sequence[torch.Tensor]) -> Call:
+    """Compiles a function of several operators, which is then launched as an eager call is."""
+    device = arrays[0].device
+    program = building.build(open_pipeline(function, specs, "cpu" if device.type == "cpu" else None))
+    return (
+        partial(program, *arrays)
+        if device.type == "cpu"
+        else partial(program.run_on_stream, arrays, device.index)
+    )
 
 
 def worst_error(results: torch.Tensor | Sequence[torch.Tensor], expected: Sequence[Expected]) -> float:

@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 import tilegate as tg
-from tilegate.compiler import building
-from tilegate.compiling import open_pipeline
-from tilegate.tools.bench.cases import Arguments, Call, Case, Expected, Peers, spread
+from tilegate.tools.bench.cases import Arguments, Call, Case, Expected, Peers, as_eager_call, spread
 
 MEMORY_BOUND_ROWS = 128
 
@@ -31,13 +29,9 @@ class Projections(Case):
         return {"x": self._normal(self.rows, self.depth), "weights": weights}
 
     def ours(self, arguments: Arguments) -> Call:
-        """Compiled for any number of rows, and launched as an eager call is."""
+        """Compiled for any number of rows."""
         x, weights = arguments["x"], arguments["weights"]
-        specs = [tg.Spec(("T", self.depth), x.dtype), *weights]
-        program = building.build(open_pipeline(_project, specs, None if x.is_cuda else "cpu"))
-        if x.is_cuda:
-            return lambda: program.run_on_stream([x, *weights], x.device.index)
-        return lambda: program(x, *weights)
+        return as_eager_call(_project, [tg.Spec(("T", self.depth), x.dtype), *weights], [x, *weights])
 
     def expected(self, arguments: Arguments) -> list[Expected]:
         rows = spread(self.rows)
