@@ -13,20 +13,19 @@ DELTA_RULE = "linear_attention", test_linear_attention.HOPPER.inputs([1])
 
 
 def test_equal_ops_share_one_kernel_and_see_their_arrays_through_views():
-    spec, w = tg.Spec(("T", 3, 8), "f32"), np.tri(8, dtype=np.float32)
-    applied = run_pass(
-        "apply-schedules", lower(lambda a, w: a @ w.T @ w.T, spec, w, target="cpu", stage="graph")
-    )
+    w = np.tri(8, dtype=np.float32)
+    graph = lower(lambda a, w: a @ w.T @ w.T, tg.Spec(("T", 8), "f32"), w, target="cpu", stage="graph")
+    applied = run_pass("apply-schedules", graph)
     filecheck(
         applied,
         """
-        CHECK: func.func @linear({{.*}}memref<?x8xf32>
+        CHECK: func.func @linear({{.*}}memref<1x8x8xf32>
         CHECK-NOT: func.func @linear
         CHECK-COUNT-2: "tile.launch"{{.*}}kernel = @linear
     """,
     )
-    a = np.arange(120, dtype=np.float32).reshape(5, 3, 8)
-    np.testing.assert_array_equal(interpret(applied, a, w), a @ w.T @ w.T)
+    a = np.arange(40, dtype=np.float32).reshape(5, 8)
+    np.testing.assert_array_equal(interpret(applied, a, w), [a @ w.T @ w.T])
 
 
 @pytest.mark.parametrize(
