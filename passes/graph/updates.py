@@ -8,7 +8,7 @@ from iree.compiler import ir
 from tilegate.dialect.graph import builders
 from tilegate.dialect.graph.arrays import Reshape, memory_of, storage_of
 from tilegate.dialect.graph.builders import elementwise
-from tilegate.dialect.graph.ordinary import Assign, Scatter, Update, View
+from tilegate.dialect.graph.ordinary import Assign, Iota, Scatter, Update, View
 from tilegate.dialect.ir.ops import ArrayOp, find, producer, replace
 from tilegate.dialect.ir.types import ArrayType
 from tilegate.dialect.targets import Target
@@ -21,13 +21,20 @@ FEW_ENTRIES = 8
 @compiler_pass("place-updates")
 def place_updates(module: ir.OpView, target: Target) -> None:
     """Give each scatter memory that it may overwrite: its target's own, or else a copy."""
+    for scatter in find(module, Scatter):
+        _write_through(scatter)
+    erase_unused(module)
     for assign in find(module, Assign):
         if (scatters := _scatters_between(assign.target, assign.source)) is not None:
             for scatter in scatters:
                 scatter.in_place = True
             replace(assign, [assign.source])
     for scatter in find(module, Scatter) if target.is_gpu else ():
-        _keep_last_of_equals(scatter)
+        if (
+            not isinstance(entries := builders.shape_of(scatter.indices)[scatter.axis], int)
+            or entries > FEW_ENTRIES
+        ):
+            _keep_last_of_equals(scatter)
     for op in find(module, Update):
         with ir.InsertionPoint(op), op.location:
             later = list(_reads_from(op, memory_of(op.target)))
@@ -40,14 +47,43 @@ def place_updates(module: ir.OpView, target: Target) -> None:
     erase_unused(module)
 
 
+def _write_through(outer: Scatter) -> None:
+    """A scatter into a view, which `outer` then puts back whole, goes straight to the view's source."""
+    inner = producer(storage_of(outer.source))
+    is_flat = (
+        outer.is_pure and outer.is_unique and not outer.combine and len(builders.shape_of(outer.target)) == 1
+    )
+    if not (
+        is_flat and isinstance(inner, Scatter) and _is_read_at(inner.target, outer.target, outer.indices)
+    ):
+        return
+    _keep_last_of_equals(inner)
+    if inner.is_unique and inner.is_pure and not inner.combine:
+        with ir.InsertionPoint(outer), outer.location:
+            shape, indices = builders.shape_of(inner.target), inner.indices
+            places = builders.gather(builders.reshape(outer.indices, shape), inner.axis, indices)
+            bounds = elementwise("less_equal", 0, indices), elementwise("less", indices, shape[inner.axis])
+            places = elementwise("where", elementwise("and", *bounds), places, -1)
+            replace(outer, [builders.put(outer.target, 0, places, inner.source, is_unique=True)])
+
+
+def _is_read_at(part: ir.Value, whole: ir.Value, places: ir.Value) -> bool:
+    """Whether the same views make `part` of `whole`, and `places` of an iota."""
+    view, twin = producer(storage_of(part)), producer(storage_of(places))
+    if isinstance(twin, Iota):
+        return storage_of(part) == storage_of(whole)
+    is_alike = isinstance(view, View) and isinstance(twin, View) and view.options == twin.options
+    return is_alike and _is_read_at(view.source, whole, twin.source)  # type: ignore[union-attr]
+
+
 def _keep_last_of_equals(op: Scatter) -> None:
     """A GPU compares all pairs of indices sooner than it writes a row at a time."""
     shape, indices = builders.shape_of(op.indices), producer(op.indices)
     strides = indices.strides if isinstance(indices, View) else builders.row_major_strides(shape)
     others = [axis for axis in range(len(shape)) if axis != op.axis and shape[axis] != 1]
-    is_short = isinstance(entries := shape[op.axis], int) and entries <= FEW_ENTRIES
-    if op.is_unique or op.combine or is_short or any(strides[axis] != 0 for axis in others):
+    if op.is_unique or op.combine or any(strides[axis] != 0 for axis in others):
         return
+    entries = shape[op.axis]
     with ir.InsertionPoint(op), op.location:
         line = reduce(lambda x, axis: builders.narrow(x, axis, 0, 1), others, op.indices)
         pairs = [
