@@ -11,7 +11,7 @@ from tilegate.runtime.errors import InputError
 from tilegate.runtime.plan import Array, Plan, Promise
 from tilegate.runtime.quantized import arrays_in
 from tilegate.runtime.spec import describe
-from tilegate.runtime.strides import byte_strides, overlaps_itself, steps_of
+from tilegate.runtime.strides import byte_strides, overlapping_pairs, overlaps_itself, steps_of
 
 _INDEX_TYPES = ("i32", "i64")
 
@@ -23,6 +23,7 @@ class Signature:
         self._lengths = [symbol for symbol in plan.symbols if symbol.if_row_major is None]
         self._steps = [symbol for symbol in plan.symbols if symbol.if_row_major is not None]
         self._row_major_steps = formulas.evaluator(symbol.if_row_major or 0 for symbol in self._steps)
+        self._unshared = {promise.input for promise in plan.promises if promise.kind == "unshared"}
         self.strides = plan.strides
         self.names = [declared.name for declared in plan.inputs]
         self._extents = formulas.evaluator(size for declared in plan.inputs for size in declared.shape)
@@ -48,7 +49,7 @@ class Signature:
             else arrays.like(given[0], arrays.unsigned(output) if declared.is_unsigned else output)
             for declared, output in zip(self.plan.outputs, outputs, strict=True)
         ]
-        return tuple(shown) if self.plan.returns_tuple else shown[0]
+        return tuple(shown) if self.plan.returns_tuple else next(iter(shown), None)
 
     def symbols(self, inputs: Sequence[Any], are_row_major: bool = False) -> dict[str, int]:
         symbols = {
@@ -91,7 +92,17 @@ class Signature:
                 raise _mismatch(declared, array)
         for index in self.plan.updated:
             _check_writable(self.names[index], inputs[index])
+        if self._unshared:
+            self._check_unshared(inputs)
         return self._checked(inputs, self.symbols(inputs))
+
+    def _check_unshared(self, inputs: Sequence[Any]) -> None:
+        for pair in overlapping_pairs(inputs):
+            if written := self._unshared & set(pair):
+                name, other = (self.names[index] for index in sorted(pair, key=written.__contains__)[::-1])
+                raise InputError(
+                    f"{name}: got memory that {other} has too; expected its own, to update in place"
+                )
 
     def bind_row_major(self, inputs: Sequence[Any]) -> dict[str, int]:
         """For a queue's arrays, which are taken as they are."""
@@ -144,7 +155,7 @@ def _check_promise(promise: Promise, name: str, array: Any, size: int) -> None:
         if len(array) != size:
             raise InputError(f"{name}: got {arrays.type_of(array)}; expected {size} states, one a sequence")
         return
-    if not isinstance(array, np.ndarray):
+    if promise.kind == "unshared" or not isinstance(array, np.ndarray):
         return  # reading it would stall the GPU, and the kernels clamp what they read
     values = array.tolist()
     if values and min(values) < 0:

@@ -65,10 +65,10 @@ class Promise:
     """What an operator expects of an input.
 
     "offsets" never decrease and lie from 0 to `size`; "group_sizes" are not negative and sum to
-    at most `size`; "one_per_sequence" has `size` rows.
+    at most `size`; "one_per_sequence" has `size` rows; "unshared" overlaps no other input.
     """
 
-    kind: Literal["offsets", "group_sizes", "one_per_sequence"]
+    kind: Literal["offsets", "group_sizes", "one_per_sequence", "unshared"]
     input: int
     size: Size
 
@@ -127,6 +127,8 @@ class Plan:
     inputs: list[Array]
     updated: list[int] = field(default_factory=list, kw_only=True)
     """The inputs that kernels write in place."""
+    state: list[list[str]] = field(default_factory=list, kw_only=True)
+    """The keys of each of the last inputs. They are a model's buffers, found among its weights."""
     results: list[Array]
     """What kernels write and the call returns or checks. The caller allocates each."""
     temporaries: list[Array]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -94,3 +95,27 @@ def overlaps_itself(array: Any) -> bool:
             return 0 not in array.shape
         covered += (extent - 1) * stride
     return False
+
+
+def overlapping_pairs(arrays: Sequence[Any]) -> Iterator[tuple[int, int]]:
+    """The numbers of those that have an element in common. They must all be on one device."""
+    spans = {number: _span(array) for number, array in enumerate(arrays) if 0 not in array.shape}
+    still_open: list[int] = []
+    for number in sorted(spans, key=spans.__getitem__):
+        still_open = [other for other in still_open if spans[other][1] > spans[number][0]]
+        for other in still_open:
+            if np.shares_memory(_outline(arrays[other]), _outline(arrays[number])):
+                yield other, number
+        still_open.append(number)
+
+
+def _span(array: Any) -> tuple[int, int]:
+    reaches = [(extent - 1) * stride for extent, stride in zip(array.shape, byte_strides(array), strict=True)]
+    first = address_of(array) + sum(reach for reach in reaches if reach < 0)
+    return first, first + sum(map(abs, reaches)) + array.itemsize
+
+
+def _outline(array: Any) -> np.ndarray:
+    """An array at the same addresses, which may be a GPU's and so must not be read."""
+    layout = {"shape": (*array.shape,), "strides": byte_strides(array), "typestr": f"|V{array.itemsize}"}
+    return np.asarray(SimpleNamespace(__array_interface__={**layout, "data": (address_of(array), True)}))

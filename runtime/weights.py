@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from tilegate.runtime import arrays
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.hal import Device, abandon_after_fork
 from tilegate.runtime.plan import Plan, Weight
+from tilegate.runtime.quantized import arrays_in
 from tilegate.runtime.spec import NUMPY_DTYPES, describe
 from tilegate.runtime.strides import address_of
 
@@ -34,7 +35,8 @@ class Weights:
     def __init__(self, plan: Plan, source: Mapping[str, Any] | None = None) -> None:
         """`source` has each weight under one of its keys, and is read again at every call."""
         self.plan, self._source = plan, source
-        self._keys = [] if source is None else _keys_in(source, plan)
+        keys = [] if source is None else _keys_in(source, plan)
+        self._keys, self._state_keys = keys[: len(plan.weights)], keys[len(plan.weights) :]
         self._bound: dict[Device, tuple[list[int], Bound]] = {}
         first = len(plan.buffers) - len(plan.weights)
         self.aligned = {number - first for number in plan.aligned if number >= first}
@@ -54,13 +56,24 @@ class Weights:
                 self._bound[device] = self._addresses(), bound
             return self._bound[device][1]
 
+    def with_state(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        """All inputs of a call: the caller's, and then the buffers that the model writes to."""
+        if not self.plan.state:
+            return arguments
+        given, names = arrays_in(arguments), [each.name for each in self.plan.inputs[: -len(self.plan.state)]]
+        if len(given) != len(names):
+            raise InputError(f"arguments: got {len(given)}; expected {len(names)}: {', '.join(names)}")
+        return [*given, *map(self._required_source().__getitem__, self._state_keys)]
+
     def write(self, path: Path) -> None:
         """Tied weights are stored once, and the metadata says under which key."""
         from safetensors.numpy import save_file  # a machine that only runs operators may lack it
 
-        named = zip(self.plan.weights, self._given(), strict=True)
-        tensors = {weight.name: _to_save(weight.name, given) for weight, given in named}
-        tied = {alias: weight.name for weight in self.plan.weights for alias in weight.aliases}
+        held = _held_by(self.plan)
+        source = self._required_source() if held else {}
+        named = zip(held, [*self._keys, *self._state_keys], strict=True)
+        tensors = {name: _to_save(name, source[key]) for (name, *_), key in named}
+        tied = {alias: name for name, *aliases in held for alias in aliases}
         save_file(tensors, path, {"format": "pt", **tied})
 
     def fetch(self, index: int, gpu: int | None) -> Any:
@@ -88,7 +101,7 @@ class Weights:
     def _required_source(self) -> Mapping[str, Any]:
         if self._source is None:
             raise InputError(
-                f"weights: got none; expected the {len(self.plan.weights)} of this model, "
+                f"weights: got none; expected the {len(_held_by(self.plan))} of this model, "
                 'as in tg.load(path, weights="model.safetensors")'
             )
         return self._source
@@ -161,9 +174,14 @@ def _to_save(key: str, given: Any) -> np.ndarray:
     return array.view(np.uint8) if str(given.dtype).endswith("uint8") else array
 
 
+def _held_by(plan: Plan) -> list[list[str]]:
+    """The keys of each weight, and then of each buffer that is updated."""
+    return [*([weight.name, *weight.aliases] for weight in plan.weights), *plan.state]
+
+
 def _keys_in(source: Mapping[str, Any], plan: Plan, name: str = "weights") -> list[str]:
     present = set(source)  # `in` would fetch each from a lazy mapping
-    found = {w.name: [key for key in (w.name, *w.aliases) if key in present] for w in plan.weights}
+    found = {keys[0]: [key for key in keys if key in present] for keys in _held_by(plan)}
     if missing := [key for key, keys in found.items() if not keys]:
         raise InputError(
             f"{name} lacks {len(missing)} of the model's {len(found)} weights, such as {missing[0]}; a "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilegate.compiler import building
@@ -32,7 +32,10 @@ class Module:
 
     def __call__(self, *arguments: Any) -> Any:
         """Runs through IREE, and returns the kind of array that the first argument is, on its device."""
-        return self._variants.program_for(arguments)(*arguments)
+        return self._run(self._program.weights.with_state(arguments))
+
+    def _run(self, inputs: Sequence[Any]) -> Any:
+        return self._variants.program_for(inputs)(*inputs)
 
     @property
     def target(self) -> str:

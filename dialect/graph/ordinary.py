@@ -19,7 +19,7 @@ from tilegate.dialect.graph.arguments import (
 )
 from tilegate.dialect.ir import sizes
 from tilegate.dialect.ir.dtypes import BY_NAME, DType, e4m3, e5m2, i1, i8, i16, i32, i64
-from tilegate.dialect.ir.ops import ArrayOp, Attribute, Operand, require
+from tilegate.dialect.ir.ops import ArrayOp, Attribute, Operand, Promise, require
 from tilegate.dialect.ir.sizes import Size
 from tilegate.dialect.ir.symbolic import are_equal
 from tilegate.dialect.ir.types import ArrayType
@@ -205,6 +205,9 @@ class Assign(Update, name="tg.assign"):
         is_alike = source.dtype == target.dtype and _agree_off_axis(target, source, None)
         require(is_alike, f"source: got {source}; expected {target}")
         return {"target": target}
+
+    def promises(self) -> list[Promise]:
+        return [Promise("unshared", self.target, 0)]
 
 
 class Reduce(OrdinaryOp, name="tg.reduce"):

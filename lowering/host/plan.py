@@ -54,8 +54,8 @@ def plan_launches(main: ir.OpView, target: Target) -> Plan:
     checks, unsigned = (signature.listed(main, key) for key in (signature.INDEX_CHECKS, signature.UNSIGNED))
     returned = list(terminator.operands)[: len(terminator.operands) - len(checks)]
     noted = list(terminator.operands)[len(returned) :]
-    if not inputs or not returned:
-        raise error_at(main, "@main must take at least one array and return at least one")
+    if not inputs or not (returned or any(launch.updates for launch in launches)):
+        raise error_at(main, "@main must take at least one array, and return or update at least one")
 
     made = {value: name for step in steps for value, name in _fresh(step).items()}
     names = dict(zip(body_of(main).arguments, signature.argument_names(main), strict=True)) | made
@@ -87,6 +87,7 @@ def plan_launches(main: ir.OpView, target: Target) -> Plan:
         "conditions": [_condition(**entry) for entry in signature.listed(main, signature.CONDITIONS)],
         "inputs": [_input(names[value], value, strides.get(value, [])) for value in inputs],
         "updated": [numbers[value] for value in inputs if value in updated],
+        "state": signature.state_keys(main),
         "results": [_array(names[value], retyped.get(value, value)) for value in results],
         "temporaries": [_array(names[value], value, WORKSPACE_ALIGNMENT) for value in temporaries],
         "weights": [Weight(**asdict(_array(names[value], value)), **more) for value, more in weights.items()],

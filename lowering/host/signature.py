@@ -20,6 +20,8 @@ INDEX_CHECKS = "tg.index_checks"
 """The fields of each `plan.IndexCheck`. @main returns their buffers after its own results."""
 WEIGHT = "tg.weight"
 """Marks an argument that is bound once, and holds the fields that `plan.Weight` adds."""
+STATE = "tg.state"
+"""Marks the last inputs, which a model holds itself and writes to. It lists the keys tied to each."""
 
 
 def argument_names(main: ir.OpView) -> list[str]:
@@ -29,6 +31,10 @@ def argument_names(main: ir.OpView) -> list[str]:
 def weights_of(main: ir.OpView) -> dict[ir.Value, dict[str, Any]]:
     marked = zip(body_of(main).arguments, _argument_attributes(main), strict=True)
     return {argument: entry[WEIGHT] for argument, entry in marked if WEIGHT in entry}
+
+
+def state_keys(main: ir.OpView) -> list[list[str]]:
+    return [[entry[NAME], *entry[STATE]] for entry in _argument_attributes(main) if STATE in entry]
 
 
 def _argument_attributes(main: ir.OpView) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""A compiled function's programs for state that comes with strides which its specs do not allow."""
+"""A compiled module's programs for state that comes with strides which its specs do not allow."""
 
 from __future__ import annotations
 
@@ -43,9 +43,9 @@ class Variants:
 
     @cached_property
     def _state(self) -> list[int]:
-        """The arguments that are pools or caches. A model takes too long to compile during a call."""
+        """The arguments that are pools or caches."""
         plan = self._program.plan
-        if not (self._pipeline and self._pipeline.is_graph) or plan.weights or plan.calls:
+        if not (self._pipeline and self._pipeline.is_graph):
             return []
         from tilegate.dialect.ir.ops import MAIN, symbol
         from tilegate.lowering.host.signature import arguments_taken_as
@@ -63,4 +63,6 @@ class Variants:
         module = self._pipeline.first_module()
         with module.context:
             allow_strides(symbol(module, MAIN), strides)
-        return building.build(Pipeline(module, self._pipeline.target.name, self._pipeline.name))
+        program = building.build(Pipeline(module, self._pipeline.target.name, self._pipeline.name))
+        program.weights = self._program.weights
+        return program

@@ -307,10 +307,6 @@ def random(x):
     return functional.dropout(x, 0.5)
 
 
-def writing(x):
-    return x.mul_(2) + 1
-
-
 @pytest.mark.parametrize(
     ("function", "message"),
     [
@@ -319,7 +315,6 @@ def writing(x):
         (sized_by_values, "depends on a tensor's values"),
         (branching_on_values, "tracing cannot follow"),
         (random, r"draws random numbers\n.*model\.eval\(\)"),
-        (writing, "in place"),
     ],
 )
 def test_what_cannot_be_compiled_is_reported_at_the_users_line(function, message):

@@ -17,6 +17,7 @@ ordinary        which nodes those rules can translate
 partition       the ops that are left to IREE, in groups that each compute one array
 functions       each group as a function of `linalg` ops
 weights         the model's tensors, by their keys
+state           writes to arguments and buffers, and the results that may not share their memory
 transcript      the graph as text, by which the cache knows a model
 translation     @main
 """

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import count
@@ -32,6 +32,7 @@ from tilegate.pytorch.patching import patch
 from tilegate.runtime import arrays
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.spec import Spec
+from tilegate.runtime.strides import overlapping_pairs
 
 _EXAMPLES = (13, 3, 1031)
 """The first symbol's value in each attempt. A model may need sizes above or below some bound."""
@@ -48,6 +49,8 @@ class Exported(NamedTuple):
     """For the placeholder of each weight, all of its keys."""
     updated: list[Node]
     """The placeholders that the model writes to."""
+    aliases: dict[int, Node]
+    """The results that are such an argument itself, and no copy of it."""
     returns_tuple: bool
     place: tuple[str, int] | None
     """Where `forward` begins."""
@@ -91,17 +94,23 @@ def _export(
         with _as_torch_exports(), tracer:
             returned = ours(*inputs)
             _store_assignments(weights, stand_ins)
-            results = [
-                (leaf if isinstance(leaf, Traced) else leaf.clone()).read() for leaf in _leaves(returned)
-            ]
+            leaves = [leaf if isinstance(leaf, Traced) else leaf.clone() for leaf in _leaves(returned)]
+            results = [leaf.read() for leaf in leaves]
     symbols.require_free()
     updates = {node: memory.node for node, memory in tracer.memories.items() if memory.node is not node}
     graph = tracer.recording.finish([*results, *updates.values()])
     held = {node: node.meta.pop(HELD) for node in graph.find_nodes(op="placeholder") if HELD in node.meta}
     live = LiveWeights(model)
     keys = dict(zip(held, live.keys_of(list(held.values())), strict=True))
+    _refuse_shared_state(held, keys, updates)
+    owners = {tracer.memories[node]: node for node in updates if node not in held}
+    aliases = {
+        place: owners[leaf.memory]
+        for place, leaf in enumerate(leaves)
+        if leaf.memory in owners and leaf.node is leaf.origin
+    }
     is_tuple = type(returned) in (tuple, list)
-    return Exported(graph, symbols, declared, keys, list(updates), is_tuple, _place_of(model)), live
+    return Exported(graph, symbols, declared, keys, list(updates), aliases, is_tuple, _place_of(model)), live
 
 
 def _place_of(model: nn.Module) -> tuple[str, int] | None:
@@ -145,13 +154,27 @@ def _stand_in(tracer: Tracer, tensor: Tensor) -> Traced:
 
 
 def _store_assignments(weights: LiveWeights, stand_ins: Mapping[str, Traced]) -> None:
-    """`self.count = self.count + 1` is a write to that buffer."""
-    assigned = {key: weights.get(key) for key in weights.buffers if weights.get(key) is not stand_ins[key]}
+    """`self.count = self.count + 1` is a write. A plain attribute that was never read holds no state."""
+    changed = {key: new for key, old in stand_ins.items() if (new := weights.get(key)) is not old}
+    assigned = {
+        key: new for key, new in changed.items() if key in weights.buffers or stand_ins[key].origin.users
+    }
     for key, new in assigned.items():
         if new is None or new.dtype != stand_ins[key].dtype or new.shape != stand_ins[key].shape:
-            raise RuntimeError(f"the buffer {key} is replaced by {new}, but must keep its shape and type")
+            raise RuntimeError(f"{key} is replaced by {new}, but must keep its shape and type")
     for key, new in {key: weights[key].clone() for key in assigned}.items():
         stand_ins[key].copy_(new)
+
+
+def _refuse_shared_state(
+    held: Mapping[Node, Tensor], keys: Mapping[Node, list[str]], updated: Collection[Node]
+) -> None:
+    """The trace takes each of the model's tensors to have memory of its own."""
+    used = [node for node, tensor in held.items() if not tensor.is_meta and (node.users or node in updated)]
+    for pair in overlapping_pairs([held[node] for node in used]) if updated else ():
+        if any(used[number] in updated for number in pair):
+            names = " and ".join(keys[used[number]][0] for number in pair)
+            raise RuntimeError(f"{names} share memory that is written to; take the view inside forward")
 
 
 def _leaves(returned: Any) -> Iterator[Tensor]:

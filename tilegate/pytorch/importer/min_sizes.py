@@ -16,7 +16,7 @@ from torch.fx import Graph, Node
 from tilegate.dialect.ir.sizes import Size, at_most, ceil_div, maximum, minimum, parse
 from tilegate.dialect.ir.symbolic import symbols_in
 from tilegate.pytorch.importer import bounds, views
-from tilegate.pytorch.importer.nodes import is_update, value_of
+from tilegate.pytorch.importer.nodes import value_of
 from tilegate.pytorch.importer.symbols import Symbols
 from tilegate.runtime import formulas
 
@@ -25,10 +25,12 @@ aten = ops.aten
 _TRIED = (0, 1, 2, 13, 1031)
 
 
-def min_sizes(graph: Graph, symbols: Symbols, assumed: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
+def min_sizes(
+    graph: Graph, symbols: Symbols, assumed: Sequence[Mapping[str, str]], has_state: bool
+) -> list[dict[str, str]]:
     """The fields of each `plan.Condition`. All hold for a call that has no result to compute."""
     outputs = [node for node in graph.output_node().all_input_nodes if isinstance(value_of(node), Tensor)]
-    updates = int(any(map(is_update, graph.nodes)))
+    updates = int(has_state)
     is_skipped = 1 - reduce(maximum, [updates, *(_is_filled(node, symbols) for node in outputs)])
     facts = dict.fromkeys(fact for node in graph.nodes for fact in _facts(node, symbols))
     known = [parse(condition["formula"]) for condition in assumed]

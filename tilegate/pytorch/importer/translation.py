@@ -14,7 +14,6 @@ from tilegate.compiler import cache, extensions, progress
 from tilegate.dialect import graph
 from tilegate.dialect.graph import builders
 from tilegate.dialect.ir.bytecode import from_bytecode, to_bytecode
-from tilegate.dialect.ir.errors import CompileError
 from tilegate.dialect.ir.ops import MAIN, body_of, create, new_context, to_attribute
 from tilegate.dialect.ir.sizes import Size
 from tilegate.frontend import tracing
@@ -23,6 +22,7 @@ from tilegate.lowering.host.signature import (
     INDEX_CHECKS,
     NAME,
     RETURNS_TUPLE,
+    STATE,
     UNSIGNED,
     WEIGHT,
     allow_strides,
@@ -36,6 +36,7 @@ from tilegate.pytorch.importer.nodes import error_in, is_ours, is_size, is_updat
 from tilegate.pytorch.importer.ordinary import Translator
 from tilegate.pytorch.importer.partition import Group, given_nodes, partition
 from tilegate.pytorch.importer.slices import hoist_slices
+from tilegate.pytorch.importer.state import finish
 from tilegate.pytorch.importer.transcript import transcript_of
 from tilegate.pytorch.importer.weights import LiveWeights, take_as_stored
 from tilegate.runtime.errors import InputError
@@ -69,14 +70,16 @@ class _Translation:
         self.parameters: dict[Node, dict[str, Any]] = {
             node: {NAME: name} for node, (name, _) in exported.inputs.items()
         }
+        held, updated = exported.keys.items(), set(exported.updated)
         stored: dict[Node, dict[str, Any]] = {
-            node: {NAME: key, WEIGHT: {"aliases": aliases, "axes": take_as_stored(node)}}
-            for node, (key, *aliases) in exported.keys.items()
+            node: {NAME: key, STATE: aliases} for node, (key, *aliases) in held if node in updated
         }
-        self.names = {node: entry[NAME] for node, entry in (self.parameters | stored).items()}
+        for node, (key, *aliases) in held:
+            if node not in updated:
+                stored[node] = {NAME: key, WEIGHT: {"aliases": aliases, "axes": take_as_stored(node)}}
         views.simplify(self.graph)
         hoist_slices(self.graph)
-        for node in filter(lambda node: node.users, stored):
+        for node in filter(lambda node: node.users or node in updated, stored):
             if dtype_name(value_of(node).dtype) not in NUMPY_DTYPES:
                 got = f"{stored[node][NAME]}: got a weight of {value_of(node).dtype}"
                 raise InputError(f"{got}; expected float32, bfloat16, float16, integers or booleans")
@@ -90,7 +93,7 @@ class _Translation:
         ordinary = Translator(self.symbols)
         given = given_nodes(self.graph, ordinary.can_translate)
         groups, conditions = partition(self.graph, given), self.symbols.conditions()
-        conditions += min_sizes(self.graph, self.symbols, conditions)
+        conditions += min_sizes(self.graph, self.symbols, conditions, bool(self.exported.updated))
         main = create("func.func", regions=1, sym_name=MAIN, arg_attrs=list(self.parameters.values()))
         declared = {node: tracing.array_type(spec) for node, spec in self.specs.items()}
         types = [(declared.get(node) or self.symbols.type_of(node)).mlir for node in self.parameters]
@@ -109,7 +112,7 @@ class _Translation:
                         self.values[node] = self.values[node.args[0]][node.args[1]]
                     elif node in given and node.op != "placeholder":
                         self.values[node] = ordinary.translate(node, self._array)
-            results = self._results()
+            results = finish(self.exported, self._array)
             returned = create(
                 "func.return", [*results, *(noted for noted, _ in self.checks.values())]
             ).operands
@@ -181,25 +184,3 @@ class _Translation:
         fresh = [value for name, value in results.items() if name not in given]
         unused = [None] * (len(value_of(node)) - len(results))
         return [*fresh, *unused, *(results[name] for name in names if name in results)]
-
-    def _results(self) -> list[ir.Value]:
-        outputs, updated = self.graph.output_node().args[0], self.exported.updated
-        count = len(outputs) - len(updated)
-        for placeholder, node in zip(updated, outputs[count:], strict=True):
-            if placeholder not in self.specs or _first_state(node) is not placeholder:
-                help = "return the new value; only tilegate's operators may update an argument"
-                raise error_in(node, f"the model changes {self.names[placeholder]} in place", help=help)
-        results = list(map(self._array, outputs[:count]))
-        if not results:
-            raise CompileError("the model returns no tensor")
-        return results
-
-
-def _first_state(node: Node) -> Node:
-    """The array that it was, before our operators updated it."""
-    node = views.source_of(node)
-    if node.target is operator.getitem and is_update(update := node.args[0]):
-        place = node.args[1] - len(value_of(update))
-        if -place <= len(bases := update.kwargs["_all_bases"]):
-            return _first_state(bases[place])
-    return node

@@ -42,6 +42,7 @@ def simulate(
         raise InputError(f"module: got a {type(module).__name__}; expected the result of tg.compile")
     program = module._program
     simulation = simulation_for(program)
+    arguments = (*program.weights.with_state(arguments),)
     weights = [program.weights.on_host(index) for index in range(len(program.plan.weights))]
     return simulation.signature.present(arguments, simulation.run(arguments, weights, cores, bank_conflicts))
 

@@ -45,9 +45,11 @@ def run(args: argparse.Namespace) -> int:
     }
     require_distinct({"--output": args.output}, inputs)
     program = load_program(args.module, args.weights)
-    arguments = read_arguments(args.input, program.signature.names)
-    returned = program(*map(_as_declared, arguments, (array.dtype for array in program.plan.inputs)))
-    results = returned if isinstance(returned, tuple) else (returned,)
+    plan = program.plan
+    arguments = read_arguments(args.input, program.signature.names[: len(plan.inputs) - len(plan.state)])
+    typed = list(map(_as_declared, arguments, (array.dtype for array in plan.inputs)))
+    returned = program(*program.weights.with_state(typed))
+    results = returned if isinstance(returned, tuple) else (returned,)[: len(plan.outputs)]
     if args.output:
         write_results(args.output, results)
     else:
