@@ -1,11 +1,13 @@
 """Matmul as a microkernel of fused multiply-adds, whose tile of the accumulator stays in registers."""
 
 from dataclasses import dataclass, replace
+from functools import reduce
 from math import gcd
+from operator import add
 
 from tilegate.dialect.ir.sizes import ceil_div, round_up
 from tilegate.dialect.tile.layout import COLUMNS, ROWS
-from tilegate.lowering.cpu.loops import assign, transpose
+from tilegate.lowering.cpu.loops import across_lanes, assign
 from tilegate.lowering.cpu.registers import (
     Index,
     Iteration,
@@ -27,6 +29,10 @@ _FEW_ROWS = 4
 """Up to here, transposing the right operand would cost more than it saves."""
 _BLOCK_K = 1024
 _UNROLLED = 2
+_STREAMS = 2
+"""More runs at once read memory more slowly, as their strides tend to be powers of two."""
+_STREAM_STEP, _STREAM_LEAD = 32, 1024
+"""The elements that a run advances by, and how many lie between its loads and its prefetches."""
 _PREFETCH_DEPTH = 16
 """Elements of f32 in a cache line."""
 
@@ -114,28 +120,31 @@ class Matmul:
             microtile.writer(COLUMNS, i)(start, total)
 
     def _by_dot_products(self) -> None:
-        """Streams through the right operand where it lies, each lane through its own run of columns.
-
-        Lanes on neighbouring columns would jump at every column's end. Long runs are what the
-        hardware's prefetcher follows, and read memory up to twice as fast.
-        """
-        lanes, run = self.lanes, self.acc.shape[COLUMNS] // self.lanes
+        """Streams through the right operand where it lies, in a few long runs of columns."""
+        run = self.acc.shape[COLUMNS] // _STREAMS
         for column in loop(0, run):
-            acc = self.acc.every(run, column)
+            columns = [column + run * i for i in range(_STREAMS)]
             for row in loop(0, self.lhs.live_rows()):
-                terms = transpose(self._dot_products(row, [column + run * i for i in range(lanes)]))
-                acc.writer(COLUMNS, row)(0, sum(terms, self._initial(acc, row, 0, lanes)))
+                for at, terms in zip(columns, self._dot_products(row, columns), strict=True):
+                    total = across_lanes("sum", terms) + self._initial(self.acc, row, at, 1)
+                    self.acc.writer(COLUMNS, row)(at, total)
 
     def _dot_products(self, row: Index, columns: list[Index]) -> list[Register]:
-        lanes = self.lanes
-        read_left = self.lhs.reader(COLUMNS, row, {})
+        """Each vector of a step has its own sum, so that none waits for another."""
+        lanes, step = self.lanes, gcd(self.depth, _STREAM_STEP)
+        offsets, read_left = range(0, step, lanes), self.lhs.reader(COLUMNS, row, {})
         readers = [self.rhs.reader(ROWS, column, {}) for column in columns]
 
-        def multiply(step: Index, acc: list[Register]) -> list[Register]:
-            left = read_left(step, lanes)
-            return [left.fma(read(step, lanes), total) for read, total in zip(readers, acc, strict=True)]
+        def multiply(first: Index, acc: list[Register]) -> list[Register]:
+            for column in columns:
+                self.rhs.prefetch(first + _STREAM_LEAD, column)
+            places = [first + offset for offset in offsets]
+            pairs = [(read_left(at, lanes), read(at, lanes)) for read in readers for at in places]
+            return [left.fma(right, total) for (left, right), total in zip(pairs, acc, strict=True)]
 
-        return fold(0, self.depth, lanes, [constant(0, "f32", lanes)] * lanes, multiply)
+        count = len(offsets)
+        sums = fold(0, self.depth, step, [constant(0, "f32", lanes)] * len(columns) * count, multiply)
+        return [reduce(add, sums[first : first + count]) for first in range(0, len(sums), count)]
 
     def _along_depth(
         self, step: int, acc: list[Register], multiply: Iteration, row: Index, column: Index, width: int
