@@ -27,6 +27,7 @@ from tilegate.dialect.tile.ops.launches import (
     BlockCount,
     BlockId,
     Launch,
+    LaunchDependents,
     cluster_size,
     kernel_facts,
     kernels,
@@ -53,4 +54,4 @@ from tilegate.dialect.tile.ops.tmem import (
     TmemReserve,
     scale_columns,
 )
-from tilegate.dialect.tile.ops.transfers import Copy, Load, MakeTensorMap, Prefetch, Read, Store
+from tilegate.dialect.tile.ops.transfers import Copy, Load, MakeTensorMap, Peek, Prefetch, Read, Store

@@ -64,6 +64,7 @@ __all__ = [
     "interleave",
     "iota",
     "launch",
+    "launch_dependents",
     "log2",
     "loop",
     "maximum",
@@ -125,9 +126,14 @@ class Buffer:
     numbers on any axis, gives the rows. The other axes take scalars.
     """
 
-    def __init__(self, value: ir.Value) -> None:
-        self.ir = value
+    def __init__(self, value: ir.Value, read: type[tile.Read] = tile.Read) -> None:
+        self.ir, self._read = value, read
         self.dtype = dtype_of(value)
+
+    @property
+    def peeked(self) -> Buffer:
+        """The same, but that `read` gives a `tile.Peek`."""
+        return Buffer(self.ir, tile.Peek)
 
     def extent(self, axis: int) -> int:
         """A size that is known when compiling."""
@@ -145,7 +151,7 @@ class Buffer:
 
     def read(self, *indices: Operand) -> Value:
         operands = [self.ir, *(as_value(index).ir for index in indices)]
-        return Value(tile.Read.build(operands, [self.dtype.mlir]).result)
+        return Value(self._read.build(operands, [self.dtype.mlir]).result)
 
     def __getitem__(self, key: Span | Operand | tuple[Span | Operand, ...]) -> Matrix:
         indices = key if isinstance(key, tuple) else (key,)
@@ -261,6 +267,10 @@ def copy(source: Matrix, destination: Matrix) -> None:
 
 def prefetch(window: Matrix) -> None:
     tile.Prefetch.build([window.ir])
+
+
+def launch_dependents() -> None:
+    tile.LaunchDependents.build()
 
 
 def staged(label: str, window: Matrix, dtype: DType) -> Matrix:

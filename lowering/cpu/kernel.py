@@ -252,6 +252,10 @@ class Lowering:
                 window.prefetch(row, column)
 
     @lower.register
+    def _launch_dependents(self, op: tile.LaunchDependents) -> None:
+        """Launches do not overlap."""
+
+    @lower.register
     def _store(self, op: tile.Store, source: Tile, destination: Memory) -> None:
         rows: Index | None = destination.live_rows() if loops.is_matrix(source) else None
         loops.assign(destination, source, self.lanes, rows)

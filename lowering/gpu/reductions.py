@@ -7,7 +7,7 @@ from itertools import accumulate
 from iree.compiler import ir
 
 from tilegate.dialect import tile
-from tilegate.dialect.ir.dtypes import DType
+from tilegate.dialect.ir.dtypes import DType, i32
 from tilegate.dialect.ir.types import dtype_of
 from tilegate.dialect.tile.layout import (
     Position,
@@ -30,15 +30,22 @@ _REDUCTIONS: dict[str, Callable[[Value, Value], Value]] = {
 }
 
 
-def reduce(op: tile.Reduce, thread: Thread) -> Registers:
+def reduce(
+    op: tile.Reduce, thread: Thread, across_warp: Callable[[str, Value], Value] | None = None
+) -> Registers:
+    """`across_warp` reduces an i32 of every lane in one instruction."""
     combine, axis, lane = _REDUCTIONS[op.kind], op.axis, thread.lane
     along = [(digit.size, place) for digit, place in layout_of(op.source).places() if digit.axis == axis]
     distances = [place << bit for size, place in along for bit in range(size.bit_length() - 1)]
+    is_whole_warp = 1 << len(distances) == thread.target.lanes and dtype_of(op.source) == i32
     reduced: Registers = {}
     for line in _lines(op.source, axis, thread):
         total = _fold(list(line.values()), combine)
-        for distance in distances:
-            total = combine(total, thread.backend.exchange(total, lane, "xor", distance))
+        if across_warp and is_whole_warp:
+            total = across_warp(op.kind, total)
+        else:
+            for distance in distances:
+                total = combine(total, thread.backend.exchange(total, lane, "xor", distance))
         reduced[next(iter(line))] = total.ir
     return reduced
 

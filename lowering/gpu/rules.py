@@ -32,6 +32,8 @@ RULES: Rules = {
     tile.Reduce: reductions.reduce,
     tile.Scan: reductions.scan,
     tile.Read: load_store.read,
+    tile.Peek: load_store.read,
+    tile.LaunchDependents: lambda op, thread: None,
     tile.Load: load_store.load,
     tile.Store: load_store.store,
     tile.Mma: mma.warp_mma,

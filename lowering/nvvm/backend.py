@@ -56,8 +56,8 @@ class Nvidia(Backend):
         if "cluster" in facts:
             function.attributes["nvvm.cluster_dim"] = ir.DenseI32ArrayAttr.get([facts["cluster"], 1, 1])
         # Without it ptxas ignores roles' budgets, and saves registers for a second block that cannot fit.
-        if "roles" in facts or 2 * facts["smem_bytes"] > target.smem_bytes:
-            function.attributes["nvvm.minctasm"] = ir.IntegerAttr.get(i32.mlir, 1)
+        if "roles" in facts or "per_sm" in facts or 2 * facts["smem_bytes"] > target.smem_bytes:
+            function.attributes["nvvm.minctasm"] = ir.IntegerAttr.get(i32.mlir, facts.get("per_sm", 1))
 
     def convert(self, values: Sequence[ir.Value], old: DType, new: DType) -> list[ir.Value]:
         pair = [values[0], values[-1]]

@@ -21,6 +21,8 @@ from tilegate.lowering.nvvm import inline_ptx
 from tilegate.lowering.nvvm.inline_ptx import smem_address
 
 LINE_BYTES = 128
+LEAST_BULK_BYTES = 512
+"""A shorter row is prefetched line by line."""
 
 
 def copy(op: tile.Copy, thread: Thread) -> None:
@@ -48,16 +50,26 @@ def wait_all() -> None:
 
 
 def prefetch(op: tile.Prefetch, thread: Thread) -> None:
-    """Threads that have the same rows share out their lines. A row need not start on a line."""
     layout, (rows, columns), window = Layout.parse(op.threads), shape_of(op.source), tile.window_of(op.source)
     addresses = WindowAddresses(window, layout, thread)
     vector = gcd(aligned_run(window) * addresses.element_bytes, SmemLayout.VECTOR_BYTES)
-    last = columns * addresses.element_bytes - vector
-    lines, sharers = ceil_div(last, LINE_BYTES) + 1, layout.threads // layout.span(ROWS)
+    row_bytes = columns * addresses.element_bytes
+    is_long = row_bytes >= LEAST_BULK_BYTES and addresses.column_is_inside(0) is None
     for row in layout.offsets(ROWS, rows):
         pointer, is_inside = addresses.row(row)
-        for first in range(0, lines, sharers):
-            line = thread.number // layout.span(ROWS) + first
-            with provided(both(is_inside, line < lines if first + sharers > lines else None)):
-                address = llvm.advance(pointer, minimum(line * LINE_BYTES, last))
-                inline_ptx.emit("prefetch.global.L2 [$0];", [address])
+        if thread.target.has_tma and is_long and vector == SmemLayout.VECTOR_BYTES:
+            with provided(both(is_inside, thread.holds_first_copy(layout))):
+                inline_ptx.emit(f"cp.async.bulk.prefetch.L2.global [$0], {row_bytes};", [pointer])
+        else:
+            _prefetch_lines(pointer, row_bytes - vector, is_inside, layout, thread)
+
+
+def _prefetch_lines(
+    row: ir.Value, last: int, is_inside: Value | None, layout: Layout, thread: Thread
+) -> None:
+    """Threads that have the same row share out its lines, up to the byte `last`. It need not start on one."""
+    lines, sharers = ceil_div(last, LINE_BYTES) + 1, layout.threads // layout.span(ROWS)
+    for first in range(0, lines, sharers):
+        line = thread.number // layout.span(ROWS) + first
+        with provided(both(is_inside, line < lines if first + sharers > lines else None)):
+            inline_ptx.emit("prefetch.global.L2 [$0];", [llvm.advance(row, minimum(line * LINE_BYTES, last))])

@@ -10,6 +10,7 @@ from tilegate.dialect import tile
 from tilegate.dialect.ir.ops import body_of, create, find, parent_of
 from tilegate.lowering.nvvm import inline_ptx, mbarrier, sync, tmem
 from tilegate.lowering.nvvm.thread import NvidiaThread
+from tilegate.passes.layout.registers import launch_registers
 
 
 def lower_roles(op: tile.Role, thread: NvidiaThread) -> None:
@@ -43,7 +44,8 @@ def _lower_role(role: tile.Role, barrier: int, first_warp: int, thread: NvidiaTh
     lanes = thread.target.lanes
     with role.location:
         is_increase = role.registers >= thread.launch_registers
-        if role.registers:
+        # A small block has all that it can use, and would only keep other blocks out of its SM.
+        if role.registers and thread.launch_registers < launch_registers(1, thread.target):
             nvvm.SetMaxRegisterOp(role.registers, "increase" if is_increase else "decrease")
         number = (thread.number - first_warp * lanes) % (role.warps * lanes)
         warp = thread.warp - first_warp

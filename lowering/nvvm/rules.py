@@ -4,7 +4,7 @@ from functools import partial
 
 from tilegate.dialect import tile
 from tilegate.dialect.targets import WGMMA
-from tilegate.lowering.gpu import control, load_store, shapes
+from tilegate.lowering.gpu import control, load_store, reductions, shapes
 from tilegate.lowering.gpu.backend import Registers, Rules
 from tilegate.lowering.gpu.kernel import barrier
 from tilegate.lowering.gpu.mma import warp_mma
@@ -52,6 +52,9 @@ RULES: Rules = {
     tile.MmaWait: wgmma.mma_wait,
     tile.Copy: _copy,
     tile.Prefetch: cp_async.prefetch,
+    tile.Peek: kernel.peek,
+    tile.LaunchDependents: kernel.launch_dependents,
+    tile.Reduce: partial(reductions.reduce, across_warp=sync.reduce_warp),
     tile.MakeTensorMap: tensor_maps.make_tensor_map,
     tile.TmaStoreWait: tma.wait_for_stores,
     tile.Role: roles.lower_roles,

@@ -2,7 +2,8 @@
 
 from iree.compiler.dialects import nvvm
 
-from tilegate.dialect.tile.values import as_value
+from tilegate.dialect.tile.values import Value, as_value
+from tilegate.lowering.nvvm import inline_ptx
 
 ALL_LANES = -1
 
@@ -19,3 +20,8 @@ def sync_cluster() -> None:
 def fence_async_proxy() -> None:
     """Makes this thread's stores to shared memory visible to wgmma and TMA."""
     nvvm.FenceProxyOp("async.shared", space="cta")
+
+
+def reduce_warp(kind: str, value: Value) -> Value:
+    instruction = f"redux.sync.{'add' if kind == 'sum' else kind}.s32 $0, $1, {ALL_LANES};"
+    return Value(inline_ptx.emit(instruction, [value.ir], outputs=[value.ir.type])[0])

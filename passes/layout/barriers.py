@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 from iree.compiler import ir
 
 from tilegate.dialect import tile
-from tilegate.dialect.ir.ops import Op, body_of, users, walk
+from tilegate.dialect.ir.ops import Op, body_of, name_of, users, walk
 from tilegate.dialect.targets import WGMMA, Target
 from tilegate.dialect.tile import SmemView
 from tilegate.passes.layout.scopes import scopes_in, smem_reads, smem_writes, through
@@ -98,8 +98,20 @@ class _Sweep:
             if isinstance(op, Op):
                 pending = self._after(op, self._guard(op, pending))
             elif len(op.regions):
-                pending = through(op, pending, self.visit)
+                pending = through(op, self._before_loop(op, pending), self.visit)
         return pending
+
+    def _before_loop(self, op: ir.OpView, pending: Pending) -> Pending:
+        """A loop that only reads needs its barrier once, and not in every iteration."""
+        inner = walk(op) if name_of(op) == "scf.for" else []
+        accesses = [access for each in inner for access in _accesses(each)]
+        is_ordered = any(isinstance(each, tile.Barrier | tile.ChannelOp) for each in inner)
+        if is_ordered or any(access.writes for access in accesses):
+            return pending
+        if not any(access.conflicts_with(earlier) for access in accesses for earlier in pending):
+            return pending
+        with ir.InsertionPoint(op), op.location:
+            return self._after(tile.Barrier.build(), pending)
 
     def _guard(self, op: ir.OpView, pending: Pending) -> Pending:
         """Inserts what must come before `op`."""

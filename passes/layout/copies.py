@@ -11,7 +11,7 @@ from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.alignment import aligned_run
 from tilegate.dialect.tile.layout import COLUMNS, ROWS, Digit, Layout, SmemLayout
 from tilegate.dialect.tile.types import shape_of
-from tilegate.passes.layout.scopes import Scope, scopes, smem_reads, smem_writes
+from tilegate.passes.layout.scopes import Scope, ancestors, scopes, smem_reads, smem_writes
 from tilegate.passes.manager import compiler_pass
 
 WORD_BYTES = 4
@@ -42,14 +42,10 @@ def choose_swizzle(allocation: tile.SmemAlloc) -> None:
 @compiler_pass("choose-copy-engines")
 def choose_copy_engines(module: ir.OpView, target: Target) -> None:
     """Prefer TMA, then cp.async, then loads and stores through registers."""
+    for kernel in tile.kernels(module):
+        for hint in find(kernel, tile.Prefetch):
+            _share_out(hint, kernel, target)
     for scope in scopes(module):
-        for hint in find(scope.op, tile.Prefetch):
-            if target.has_cp_async:
-                hint.threads = str(
-                    Layout.blocked((shape_of(hint.source)[ROWS], 1), 1, target.lanes, scope.warps)
-                )
-            else:
-                hint.erase()
         for copy in find(scope.op, tile.Copy):
             if target.has_tma and _suits_tma(copy, scope, target):
                 copy.engine = "tma"
@@ -68,6 +64,16 @@ def choose_copy_engines(module: ir.OpView, target: Target) -> None:
                 with ir.InsertionPoint(copy), copy.location:
                     tl.Matrix(copy.destination).store(tl.Matrix(copy.source).load())
                 copy.erase()
+
+
+def _share_out(hint: tile.Prefetch, kernel: ir.OpView, target: Target) -> None:
+    """Outside the roles, the whole block prefetches."""
+    if not target.has_cp_async:
+        hint.erase()
+        return
+    role = next((op for op in ancestors(hint) if isinstance(op, tile.Role)), None)
+    warps = role.warps if role else tile.kernel_facts(kernel)["warps"]
+    hint.threads = str(Layout.blocked((shape_of(hint.source)[ROWS], 1), 1, target.lanes, warps))
 
 
 def _is_vectorizable(copy: tile.Copy, vector_bytes: int = SmemLayout.VECTOR_BYTES) -> bool:

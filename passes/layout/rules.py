@@ -7,6 +7,8 @@ from math import gcd, prod
 from iree.compiler import ir
 
 from tilegate.dialect import tile
+from tilegate.dialect.ir.dtypes import f32
+from tilegate.dialect.ir.ops import producer
 from tilegate.dialect.ir.types import dtype_of
 from tilegate.dialect.targets import Target
 from tilegate.dialect.tile import SmemView
@@ -99,6 +101,8 @@ class Rules:
         """Lanes exchange partial results cheaply, and warps do not."""
         shape = shape_of(op.source) if op.axis == COLUMNS else shape_of(op.source)[::-1]
         run = self.target.vector_bytes // dtype_of(op.source).bytes
+        if op.axis == COLUMNS and shape[COLUMNS] % (2 * run * self.target.lanes) == 0 and _widens(op.source):
+            run *= 2
         layout = Layout.blocked(shape, run, self.target.lanes, self.scope.warps, split_rows=False)
         return layout if op.axis == COLUMNS else layout.transposed
 
@@ -111,6 +115,19 @@ class Rules:
             Digit(warps, 1 - op.axis, 1),
             Digit(self.scope.warps // warps),
         ])  # fmt: skip
+
+
+def _widens(value: ir.Value, steps: int = 2) -> bool:
+    """Whether it is f32, and made in so many elementwise steps from 16-bit loads."""
+    op = producer(value)
+    if not (steps and op and tile.is_elementwise(op) and dtype_of(value) == f32):
+        return False
+    return any(
+        dtype_of(operand).bits == 16
+        if isinstance(producer(operand), tile.Load)
+        else _widens(operand, steps - 1)
+        for operand in op.operands
+    )
 
 
 def _common_part(op: tile.Slice | tile.Concatenate) -> Shape:

@@ -34,6 +34,8 @@ class Schedule(ABC, Generic[OpT]):
     warps: int = 4
     cluster: int = 1
     """Neighbouring blocks that run together and can share loads. It must divide `blocks`."""
+    per_sm: int | None = None
+    """Blocks that an SM runs at once. The assembler then spends their share of its registers."""
     may_not_fit: ClassVar[bool] = False
     """Whether its rules allow tilings that are too large for some GPUs, so that the planner must be asked."""
     occupancy: ClassVar[int] = 1
@@ -88,6 +90,7 @@ class Schedule(ABC, Generic[OpT]):
         """Adds the kernel to `module`, and launches it at the insertion point."""
         outputs = self.writes()
         facts |= {"warps": self.warps, "cluster": self.cluster if self.cluster > 1 else None}
+        facts |= {"per_sm": self.per_sm}
         results = tl.launch(module, self._kernel.label, self.program, inputs, outputs, blocks=blocks, **facts)
         return dict(zip(outputs, results, strict=True))
 

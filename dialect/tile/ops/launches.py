@@ -146,3 +146,7 @@ def launches_by_kernel(module: ir.OpView) -> dict[str, list[Launch]]:
     for launch in find(symbol(module, MAIN), Launch):
         launches.setdefault(launch.kernel, []).append(launch)
     return launches
+
+
+class LaunchDependents(Op, name="tile.launch_dependents"):
+    """A hint that this block is about to end, so that the next launch should start and prefetch."""

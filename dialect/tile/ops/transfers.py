@@ -27,6 +27,13 @@ class Read(Op, name="tile.read"):
         require(len(self.indices) == rank and all(map(is_index, self.indices)), f"needs {rank} i32 indices")
 
 
+class Peek(Read, name="tile.peek"):
+    """A read of an integer that need not wait for the launch before, and so may give anything.
+
+    It may only decide what is prefetched.
+    """
+
+
 class Load(Op, name="tile.load"):
     """A window or a matrix in shared memory, read into a tile."""
 

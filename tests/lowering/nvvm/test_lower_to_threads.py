@@ -42,8 +42,8 @@ def test_roles_are_branches_that_meet_at_mbarriers_after_a_prologue_that_may_sta
 
     filecheck(to_threads(program, "sm_90a"), """
         CHECK: tensormap.cp_fenceproxy
-        CHECK: griddepcontrol.wait
         CHECK: nvvm.mbarrier.init
+        CHECK: griddepcontrol.wait
         CHECK: nvvm.barrier
         CHECK: cp.async.bulk.tensor.2d
         CHECK: mbarrier.arrive.expect_tx{{.*}} 8192;

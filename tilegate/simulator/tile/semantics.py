@@ -196,8 +196,8 @@ def _load(_op: tile.Load) -> Function:
 
 
 @meaning_of.register
-def _prefetch(_op: tile.Prefetch) -> Function:
-    return lambda _, window: None
+def _hint(_op: tile.Prefetch | tile.LaunchDependents) -> Function:
+    return lambda *_: None
 
 
 @meaning_of.register

@@ -123,6 +123,14 @@ def _shuffle(lanes: Lanes, opcode: Opcode, value: Number, b: Number, c: Number, 
     return [word(lanes, value)[np.arange(lanes.size) + (source - lane) * is_valid], is_valid]
 
 
+@instruction(r"redux.sync.(add|max|min).s32", has_result=True)
+def _reduce_warps(lanes: Lanes, opcode: Opcode, value: Number, mask: Number) -> list[Array]:
+    require_full_mask(lanes, mask)
+    combine = {"add": np.add, "max": np.maximum, "min": np.minimum}[opcode[1]]
+    totals = combine.reduce(word(lanes, value).reshape(-1, lanes.warp_size), axis=1, dtype=np.int32)
+    return [np.repeat(totals, lanes.warp_size)]
+
+
 @instruction(r"elect.sync", has_result=True)
 def _elect(lanes: Lanes, opcode: Opcode, mask: Number) -> list[Array]:
     require_full_mask(lanes, mask)
