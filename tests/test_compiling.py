@@ -22,7 +22,7 @@ X, W = RNG.standard_normal((7, 32), np.float32), RNG.standard_normal((16, 32), n
 
 def project(x, w):
     y = x @ w.T
-    return y * y
+    return y * y[:, ::-1]
 
 
 @pytest.mark.parametrize("target", ["cpu", "sm_90a", "gfx942"])
@@ -41,9 +41,7 @@ def test_every_stage_parses_back_and_resumes(target, tmp_path):
 @pytest.mark.parametrize("stage", ["graph", "tile", "hal"])
 def test_a_stage_compiles_and_runs(stage, tmp_path):
     (tmp_path / "stage.mlir").write_text(tg.compile(project, *SPECS, target="cpu").ir(stage))
-    np.testing.assert_allclose(
-        tg.compile(tmp_path / "stage.mlir")(X, W), (X @ W.T) ** 2, rtol=1e-4, atol=1e-4
-    )
+    np.testing.assert_allclose(tg.compile(tmp_path / "stage.mlir")(X, W), project(X, W), rtol=1e-4, atol=1e-4)
 
 
 def test_only_a_graph_can_change_its_target(tmp_path):

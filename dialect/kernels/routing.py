@@ -5,10 +5,11 @@ A *pair* is a token with one of its top-k choices, and becomes one row of the gr
 
 from tilegate.dialect.graph.arguments import Inputs, Options, Results
 from tilegate.dialect.ir import sizes
-from tilegate.dialect.ir.dtypes import i32
+from tilegate.dialect.ir.dtypes import BY_NAME, i32
 from tilegate.dialect.ir.ops import ArrayOp, Attribute
 from tilegate.dialect.ir.types import ArrayType
 from tilegate.dialect.kernels.kernel import KernelOp
+from tilegate.dialect.kernels.regions import KernelWithRegions
 
 
 class SortByExpert(ArrayOp, name="kernel.sort_by_expert"):
@@ -94,13 +95,22 @@ class SortPairs(PairKernel, name="kernel.sort_pairs"):
         return PlacePairs.infer(inputs, options) | tables
 
 
-class Combine(KernelOp, name="kernel.combine"):
+class Combine(KernelWithRegions, name="kernel.combine"):
     """rows, row_of_pair, [weights, shared, shared_weights] -> each token's weighted sum of its rows."""
+
+    dtype = Attribute[str | None](None)
+    """Of the sum, if it is not that of the rows."""
+    marks_overflows = Attribute[bool](False)
+    """Whether `overflows` counts, in each run of `COLUMNS` of a token, the sums that are not finite."""
+
+    COLUMNS = 1024
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
-        rows = inputs["rows"]
-        return {"y": ArrayType((inputs["row_of_pair"].shape[0], rows.shape[1]), rows.dtype)}
+        tokens, rows = inputs["row_of_pair"].shape[0], inputs["rows"]
+        y = ArrayType((tokens, rows.extent(1)), BY_NAME[options.get("dtype", rows.dtype.name)])
+        overflows = ArrayType((tokens, sizes.ceil_div(rows.extent(1), cls.COLUMNS)), i32)
+        return {"y": y, "overflows": overflows} if options.get("marks_overflows") else {"y": y}
 
 
 def _tile_table(groups: int, rows: sizes.Size, tile_rows: int) -> Results:

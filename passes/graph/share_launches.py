@@ -41,6 +41,8 @@ def _passed_by(op: Fused, later: list[ir.OpView]) -> list[ir.OpView]:
 
 
 def _has_room(host: Fused, op: Fused) -> bool:
+    if host.only_if != op.only_if:
+        return False
     arrays = {*map(memory_of, [*host.operands, *op.operands]), *host.results, *op.results}
     count = len(arrays) - len(host.updated) - len(op.updated)
     return len(host.yielded_by_part) < MOST_PARTS and count <= MOST_ARRAYS + MOST_RESULTS
@@ -50,6 +52,8 @@ def _merge(first: Fused, second: Fused) -> Fused:
     with ir.InsertionPoint(second), second.location:
         both = Fused.side_by_side(first, second)
     both.why = [*first.why, *second.why]
+    if first.only_if != "1":
+        both.only_if = first.only_if
     if len(second.yielded_by_part) == 1:
         both.why = [*both.why, "its parts share a launch, as none waits for another"]
     olds = [*first.results, *second.results]

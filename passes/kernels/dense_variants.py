@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, cast
 
 from iree.compiler import ir
 
-from tilegate.dialect.kernels.gemm import GroupedGemm, SplitKGemm, SplitKReduce
+from tilegate.dialect.ir.ops import users
+from tilegate.dialect.kernels.gemm import Gemv, GroupedGemm, SplitKGemm, SplitKReduce, count_products
 from tilegate.dialect.targets import Chip, Target
 from tilegate.passes.kernels.cost_model import candidates, estimate
 from tilegate.passes.schedules.gemm.common import GemmSchedule
@@ -39,7 +40,10 @@ class Variant(NamedTuple):
         )
         options = op.options | changes | {"label": label, "most_rows": self.most_rows}
         options |= {"schedule": self.schedule, "tiling": self.tiling}
-        options["why"] = [f"the cost model ranks {self.schedule} first for up to {self.most_rows} rows"]
+        options["why"] = [
+            f"{self.schedule} is the cost model's first for up to {self.most_rows} rows",
+            *op.why,
+        ]
         if self.splits == 1:
             return [GroupedGemm.apply({**op.inputs, **results}, **options)]
         return split_k(op, self.splits, results, options, {"rows": FEW_ROWS})
@@ -52,13 +56,13 @@ def split_k(
     options: dict[str, Any],
     reduce_tiling: Tiling,
 ) -> list[GroupedGemm]:
-    no_epilogue = dict.fromkeys(("activation", "interleaved", "y_format"))
+    no_epilogue = dict.fromkeys(("activation", "interleaved", "y_format", "epilogue"))
     partials = SplitKGemm.apply(op.inputs, splits=splits, **options | no_epilogue)
     options = options | {
         "label": f"{partials.label}_reduce",
         "tiling": reduce_tiling,
         "schedule": None,
-        "why": None,
+        "why": op.why or None,
     }
     return [partials, SplitKReduce.apply({**op.inputs, "partials": partials.result, **results}, **options)]
 
@@ -82,10 +86,17 @@ def dense_variants(op: GroupedGemm, target: Target) -> list[Variant] | None:
         return None
     rows = op.output_types["y"].shape[0]
     bounds = BOUNDS if not isinstance(rows, int) else [rows] if 0 < rows <= BOUNDS[-1] else []
-    key = repr((target.name, op.input_types, op.options))  # like layers ask the same again
+    bounds = [bound for bound in bounds if bound > rows_of_gemv(op)]
+    key = repr((target.name, op.input_types, op.options, bounds))  # like layers ask the same again
     if key not in _chosen:
         _chosen[key] = _cheapest(op, default, bounds, target, target.chip)
     return _chosen[key]
+
+
+def rows_of_gemv(op: GroupedGemm) -> int:
+    """Up to so many, a GEMV runs in its place."""
+    gemvs = [user for user in users(op.results[0]) if isinstance(user, Gemv)]
+    return max((gemv.most_rows or 0 for gemv in gemvs if gemv.inputs.get("y") == op.results[0]), default=0)
 
 
 def _cheapest(
@@ -119,7 +130,7 @@ def _variants(
     op: GroupedGemm, most_rows: int, target: Target
 ) -> Iterator[tuple[Variant, list[GemmSchedule]]]:
     """Each with its tiled schedules, which read ops that exist only meanwhile."""
-    for splits in SPLITS:
+    for splits in SPLITS if count_products(op.input_types) == 1 else [1]:
         gemm, *reduces = drafts = Variant(most_rows, "", {}, splits).apply(op, {})
         after = [
             s.tiled({"rows": FEW_ROWS, "columns": 64}) for other in reduces for s in _runnable(other, target)

@@ -23,7 +23,7 @@ SPECS = tg.Spec(("T", 32), "f32"), tg.Spec((16, 32), "f32")
 
 def project(x, w):
     y = x @ w.T
-    return y * y
+    return y * y[:, ::-1]
 
 
 def mixture(x, w_gate_up, w_down, logits):
@@ -92,10 +92,10 @@ def edited(dumps, name, old, new, folder):
 
 def test_files_are_numbered_with_the_ptx_last_and_a_cache_hit_writes_them_too(dumps, tmp_path):
     names = sorted(file.name for file in dumps.iterdir())
-    assert names[:2] == ["00-graph.mlir", "01-decompose-operators.mlir"]
+    assert names[:2] == ["00-graph.mlir", "01-fuse-routers.mlir"]
     assert all(int(b[:2]) - int(a[:2]) == 1 for a, b in pairwise(names) if a.endswith(".mlir"))
     assert ".entry linear" in (dumps / names[-1]).read_text()
-    header = "// -----// IR Dump After DecomposeOperators: decompose-operators //----- //\n"
+    header = "// -----// IR Dump After FuseRouters: fuse-routers //----- //\n"
     assert (dumps / names[1]).read_text().startswith(header)
 
     tg.compile(project, *SPECS, target="sm_80", dump_dir=str(tmp_path))
@@ -138,7 +138,7 @@ def test_a_folder_that_cannot_be_written_is_named(tmp_path):
 def test_an_edit_of_the_tile_program_takes_effect(tmp_path):
     text = tg.compile(project, *SPECS, target="cpu").ir("tile")
     (tmp_path / "edited.mlir").write_text(text.replace("arith.mulf", "arith.addf"))
-    np.testing.assert_allclose(tg.compile(tmp_path / "edited.mlir")(X, W), 2 * X @ W.T, atol=1e-4)
+    np.testing.assert_allclose(tg.compile(tmp_path / "edited.mlir")(X, W), X @ (W + W[::-1]).T, atol=1e-4)
 
 
 def test_selection_keeps_what_a_kernel_already_has(dumps, tmp_path):

@@ -6,23 +6,35 @@ from tilegate.lowering.host.program import build_host_program
 from tilegate.lowering.threads import lower_to_threads
 from tilegate.passes import layout, tile
 from tilegate.passes.graph.fuse import fuse_ordinary_ops
+from tilegate.passes.graph.fuse_epilogues import fuse_epilogues
+from tilegate.passes.graph.fuse_prologues import fuse_prologues
+from tilegate.passes.graph.fuse_routers import fuse_routers
+from tilegate.passes.graph.merge_products import merge_products
 from tilegate.passes.graph.share_launches import share_launches
 from tilegate.passes.graph.split_rows import split_long_rows
 from tilegate.passes.graph.updates import place_updates
 from tilegate.passes.kernels.apply_schedules import apply_schedules
 from tilegate.passes.kernels.choose_tilings import apply_tuning, choose_tilings
 from tilegate.passes.kernels.decompose import decompose_operators
+from tilegate.passes.kernels.redo_overflows import redo_overflows
 from tilegate.passes.kernels.route_experts import route_experts
 from tilegate.passes.kernels.select_schedules import select_schedules
 from tilegate.passes.kernels.specialize_gemms import specialize_gemms
+from tilegate.passes.kernels.split_off_gemvs import split_off_gemvs
 from tilegate.passes.manager import Pass
 
 PASSES: dict[str, list[Pass | str]] = {
     "kernels": [
+        fuse_routers,
         decompose_operators,
         place_updates,
+        merge_products,
+        fuse_epilogues,
         split_long_rows,
         fuse_ordinary_ops,
+        split_off_gemvs,
+        fuse_prologues,
+        redo_overflows,
         share_launches,
         specialize_gemms,
         select_schedules,

@@ -1,10 +1,12 @@
 """The mixture-of-experts layer and its GEMM as launches."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from iree.compiler import ir
 
 from tilegate.dialect.graph.moe import GatedGemm, Moe, mma_dtype
+from tilegate.dialect.ir.dtypes import f16
 from tilegate.dialect.ir.symbolic import element_count
 from tilegate.dialect.ir.types import ArrayType
 from tilegate.dialect.kernels.routing import Combine, GroupRows, SortByExpert
@@ -26,6 +28,8 @@ def _moe(op: Moe, target: Target) -> Sequence[ir.Value]:
     ).results
     gemms, weighs_input = Gemms(op, op.input_types["x"].dtype), op.options.get("weights_on_input")
     x = quantize_rows(given["x"], format)
+    # f16 could overflow between the products. A CPU multiplies in f32 anyway; a GPU has redo-overflows.
+    wide: dict[str, Any] = {"y_dtype": "f32"} if gemms.dtype == f16 and not (target.is_gpu or format) else {}
 
     up = {
         "groups": groups,
@@ -34,10 +38,10 @@ def _moe(op: Moe, target: Target) -> Sequence[ir.Value]:
         "token_scales": reshaped(given["weights"], (tokens * top_k,)) if weighs_input else None,
     }
     hidden = gemms.activate(
-        "experts_up", x, "w_gate_up", up, top_k=top_k, y_format=format, written=row_of_pair
+        "experts_up", x, "w_gate_up", up, top_k=top_k, y_format=format, written=row_of_pair, **wide
     )
     rows = gemms.multiply(
-        "experts_down", hidden, "w_down", {"groups": groups, "bias": given.get("down_bias")}
+        "experts_down", hidden, "w_down", {"groups": groups, "bias": given.get("down_bias")}, **wide
     )
     # Summing each token's rows in the order of its choices gives the same bits on every run.
     combine = {
@@ -46,10 +50,10 @@ def _moe(op: Moe, target: Target) -> Sequence[ir.Value]:
         "weights": None if weighs_input else given["weights"],
     }
     if "shared_gate_up" in given:
-        hidden = gemms.activate("shared_up", x, "shared_gate_up", {}, y_format=format)
-        combine["shared"] = gemms.multiply("shared_down", hidden, "shared_down", {}).values
+        hidden = gemms.activate("shared_up", x, "shared_gate_up", {}, y_format=format, **wide)
+        combine["shared"] = gemms.multiply("shared_down", hidden, "shared_down", {}, **wide).values
         combine["shared_weights"] = given.get("shared_weights")
-    return Combine.apply(combine).results
+    return Combine.apply(combine, dtype=gemms.dtype.name if wide else None).results
 
 
 @launches.register

@@ -1,9 +1,18 @@
 """The grouped GEMM, with its fused gather and epilogue. Dense and batched GEMMs are special cases of it."""
 
-from tilegate.dialect.kernels.gemm import GroupedGemm, SplitKGemm, SplitKReduce
+from tilegate.dialect.kernels.gemm import (
+    CombiningGemv,
+    Gemv,
+    GroupedGemm,
+    RoutingGemv,
+    SplitKGemm,
+    SplitKReduce,
+)
 from tilegate.passes.schedules.gemm.blackwell import BlackwellGemm
+from tilegate.passes.schedules.gemm.gemv import PortableCombiningGemv, PortableGemv, PortableRoutingGemv
 from tilegate.passes.schedules.gemm.hopper import HopperGemm
 from tilegate.passes.schedules.gemm.hopper_fp8 import HopperFp8Gemm
+from tilegate.passes.schedules.gemm.hopper_swapped import HopperSwappedGemm
 from tilegate.passes.schedules.gemm.portable import PortableGemm
 from tilegate.passes.schedules.gemm.portable_fp8 import PortableFp8Gemm
 from tilegate.passes.schedules.gemm.split_k import HopperSplitK, PortableReduce, SwappedSplitK
@@ -11,7 +20,17 @@ from tilegate.passes.schedules.gemm.swapped import SwappedGemm
 from tilegate.passes.schedules.schedule import register_schedules
 
 register_schedules(
-    GroupedGemm, BlackwellGemm, HopperGemm, HopperFp8Gemm, PortableFp8Gemm, SwappedGemm, PortableGemm
+    GroupedGemm,
+    BlackwellGemm,
+    HopperGemm,
+    HopperFp8Gemm,
+    PortableFp8Gemm,
+    HopperSwappedGemm,
+    SwappedGemm,
+    PortableGemm,
 )
 register_schedules(SplitKGemm, HopperSplitK, SwappedSplitK)
 register_schedules(SplitKReduce, PortableReduce)
+register_schedules(Gemv, PortableGemv)
+register_schedules(RoutingGemv, PortableRoutingGemv)
+register_schedules(CombiningGemv, PortableCombiningGemv)

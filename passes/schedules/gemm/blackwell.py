@@ -80,7 +80,8 @@ class BlackwellGemm(GemmSchedule):
                 self._store(buffers, work, iteration, acc, accumulated)
         with tl.role("producer", warps=4 if blocks else 1):
             for work, iteration in self.own_tiles(buffers):
-                self._load(buffers, work, iteration, operands)
+                for own, place in self.products(buffers, work):
+                    self._load(own, place, iteration, operands)
         with tl.role("mma", warps=1):
             for _, iteration in self.own_tiles(buffers):
                 with accumulated.produce(iteration):
@@ -122,4 +123,5 @@ class BlackwellGemm(GemmSchedule):
             y = epilogue(self, buffers, subtile, parts)
             staging = tl.smem("output", y.shape, buffers["y"].dtype)
             staging.store(y)
-            tl.copy(staging, self.output(buffers, subtile))
+            for own, place in self.products(buffers, subtile):
+                tl.copy(staging, self.output(own, place))

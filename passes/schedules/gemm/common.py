@@ -1,14 +1,16 @@
 """What the GEMM schedules share: the problem's shape, and the operands of a tile."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 from tilegate.dialect.formats import FORMATS, Format
 from tilegate.dialect.ir import sizes
 from tilegate.dialect.ir.dtypes import BY_NAME, DType
-from tilegate.dialect.ir.sizes import Size, ceil_div
-from tilegate.dialect.kernels.gemm import GroupedGemm, SplitKGemm
+from tilegate.dialect.ir.sizes import Size, ceil_div, round_up
+from tilegate.dialect.kernels.gemm import GroupedGemm, SplitKGemm, count_products, numbered, of_product
 from tilegate.dialect.kernels.quantization import decoded_depth
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.gemm.tiles import Tiles, WorkTile
@@ -85,8 +87,19 @@ class GemmSchedule(Schedule[GroupedGemm]):
 
     @property
     def weight_count(self) -> Size:
-        """The rows of a matrix of w, were it not transposed."""
-        return self.types["w"].shape[2 if self.op.transposed else 1]
+        """The rows of a matrix of w, were it not transposed, and those of any other products."""
+        others = (self.types[numbered("w", n)].extent(1) for n in range(1, count_products(self.types)))
+        return sum(others, self.types["w"].shape[2 if self.op.transposed else 1])
+
+    @cached_property
+    def widths(self) -> list[int]:
+        """Of each result."""
+        count = 1 if self.op.paired else count_products(self.types)
+        return [self.types[numbered("y", n)].extent(1) for n in range(count)] if count > 1 else [self.width]
+
+    def column_tiles(self, columns: int) -> int:
+        """No tile spans two results."""
+        return sum(ceil_div(width, columns) for width in self.widths)
 
     @cached_property
     def width(self) -> int:
@@ -120,7 +133,11 @@ class GemmSchedule(Schedule[GroupedGemm]):
     def most_tiles(self) -> Size:
         table, groups, rows = self.types.get("tiles"), self.types["w"].shape[0], self.types["y"].shape[0]
         equal_tiles = groups * ceil_div(rows // sizes.maximum(groups, 1), self.rows)
-        column_tiles = ceil_div(self.weight_count // self.parts, self.columns)
+        column_tiles = (
+            self.column_tiles(self.columns)
+            if len(self.widths) > 1
+            else ceil_div(self.weight_count // self.parts, self.columns)
+        )
         return (table.shape[0] if table else equal_tiles) * column_tiles
 
     def work(self) -> Work | None:
@@ -134,13 +151,13 @@ class GemmSchedule(Schedule[GroupedGemm]):
         """For one block to a tile, whose loop is double-buffered."""
         x, w, y = (self.types[name] for name in "xwy")
         weight_rows, depth, splits = self.parts * self.columns, self.k_tiles * self.depth, self.splits
-        weight_bytes = w.extent(1) * w.extent(2) * w.dtype.bytes
+        weight_bytes = self.parts * self.width * w.extent(2) * w.dtype.bytes
         element_bytes = weight_bytes / (self.parts * self.width * self.full_depth)
         live_rows, row_tiles = min(rows, self.rows), ceil_div(rows, self.rows)
         stage_bytes = self.depth * (self.rows * x.dtype.bytes + weight_rows * element_bytes)
         return Work(
             sizes=f"{rows} rows",
-            tiles=row_tiles * ceil_div(self.width, self.columns) * splits,
+            tiles=row_tiles * self.column_tiles(self.columns) * splits,
             memory_bytes=weight_bytes,
             loaded_bytes=int(depth * (live_rows * x.dtype.bytes + weight_rows * element_bytes)),
             stored_bytes=live_rows * self.columns * y.dtype.bytes,
@@ -150,8 +167,25 @@ class GemmSchedule(Schedule[GroupedGemm]):
         )
 
     def tiles(self, buffers: Buffers) -> Tiles:
-        width, is_one_group = self.width if self.has_fixed_weights else None, self.types["w"].shape[0] == 1
-        return Tiles(buffers, self.rows, self.columns, self.band, width, is_one_group, self.cluster > 1)
+        across = self.column_tiles(self.columns) if self.has_fixed_weights else None
+        is_one_group = self.types["w"].shape[0] == 1
+        return Tiles(buffers, self.rows, self.columns, self.band, across, is_one_group, self.cluster > 1)
+
+    def products(self, buffers: Buffers, work: WorkTile) -> Iterator[tuple[Buffers, WorkTile]]:
+        """A branch for each result. The one that the tile lies in runs, as if it were the only one."""
+        if "y_1" not in buffers:
+            yield buffers, work
+            return
+        for number, (is_inside, own) in enumerate(self.within_results(work)):
+            with tl.when(is_inside):
+                yield of_product(buffers, number), own
+
+    def within_results(self, work: WorkTile) -> Iterator[tuple[tl.Value, WorkTile]]:
+        """For each of several results, whether the tile lies in it, and where. The last has no end."""
+        starts = [0, *accumulate(round_up(width, self.columns) for width in self.widths[:-1])]
+        for start, stop in zip(starts, [*starts[1:], 2**31 - 1], strict=True):
+            column = tl.unsigned(work.column // work.width - start // work.width) * work.width
+            yield (work.column >= start) & (work.column < stop), replace(work, column=column)
 
     def own_tiles(self, buffers: Buffers) -> Iterator[tuple[WorkTile, tl.Value]]:
         """A loop over this block's tiles, each with the count of its earlier ones."""
@@ -176,12 +210,18 @@ class GemmSchedule(Schedule[GroupedGemm]):
 
     def weight_rows(self, work: WorkTile) -> list[tl.Span]:
         """The gate's rows, then the linear ones; or, if they are interleaved, the two halves of both."""
+        if self.op.paired:
+            return [tl.Span(work.column, work.width)] * 2
         if self.op.interleaved:
             return [tl.Span(2 * work.column + part * work.width, work.width) for part in range(2)]
         return [tl.Span(work.column + part * self.width, work.width) for part in range(self.parts)]
 
     def weights(self, buffers: Buffers, work: WorkTile) -> list[Operand]:
-        return [Operand.of(self.op, buffers, "w", work.group, rows=rows) for rows in self.weight_rows(work)]
+        pairs = zip(self.part_buffers(buffers), self.weight_rows(work), strict=True)
+        return [Operand.of(self.op, own, "w", work.group, rows=rows) for own, rows in pairs]
+
+    def part_buffers(self, buffers: Buffers) -> list[Buffers]:
+        return [of_product(buffers, part) if self.op.paired else buffers for part in range(self.parts)]
 
     def output(self, buffers: Buffers, work: WorkTile) -> tl.Matrix:
         columns = tl.Span(self.stored_columns(work.column), self.stored_columns(work.width))

@@ -1,10 +1,12 @@
-"""The GEMM's epilogue: scales, biases, the activation, and quantising."""
+"""The GEMM's epilogue: scales, biases, the activation or a fused region, and quantising."""
 
 from collections.abc import Sequence
 
 from tilegate.dialect.formats import Format
 from tilegate.dialect.graph.moe import GATE_CONSTANTS
 from tilegate.dialect.ir.dtypes import f32
+from tilegate.dialect.kernels.gemm import numbered
+from tilegate.dialect.kernels.regions import PRODUCT
 from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.types import is_tile
 from tilegate.passes.schedules.activations import activate
@@ -12,27 +14,43 @@ from tilegate.passes.schedules.gemm.common import GemmSchedule
 from tilegate.passes.schedules.gemm.tiles import WorkTile
 from tilegate.passes.schedules.quantization import formats
 from tilegate.passes.schedules.quantization.operands import Operand
+from tilegate.passes.schedules.regions import apply_epilogue, load_arguments
 from tilegate.passes.schedules.schedule import Buffers
 
 
+def epilogue_arguments(gemm: GemmSchedule, buffers: Buffers, work: WorkTile) -> dict[str, tl.Value]:
+    """What a fused epilogue reads. A small tile has the registers to load them before its mainloop."""
+    region = gemm.op.epilogue
+    return load_arguments(region, buffers, work.rows, work.columns) if region else {}
+
+
 def epilogue(
-    gemm: GemmSchedule, buffers: Buffers, work: WorkTile, accumulators: Sequence[tl.Value]
+    gemm: GemmSchedule,
+    buffers: Buffers,
+    work: WorkTile,
+    accumulators: Sequence[tl.Value],
+    arguments: dict[str, tl.Value] | None = None,
 ) -> tl.Value:
     """The tile of y as it is stored, from an accumulator for each of `weight_rows`."""
-    op, pairs = gemm.op, zip(gemm.weights(buffers, work), accumulators, strict=True)
-    parts = [_scale_and_shift(gemm, buffers, work, weights, acc) for weights, acc in pairs]
+    op = gemm.op
+    operands = zip(gemm.part_buffers(buffers), gemm.weights(buffers, work), accumulators, strict=True)
+    parts = [scale_and_shift(gemm, own, work, weights, acc) for own, weights, acc in operands]
     if op.interleaved:
         parts = tl.deinterleave(tl.concatenate(parts, tl.COLUMNS), 2, tl.COLUMNS)
     constants = {key: op.options[key] for key in GATE_CONSTANTS if key in op.options}
     constants |= {key: buffers[key].read(work.group).to(f32) for key in GATE_CONSTANTS if key in buffers}
-    y = activate(op.activation, *parts, **constants)
+    if region := op.epilogue:
+        products = {numbered(PRODUCT, number): part for number, part in enumerate(parts)}
+        y = apply_epilogue(region, products | (arguments or epilogue_arguments(gemm, buffers, work)))
+    else:
+        y = activate(op.activation, *parts, **constants)
     if op.covers_rest:
         y = tl.where(work.group < buffers["w"].extent(0), y, 0.0)
     format = gemm.format_of("y")
-    return _quantize(format, gemm.width, buffers, work, y) if format else y.to(gemm.dtype)
+    return _quantize(format, gemm.width, buffers, work, y) if format else y.to(buffers["y"].dtype)
 
 
-def _scale_and_shift(
+def scale_and_shift(
     gemm: GemmSchedule, buffers: Buffers, work: WorkTile, weights: Operand, acc: tl.Value
 ) -> tl.Value:
     if (scale := gemm.tokens(buffers, work).row_scale()) is not None:
@@ -43,7 +61,13 @@ def _scale_and_shift(
         rows = gemm.sources(buffers, work)
         rows = tl.iota(rows.size, tl.ROWS) + rows.start if isinstance(rows, tl.Span) else rows
         acc = acc * buffers["token_scales"][rows].load().to(f32)
-    if "bias" in buffers:
+    if "bias_1" in buffers:
+        for number, (is_inside, own) in enumerate(gemm.within_results(work)):
+            bias = buffers[numbered("bias", number)][
+                tl.where(is_inside, 0, -1), tl.Span(own.column, own.width)
+            ]
+            acc = acc + bias.load().to(f32)
+    elif "bias" in buffers:
         acc = acc + buffers["bias"][work.group, weights.rows].load().to(f32)
     if "row_bias" in buffers:
         acc = acc + buffers["row_bias"][work.rows, weights.rows].load().to(f32)
@@ -72,8 +96,9 @@ def _quantize(format: Format, width: int, buffers: Buffers, work: WorkTile, y: t
 class DeferredStore:
     """A finished tile of y in registers, which leaves a subtile at a time. At first it has no rows."""
 
-    def __init__(self, y: tl.Buffer, height: int, width: int, subtile_width: int) -> None:
-        self.y, self.subtiles = y, width // subtile_width
+    def __init__(self, gemm: GemmSchedule, buffers: Buffers, subtile_width: int) -> None:
+        y, height, width = buffers["y"], gemm.rows, gemm.stored_columns(gemm.columns)
+        self.gemm, self.buffers, self.y, self.subtiles = gemm, buffers, y, width // subtile_width
         self.staging = tl.smem("output", (height, subtile_width), y.dtype)
         self.tile = tl.Variable(tl.zeros((height, width)).to(y.dtype))
         self.start, self.stop, self.column_tile = tl.Variable(0), tl.Variable(0), tl.Variable(0)
@@ -87,8 +112,10 @@ class DeferredStore:
     def store(self, subtile: int) -> None:
         height, width = self.staging.shape
         self.staging.store(self.tile[:, subtile * width : (subtile + 1) * width])
-        columns = tl.Span((self.column_tile * self.subtiles + subtile) * width, width)
-        tl.copy(self.staging, self.y[tl.Span(self.start, height, self.stop), columns])
+        column = tl.unsigned(self.column_tile * self.subtiles + subtile) * width
+        work = WorkTile(tl.as_value(0), self.start.get(), self.stop.get(), column, height, width)
+        for own, place in self.gemm.products(self.buffers, work):
+            tl.copy(self.staging, own["y"][place.rows, tl.Span(place.column, width)])
 
     def store_all(self) -> None:
         for subtile in range(self.subtiles):

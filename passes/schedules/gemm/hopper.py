@@ -2,16 +2,19 @@
 
 from functools import partial
 from math import gcd
+from typing import ClassVar
 
 from tilegate.dialect.ir.dtypes import DType, i32
-from tilegate.dialect.ir.sizes import Size, ceil_div
+from tilegate.dialect.ir.sizes import Size
 from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.layout import Shape
 from tilegate.passes.schedules.gemm.common import GemmSchedule
 from tilegate.passes.schedules.gemm.epilogue import DeferredStore, epilogue
+from tilegate.passes.schedules.gemm.prefetching import peeked, prefetch_weights, prefetched
 from tilegate.passes.schedules.gemm.tiles import WorkTile
 from tilegate.passes.schedules.pipeline import Pipeline, Stage
 from tilegate.passes.schedules.quantization.operands import Operand
+from tilegate.passes.schedules.regions import argument_windows
 from tilegate.passes.schedules.schedule import MMA_STEP, WGMMA_ROWS, Buffers, why_not_hopper
 from tilegate.passes.schedules.tile_scheduler import persistent_blocks, round_robin
 from tilegate.passes.schedules.tiling import Rule, Rules, Stages, one_of
@@ -44,7 +47,7 @@ class TileQueue:
 class HopperGemm(GemmSchedule):
     name = "hopper"
     may_not_fit = True
-    ranked = ("rows", "columns", "cluster")
+    ranked: ClassVar[tuple[str, ...]] = ("rows", "columns", "cluster")
     stages: int
     staged: int
     """Stored columns of the epilogue's subtile."""
@@ -57,10 +60,13 @@ class HopperGemm(GemmSchedule):
     def why_it_cannot_run(self) -> str | None:
         if reason := why_not_hopper(self.target, self.dtype.bits) or self.why_not_these_formats():
             return reason
-        if self.wanted_rows % WGMMA_ROWS:
-            return f"tiles of {self.wanted_rows} rows do not fill wgmma's {WGMMA_ROWS}"
         if not self.has_fixed_weights:
             return "rows of a dynamic length may not be multiples of 16 bytes"
+        return self.why_not_this_shape()
+
+    def why_not_this_shape(self) -> str | None:
+        if self.wanted_rows % WGMMA_ROWS:
+            return f"tiles of {self.wanted_rows} rows do not fill wgmma's {WGMMA_ROWS}"
         row_bytes = [self.types[name].extent(-1) * self.types[name].dtype.bytes for name in ("x", "y")]
         if any(size % 16 for size in row_bytes):
             return "rows of {} and {} bytes are not both multiples of 16".format(*row_bytes)
@@ -91,7 +97,7 @@ class HopperGemm(GemmSchedule):
         widths = self.COLUMNS + (self.DENSE_COLUMNS if self.is_small_variant else ())
         legal = [size for size in widths if size * self.parts <= most and size % self.output_block == 0]
         # Wide tiles load less for each MMA, unless they would mostly multiply padding.
-        legal.sort(key=lambda size: ceil_div(self.width, size) * self.rows_read(size * self.parts))
+        legal.sort(key=lambda size: self.column_tiles(size) * self.rows_read(size * self.parts))
         return Rule(
             legal, f"a warpgroup accumulates whole panels and blocks, of at most {most} rows of weights"
         )
@@ -146,38 +152,60 @@ class HopperGemm(GemmSchedule):
             "weights": (weights[::-1] if self.op.transposed else weights, self.types["w"].dtype),
         }
 
+    @property
+    def consumer_warps(self) -> int:
+        return self.rows // MMA_STEP
+
     def program(self, **buffers: tl.Buffer) -> None:
         operands = Pipeline("operands", self.stages, self.stage_buffers())
-        queue, tiles = TileQueue(self.rows, self.columns), self.tiles(buffers)
+        queue = TileQueue(self.rows, self.columns)
+        if self.op.most_rows and (self.is_dense or self.op.reuses_table) and not self.op.transposed:
+            self.prefetch(peeked(buffers))
         with tl.role("producer", warps=4, registers=self.PRODUCER_REGISTERS):
-            for number, iteration in round_robin(tiles.count(), cluster=self.cluster):
-                work = tiles[number]
-                queue.put(iteration, work)
-                load = partial(self.load, buffers, work, self.tokens(buffers, work), operands, iteration)
-                if self.cluster == 1:
-                    load(multicast=False)
-                    continue
-                # The two blocks of a cluster each fetch half of an operand, whenever they need the same.
-                peer = tiles[number ^ 1]
-                is_shared = (peer.group == work.group) & (
-                    (peer.start == work.start) & (peer.stop == work.stop)
-                    if self.shares_tokens
-                    else peer.column == work.column
-                )
-                with tl.when(is_shared):
-                    load(multicast=True)
-                with tl.when(~is_shared):
-                    load(multicast=False)
-        with tl.role("consumer", warps=self.rows // MMA_STEP):
-            output = DeferredStore(buffers["y"], self.rows, self.stored_columns(self.columns), self.staged)
-            for _, iteration in round_robin(tiles.count(), cluster=self.cluster):
-                accumulators = self.mainloop(operands, queue, iteration, output)
-                work = queue.take(iteration)
-                output.hold(epilogue(self, buffers, work, accumulators), work)
-                if not self.overlaps_store(output):
-                    output.store_all()
-            if self.overlaps_store(output):
+            self.produce(buffers, operands, queue)
+            tl.launch_dependents()
+        with tl.role("consumer", warps=self.consumer_warps):
+            self.consume(buffers, operands, queue)
+
+    def prefetch(self, buffers: Buffers) -> None:
+        tiles, (count, depth) = self.tiles(buffers), prefetched(self)
+        for number, _ in round_robin(tl.minimum(tiles.count(), tl.block_count() * count)):
+            prefetch_weights(self, buffers, tiles[number], depth)
+
+    def produce(self, buffers: Buffers, operands: Pipeline, queue: TileQueue) -> None:
+        tiles = self.tiles(buffers)
+        for number, iteration in round_robin(tiles.count(), cluster=self.cluster):
+            work = tiles[number]
+            queue.put(iteration, work)
+            if (region := self.op.epilogue) and not self.is_small_variant:
+                for window in argument_windows(region, buffers, work.rows, work.columns).values():
+                    tl.prefetch(window)
+            load = partial(self.load, buffers, work, self.tokens(buffers, work), operands, iteration)
+            if self.cluster == 1:
+                load(multicast=False)
+                continue
+            # The two blocks of a cluster each fetch half of an operand, whenever they need the same.
+            peer = tiles[number ^ 1]
+            is_shared = (peer.group == work.group) & (
+                (peer.start == work.start) & (peer.stop == work.stop)
+                if self.shares_tokens
+                else peer.column == work.column
+            )
+            with tl.when(is_shared):
+                load(multicast=True)
+            with tl.when(~is_shared):
+                load(multicast=False)
+
+    def consume(self, buffers: Buffers, operands: Pipeline, queue: TileQueue) -> None:
+        output = DeferredStore(self, buffers, self.staged)
+        for _, iteration in round_robin(self.tiles(buffers).count(), cluster=self.cluster):
+            accumulators = self.mainloop(operands, queue, iteration, output)
+            work = queue.take(iteration)
+            output.hold(epilogue(self, buffers, work, accumulators), work)
+            if not self.overlaps_store(output):
                 output.store_all()
+        if self.overlaps_store(output):
+            output.store_all()
 
     def overlaps_store(self, output: DeferredStore) -> bool:
         """Whether a tile leaves during the next one's mainloop. Bytes would take a register each to keep."""
@@ -192,9 +220,10 @@ class HopperGemm(GemmSchedule):
         iteration: tl.Value,
         multicast: bool,
     ) -> None:
-        for k_tile in tl.loop(0, self.k_tiles):
-            with operands.produce(iteration * self.k_tiles + k_tile) as stage:
-                self.fill(stage, buffers, work, x, k_tile, multicast)
+        for own, place in self.products(buffers, work):
+            for k_tile in tl.loop(0, self.k_tiles):
+                with operands.produce(iteration * self.k_tiles + k_tile) as stage:
+                    self.fill(stage, own, place, x, k_tile, multicast)
 
     def fill(
         self, stage: Stage, buffers: Buffers, work: WorkTile, x: Operand, k_tile: tl.Value, multicast: bool

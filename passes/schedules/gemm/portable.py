@@ -48,8 +48,9 @@ class PortableGemm(GemmSchedule):
 
     def program(self, **buffers: tl.Buffer) -> None:
         for work, _ in self.own_tiles(buffers):
-            y = epilogue(self, buffers, work, self.mainloop(buffers, work))
-            self.output(buffers, work).store(y)
+            for own, place in self.products(buffers, work):
+                y = epilogue(self, own, place, self.mainloop(own, place))
+                self.output(own, place).store(y)
 
     def mainloop(self, buffers: Buffers, work: WorkTile) -> Sequence[tl.Value]:
         dtype = self.target.operand_dtype(self.dtype)

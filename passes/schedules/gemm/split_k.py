@@ -47,6 +47,7 @@ class HopperSplitK(HopperGemm):
                 for k_tile in tl.loop(0, self.k_tiles):
                     with operands.produce(iteration * self.k_tiles + k_tile) as stage:
                         self.fill(stage, buffers, work, x, first + k_tile, multicast=False)
+            tl.launch_dependents()
         with tl.role("consumer", warps=self.rows // MMA_STEP):
             for number, iteration in round_robin(tiles.count() * self.splits):
                 work, (acc,) = tiles[number // self.splits], self.accumulate(operands, iteration)

@@ -68,10 +68,11 @@ class SwappedGemm(GemmSchedule):
 
     def program(self, **buffers: tl.Buffer) -> None:
         for work, _ in self.own_tiles(buffers):
-            y = epilogue(self, buffers, work, self.mainloop(buffers, work, 0, self.live_k_tiles(buffers)))
-            staging = tl.smem("output", y.shape, y.dtype)
-            staging.store(y)
-            tl.copy(staging, self.output(buffers, work))
+            for own, place in self.products(buffers, work):
+                y = epilogue(self, own, place, self.mainloop(own, place, 0, self.live_k_tiles(own)))
+                staging = tl.smem("output", y.shape, y.dtype)
+                staging.store(y)
+                tl.copy(staging, self.output(own, place))
 
     def mainloop(
         self, buffers: Buffers, work: WorkTile, first: tl.Operand, stop: tl.Operand

@@ -22,6 +22,10 @@ class WorkTile:
     def rows(self) -> tl.Span:
         return tl.Span(self.start, self.height, self.stop)
 
+    @property
+    def columns(self) -> tl.Span:
+        return tl.Span(self.column, self.width)
+
 
 @dataclass(frozen=True, eq=False)
 class Tiles:
@@ -31,8 +35,8 @@ class Tiles:
     height: int
     width: int
     band: int
-    output_width: int | None
-    """If it is known when compiling."""
+    column_tiles: int | None
+    """If that is known when compiling."""
     is_one_group: bool
     may_overrun: bool
     """Whether a cluster can ask for a tile past the last. That one has no rows."""
@@ -72,7 +76,7 @@ class Tiles:
         return self.buffers["w"].size(0) * ceil_div(self._group_rows(), self.height)
 
     def _column_tiles(self) -> tl.Operand:
-        return ceil_div(self.output_width or self.buffers["y"].size(1), self.width)
+        return self.column_tiles or ceil_div(self.buffers["y"].size(1), self.width)
 
     def _group_rows(self) -> tl.Value:
         return self.buffers["y"].size(0) // tl.maximum(self.buffers["w"].size(0), 1)

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from math import inf
+from typing import TypeAlias
 
 from tilegate.dialect.graph.moe import Route
-from tilegate.dialect.ir.dtypes import f32
+from tilegate.dialect.ir.dtypes import f32, i32
 from tilegate.dialect.ir.sizes import Size, ceil_div
+from tilegate.dialect.kernels.gemm import RoutingGemv
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.activations import sigmoid
 from tilegate.passes.schedules.schedule import (
@@ -15,8 +17,11 @@ from tilegate.passes.schedules.schedule import (
 )
 from tilegate.passes.schedules.tiling import Rules, halving, one_of, power_of_two_above
 
+Router: TypeAlias = Route | RoutingGemv
+
 WIDEST_HELD_ROW = 2048
 """A warp holds 64 of its logits in each lane."""
+HIGHEST_KEY = 2**31 - 1
 
 
 def _row_sum(values: tl.Value, is_counted: tl.Value) -> tl.Value:
@@ -37,24 +42,62 @@ WEIGHTS: dict[str, Callable[[tl.Value, tl.Value], tl.Value]] = {
 """Each expert's weight, were it chosen, from the logits and the mask of the chosen."""
 
 
-def _scores(op: Route, logits: tl.Value, bias: tl.Buffer | None, experts: tl.Span) -> tl.Value:
+def _scores(op: Router, logits: tl.Value, bias: tl.Buffer | None, experts: tl.Span) -> tl.Value:
     """What the experts are ranked by."""
     if op.method != "deepseek_v3":
-        return logits
+        return tl.where(logits == logits, logits, inf) if op.nan_first else logits
     return sigmoid(logits) + (bias[experts].load().to(f32) if bias else 0)
+
+
+def _as_keys(scores: tl.Value) -> tl.Value:
+    """Integers in the same order, which a warp compares in one instruction. NaN is as low as -inf."""
+    bits = tl.maximum(scores, -inf).bitcast(i32)
+    return tl.where(bits < 0, -(bits & HIGHEST_KEY), bits)
 
 
 def ranks(scores: tl.Value, owner: tl.Value, count: int) -> tl.Value:
     """Each owner's place among the `count` best; `count` for the others. NaN is last; ties go by owner."""
-    keys, rank = tl.maximum(scores, -inf), tl.Variable(tl.full(scores.shape, count))
+    keys, rank = tl.Variable(_as_keys(scores)), tl.Variable(tl.full(scores.shape, count))
     for place in tl.loop(0, count):
-        is_open = rank == count
-        best = tl.reduce("max", tl.where(is_open, keys, -inf), tl.COLUMNS)
-        chosen = tl.reduce(
-            "min", tl.where(is_open & (keys == best), owner, scores.shape[tl.COLUMNS]), tl.COLUMNS
-        )
+        is_best = keys == tl.reduce("max", keys, tl.COLUMNS)
+        chosen = tl.reduce("min", tl.where(is_best, owner, scores.shape[tl.COLUMNS]), tl.COLUMNS)
         rank.set(tl.where(owner == chosen, place, rank))
+        keys.set(tl.where(owner == chosen, -HIGHEST_KEY, keys))
     return rank
+
+
+class Choice:
+    """The experts of some tokens, ranked in registers."""
+
+    def __init__(self, op: Router, logits: tl.Buffer, bias: tl.Buffer | None, tokens: tl.Span) -> None:
+        experts = tl.Span(0, power_of_two_above(logits.extent(1)))
+        self.op, self.expert = op, tl.iota(experts.size, tl.COLUMNS)
+        is_expert = self.expert < logits.extent(1)
+        self.logits = scores = tl.where(is_expert, logits[tokens, experts].load().to(f32), -inf)
+        if op.method == "deepseek_v3" or op.nan_first:
+            scores = tl.where(is_expert, _scores(op, self.logits, bias, experts), -inf)
+        if op.top_groups < op.groups:
+            scores = self._within_best_groups(scores, logits.extent(1) // op.groups)
+        self.rank = ranks(scores, self.expert, op.top_k)
+
+    def _within_best_groups(self, scores: tl.Value, size: int) -> tl.Value:
+        """A group's score is the sum of its two best scores."""
+        group, group_score = self.expert // size, tl.Variable(tl.full(scores.shape, -inf))
+        for number in tl.loop(0, self.op.groups):
+            own = tl.where(group == number, scores, -inf)
+            is_best = ranks(own, self.expert, min(2, size)) < min(2, size)
+            group_score.set(
+                tl.where(group == number, _row_sum(scores, is_best & (group == number)), group_score)
+            )
+        return tl.where(ranks(group_score, group, self.op.top_groups) < self.op.top_groups, scores, -inf)
+
+    def all_weights(self) -> tl.Value:
+        return WEIGHTS[self.op.method](self.logits, self.rank < self.op.top_k) * self.op.scale
+
+    def at(self, place: tl.Operand, values: tl.Value) -> tl.Value:
+        """For each token, which of the i32 or f32 `values` belongs to its expert in that place."""
+        bits = tl.where(self.rank == place, values.bitcast(i32), 0)
+        return tl.reduce("sum", bits, tl.COLUMNS).bitcast(values.dtype)
 
 
 class PortableRoute(Schedule[Route]):
@@ -75,30 +118,12 @@ class PortableRoute(Schedule[Route]):
     def program(
         self, logits: tl.Buffer, ids: tl.Buffer, weights: tl.Buffer, bias: tl.Buffer | None = None
     ) -> None:
-        tokens, experts = tl.Span(tl.block_id() * self.tokens, self.tokens), tl.Span(0, self.width)
-        expert, top_k = tl.iota(self.width, tl.COLUMNS), self.op.top_k
-        is_expert = expert < logits.extent(1)
-        given = scores = tl.where(is_expert, logits[tokens, experts].load().to(f32), -inf)
-        if self.op.method == "deepseek_v3":
-            scores = tl.where(is_expert, _scores(self.op, given, bias, experts), -inf)
-        if self.op.top_groups < self.op.groups:
-            scores = self._within_best_groups(scores, expert, logits.extent(1) // self.op.groups)
-
-        rank = ranks(scores, expert, top_k)
-        all_weights = WEIGHTS[self.op.method](given, rank < top_k) * self.op.scale
-        for place in tl.loop(0, top_k):
-            ids[tokens, place].store(tl.reduce("sum", tl.where(rank == place, expert, 0), tl.COLUMNS))
-            weights[tokens, place].store(_row_sum(all_weights, rank == place))
-
-    def _within_best_groups(self, scores: tl.Value, expert: tl.Value, size: int) -> tl.Value:
-        """A group's score is the sum of its two best scores."""
-        group, group_score = expert // size, tl.Variable(tl.full(scores.shape, -inf))
-        for number in tl.loop(0, self.op.groups):
-            is_best = ranks(tl.where(group == number, scores, -inf), expert, min(2, size)) < min(2, size)
-            group_score.set(
-                tl.where(group == number, _row_sum(scores, is_best & (group == number)), group_score)
-            )
-        return tl.where(ranks(group_score, group, self.op.top_groups) < self.op.top_groups, scores, -inf)
+        tokens = tl.Span(tl.block_id() * self.tokens, self.tokens)
+        choice = Choice(self.op, logits, bias, tokens)
+        all_weights = choice.all_weights()
+        for place in tl.loop(0, self.op.top_k):
+            ids[tokens, place].store(choice.at(place, choice.expert))
+            weights[tokens, place].store(choice.at(place, all_weights))
 
 
 class StreamingRoute(Schedule[Route]):

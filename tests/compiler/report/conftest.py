@@ -33,7 +33,7 @@ def other_facts(layer, request):
 def model():
     from tests.compiler.report.model import Model
 
-    return tg.compile(Model().bfloat16(), tg.Spec(("T", 64), "bf16"), target="sm_80")
+    return tg.compile(Model().bfloat16(), tg.Spec(("T", 48), "bf16"), target="sm_80")
 
 
 @pytest.fixture(scope="package")

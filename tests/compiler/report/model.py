@@ -8,12 +8,12 @@ LAYERS = 48
 class Layer(nn.Module):
     def __init__(self):
         super().__init__()
-        self.up, self.down = nn.Linear(64, 64, bias=False), nn.Linear(64, 64, bias=False)
+        self.up, self.down = nn.Linear(48, 48, bias=False), nn.Linear(48, 48, bias=False)
 
     def forward(self, x):
         hidden = self.up(x)
         y = self.down(hidden)
-        return y.tanh()
+        return (y - y.mean(-1, keepdim=True)).tanh()
 
 
 class Model(nn.Module):

@@ -9,7 +9,7 @@ UNRELATED = "not for the page"
 
 def layer(x, w):
     y = x @ w.T  # {MARKUP}
-    return y + y
+    return y, y + y
 
 layer.__name__ = "{MARKUP}"
 """

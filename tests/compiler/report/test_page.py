@@ -33,7 +33,7 @@ def rows(pane):
 
 def test_a_click_lights_up_ancestors_and_descendants(opened, facts):
     page = opened(facts, "view=Stages")
-    page.click(rows("Python"), "return y + y")
+    page.click(rows("Python"), "return y, y + y")
     assert "kernel." in page.lit("kernels") and "gemm" not in page.lit("kernels")
     assert "wgmma" not in page.lit("PTX") and page.section("PTX") == facts["kernels"][1]["name"]
     page.click(rows("Python"), "x @ w.T")
@@ -114,13 +114,13 @@ def test_search_finds_lines_that_are_not_drawn(opened, facts):
 def test_an_address_reopens_its_view_and_back_returns(opened, facts):
     page = opened(facts, "view=Stages")
     page.click(".toolbar label", "layout")
-    page.click(rows("Python"), "return y + y")
+    page.click(rows("Python"), "return y, y + y")
     page.click(rows("Python"), "x @ w.T")
     page.driver.back()
-    assert page.texts(".picked") == ["    return y + y"]
+    assert page.texts(".picked") == ["    return y, y + y"]
     before = page.lit("layout")
     page.open(page.driver.current_url)
-    assert page.texts(".picked") == ["    return y + y"] and before and page.lit("layout") == before
+    assert page.texts(".picked") == ["    return y, y + y"] and before and page.lit("layout") == before
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_an_address_from_another_report_still_shows_this_one(opened, facts, stat
 def test_the_keyboard_walks_tabs_lines_and_lists(opened, facts):
     page = opened(facts, "view=Stages&pane=Python&line=3")
     page.press("DOWN")
-    assert page.texts(".picked") == ["    return y + y"]
+    assert page.texts(".picked") == ["    return y, y + y"]
     page.press("]", "HOME")
     assert page.texts("[data-name=kernels] .picked")[0].startswith("module")
     page.press("4", "DOWN", "DOWN")

@@ -34,7 +34,6 @@ def test_a_norm_also_stores_the_residual_sum_before_it():
         CHECK: "tg.reduce"
         CHECK: "kernel.yield"
         CHECK: label = "linear"
-        CHECK: "kernel.fused"
         CHECK-NOT: "kernel.fused"
         """,
     )

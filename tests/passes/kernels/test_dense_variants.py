@@ -59,7 +59,7 @@ def test_a_fixed_number_of_rows_compiles_one_variant(rows):
 def test_partial_sums_take_no_room_for_rows_that_are_never_split():
     module = tiled(DEEP.shapes)
     with module.context:
-        split = next(op for op in running(module, 1) if isinstance(op, SplitKGemm))
+        split = next(op for op in running(module, 16) if isinstance(op, SplitKGemm))
         assert sizes.evaluate(split.output_types["y"].shape[0], {"M": 10**6}) == split.most_rows
 
 
@@ -90,6 +90,6 @@ def test_a_shared_expert_keeps_its_gate_and_its_scales(run, format):
     "target", ["sm_90a", *(pytest.param(t, marks=pytest.mark.slow) for t in ("sm_80", "gfx942"))]
 )
 def test_every_thread_of_a_split(target):
-    product = Product("Linear", "3 8200, 16 8200, 16", bf16)
+    product = Product("Linear", "33 16392, 16 16392, 16", bf16)
     assert "split_k_gemm" in str(tiled(product.shapes, target))
     product.check(f"simulated {target}")

@@ -1,0 +1,111 @@
+"""Makes one launch of a router that a model spells out as a softmax, a top-k and a division."""
+
+from iree.compiler import ir
+
+from tilegate.dialect.graph.arrays import is_plain_reshape
+from tilegate.dialect.graph.builders import cast
+from tilegate.dialect.graph.moe import Moe, Route
+from tilegate.dialect.graph.ordinary import Constant, Elementwise, Gather, Reduce
+from tilegate.dialect.ir.dtypes import f32
+from tilegate.dialect.ir.ops import find, producer, users
+from tilegate.dialect.ir.types import ArrayType, dtype_of
+from tilegate.dialect.targets import Target
+from tilegate.passes.dead_code import erase_unused
+from tilegate.passes.manager import compiler_pass
+
+
+@compiler_pass("fuse-routers")
+def fuse_routers(module: ir.OpView, target: Target) -> None:
+    """Let a top-k rank the logits themselves and weigh its choices, and hand both straight to the experts."""
+    for route in find(module, Route):
+        if route.method != "deepseek_v3" and not users(route.results[1]):
+            _fuse(route)
+    for moe in find(module, Moe):
+        for name in ("ids", "weights"):
+            if isinstance(producer(source := _before_casts(moe.inputs[name])), Route):
+                moe.operands[moe.names.index(name)] = source
+    erase_unused(module)
+
+
+def _fuse(route: Route) -> None:
+    scores, ids = route.inputs["logits"], route.results[0]
+    chosen = next((op.result for op in users(scores) if _gathers_by(op, ids)), None)
+    if chosen is None:
+        return
+    if logits := _softmax_of(scores):
+        shares = next((array for array in _later(chosen) if _normalised(array) == chosen), None)
+        is_only = len(users(chosen)) == 2
+        weights, method = (shares, "renormalize") if shares and is_only else (chosen, "softmax")
+    elif shares := next((a for a in _later(chosen) if (x := _softmax_of(a)) and _widened(x) == chosen), None):
+        logits, weights, method = scores, shares, "renormalize"
+    else:
+        return
+    with ir.InsertionPoint(route), route.location:
+        fused = Route.apply({"logits": _widened(logits)}, top_k=route.top_k, method=method, nan_first=True)
+        weights.replace_all_uses_with(cast(fused.results[1], dtype_of(weights)))
+    ids.replace_all_uses_with(fused.results[0])
+
+
+def _later(array: ir.Value, steps: int = 5) -> list[ir.Value]:
+    """What elementwise ops make of it within so many steps."""
+    made = [op.result for op in users(array) if isinstance(op, Elementwise)] if steps else []
+    return made + [later for each in made for later in _later(each, steps - 1)]
+
+
+def _operands(array: ir.Value | None, kind: str) -> list[ir.Value]:
+    """Those of the op that made it, if that is of this kind; a reduction must run along the rows."""
+    op = producer(array) if array else None
+    is_right = isinstance(op, Elementwise) or (isinstance(op, Reduce) and op.axis == 1)
+    return list(op.operands) if is_right and op.kind == kind else []  # type: ignore[union-attr]
+
+
+def _number(array: ir.Value) -> float | str | None:
+    return op.value if isinstance(op := producer(array), Constant) else None
+
+
+def _normalised(array: ir.Value) -> ir.Value | None:
+    """x, if it is x over the sum of each row of x."""
+    match _operands(array, "divide"), _operands(array, "multiply"):
+        case [x, total], _:
+            return x if _operands(total, "sum") == [x] else None
+        case _, [x, reciprocal] if quotient := _operands(reciprocal, "divide"):
+            return x if _number(quotient[0]) == 1 and _operands(quotient[1], "sum") == [x] else None
+    return None
+
+
+def _softmax_of(array: ir.Value) -> ir.Value | None:
+    for exponent in _operands(_normalised(array), "exp"):
+        match _operands(exponent, "subtract"):
+            case [x, row_max] if _operands(row_max, "max") == [x]:
+                return x
+    return None
+
+
+def _widened(array: ir.Value) -> ir.Value:
+    """The floats that it is an exact copy of."""
+    sources = _operands(array, "cast") if dtype_of(array) == f32 else []
+    return (
+        sources[0] if sources and dtype_of(sources[0]).is_float and dtype_of(sources[0]).bits == 16 else array
+    )
+
+
+def _before_casts(array: ir.Value) -> ir.Value:
+    """Those that keep an expert's number, or only round its weight."""
+    op, dtype = producer(array), dtype_of(array)
+    is_cast = (
+        isinstance(op, Elementwise) and op.kind == "cast" and dtype.bits >= (16 if dtype.is_float else 32)
+    )
+    is_same = is_plain_reshape(op) and array.type == array.owner.operands[0].type
+    is_alike = (is_cast or is_same) and dtype_of(array.owner.operands[0]).is_float == dtype.is_float
+    return _before_casts(array.owner.operands[0]) if is_alike else array
+
+
+def _gathers_by(op: ir.OpView, ids: ir.Value) -> bool:
+    """The ids are in range, so it makes no difference that they are clamped."""
+    if not (isinstance(op, Gather) and op.axis == 1):
+        return False
+    indices = op.indices
+    for kind, bound in (("minimum", ArrayType.of(op.source).extent(1) - 1), ("maximum", 0)):
+        if (operands := _operands(indices, kind)) and _number(operands[1]) == bound:
+            indices = operands[0]
+    return _before_casts(indices) == ids

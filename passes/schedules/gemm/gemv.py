@@ -1,0 +1,200 @@
+"""Matrix-vector products, for decoding: each warp streams whole rows of weights through its registers."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, reduce
+from operator import or_
+
+from tilegate.dialect.ir import sizes
+from tilegate.dialect.ir.dtypes import f32
+from tilegate.dialect.ir.sizes import Size, ceil_div, round_up
+from tilegate.dialect.ir.types import ArrayType
+from tilegate.dialect.kernels.gemm import Gemv, RoutingGemv
+from tilegate.dialect.kernels.regions import PRODUCT
+from tilegate.dialect.tile import language as tl
+from tilegate.passes.schedules.gemm.common import GemmSchedule
+from tilegate.passes.schedules.gemm.epilogue import epilogue, epilogue_arguments, scale_and_shift
+from tilegate.passes.schedules.gemm.prefetching import prefetch_weights, prefetched
+from tilegate.passes.schedules.gemm.prologue import folded_views, prologue
+from tilegate.passes.schedules.gemm.tiles import WorkTile
+from tilegate.passes.schedules.quantization.operands import Operand
+from tilegate.passes.schedules.regions import apply_epilogue
+from tilegate.passes.schedules.routing.combine import shared_term
+from tilegate.passes.schedules.routing.router import Choice
+from tilegate.passes.schedules.schedule import Buffers, table_row
+from tilegate.passes.schedules.tiling import Rule, Rules, one_of, power_of_two_above
+
+LOADS_IN_FLIGHT = 8
+"""Vectors of weights that a lane asks for before it needs the first."""
+MOST_PREFETCHED_CHOICES = 16
+
+KTiles = Callable[[tl.Value], tl.Value]
+"""Gives a K tile of the row of x, by its number."""
+
+
+class PortableGemv(GemmSchedule):
+    """Persistent blocks, each of which stays with one row."""
+
+    op: Gemv
+    rows = 1
+    per_sm: int
+
+    def rules(self) -> Rules:
+        warps = [threads // self.target.lanes for threads in (256, 128, 512)]
+        return {
+            "warps": one_of(warps, "a block has 128 to 512 threads"),
+            "columns": lambda warps: Rule([warps, 2 * warps], "a warp takes one or two rows of each matrix"),
+            "depth": self._depth,
+            "per_sm": one_of([2, 1, 3, 4, 8], "an SM has registers for so many blocks"),
+        }
+
+    @property
+    def step(self) -> int:
+        """The columns that a warp loads with one instruction."""
+        return self.target.lanes * self.target.vector_bytes // self.dtype.bytes
+
+    def _depth(self, warps: int, columns: int) -> Rule:
+        step = self.step
+        most = LOADS_IN_FLIGHT * step * warps // (columns * self.parts)
+        if self.quantised:
+            best = min(most, power_of_two_above(max(self.full_depth, step)))
+        else:
+            best = round_up(ceil_div(self.full_depth, ceil_div(self.full_depth, most)), step)
+        others = [depth for depth in (most // 2, most, 2 * most) if depth != best and depth >= step]
+        return Rule([best, *others], f"each lane loads whole vectors, about {LOADS_IN_FLIGHT} at a time")
+
+    def work(self) -> None:
+        return None
+
+    def blocks(self) -> Size:
+        rows = self.types["y"].shape[0]
+        share = sizes.maximum(sizes.CORES * self.per_sm // sizes.maximum(rows, 1), 1)
+        return rows * sizes.minimum(self.column_tiles(self.columns), share)
+
+    def reads(self) -> Mapping[str, tuple[str, ArrayType]]:
+        return {**super().reads(), **(folded_views(self, region) if (region := self.op.prologue) else {})}
+
+    def place(self, buffers: Buffers) -> tuple[tl.Value, tl.Value, tl.Value]:
+        """This block's row of y, its first tile, and the blocks that share that row."""
+        blocks = tl.block_count() // tl.maximum(buffers["y"].size(0), 1)
+        return tl.block_id() // blocks, tl.block_id() % blocks, blocks
+
+    def own_columns(self, buffers: Buffers, most: int | None = None) -> Iterator[tuple[tl.Value, tl.Value]]:
+        """A loop over where this block's tiles start, each with whether it is the last."""
+        (row, first, blocks), count = self.place(buffers), self.column_tiles(self.columns)
+        stop = tl.minimum(count, blocks * most) if most else count
+        if overflows := buffers.get("overflows"):
+            marks = reduce(or_, table_row(overflows, row // self.op.top_k))
+            stop = tl.where(marks > 0, stop, 0)
+        for tile in tl.loop(first, stop, blocks):
+            yield tile * self.columns, tile + blocks >= count
+
+    def program(self, **buffers: tl.Buffer) -> None:
+        row = self.place(buffers)[0]
+        for name in region.arguments if (region := self.op.prologue) else ():
+            if self.types[name].shape[0] == 1:
+                tl.prefetch(buffers[name][0, tl.Span(0, self.types[name].extent(1))])
+        group, (count, depth) = self.group(buffers, row), prefetched(self, self.per_sm)
+        for column, _ in self.own_columns(buffers, count):
+            prefetch_weights(self, buffers, self.tile(group, row, column), depth)
+        x = self.row_of_x(buffers, row // self.op.top_k)
+        for column, is_last in self.own_columns(buffers):
+            for own, work in self.products(buffers, self.tile(group, row, column)):
+                arguments, weights = epilogue_arguments(self, own, work), self.weights(own, work)
+                sums = self.row_sums(weights, [x] * len(weights), is_last)
+                self.output(own, work).store(epilogue(self, own, work, sums, arguments))
+
+    def tile(self, group: tl.Value, row: tl.Value, column: tl.Value) -> WorkTile:
+        return WorkTile(group, row, row + 1, column, 1, self.columns)
+
+    def group(self, buffers: Buffers, row: tl.Value) -> tl.Value:
+        return self.matrix_of(buffers["ids"].read(row)) if "ids" in buffers else tl.as_value(0)
+
+    def matrix_of(self, expert: tl.Value) -> tl.Value:
+        """Or -1, where there are only zeros."""
+        given, offset = tl.as_index(expert), self.op.expert_offset
+        return tl.where((given >= offset) & (given < offset + self.types["w"].extent(0)), given - offset, -1)
+
+    def row_sums(self, weights: list[Operand], rows: list[KTiles], is_last: tl.Value) -> list[tl.Value]:
+        """For each of `weights`, the products of its rows with one of `rows`, side by side."""
+        sums = [tl.Variable(tl.zeros((self.columns, 1))) for _ in weights]
+        for k_tile in tl.loop(0, self.k_tiles):
+            with tl.when(is_last & (k_tile == self.k_tiles - 1)):
+                tl.launch_dependents()
+            parts = [self.loaded(w, k_tile) for w in weights]
+            values = {x: x(k_tile) for x in dict.fromkeys(rows)}
+            for total, part, x in zip(sums, parts, rows, strict=True):
+                total += tl.reduce("sum", part * values[x], tl.COLUMNS)
+        return [total.T for total in sums]
+
+    def loaded(self, w: Operand, k_tile: tl.Operand) -> tl.Value:
+        stored = w.window(k_tile, self.depth).load()
+        return (w.decoded(stored, k_tile, self.dtype) if w.format else stored).to(f32)
+
+    def row_of_x(self, buffers: Buffers, row: tl.Value) -> KTiles:
+        if (region := self.op.prologue) is None:
+            return lambda k_tile: buffers["x"][row, tl.Span(k_tile * self.depth, self.depth)].load().to(f32)
+        ring = prologue(self, region, buffers, row)
+        return lambda k_tile: ring[k_tile].load().to(f32)
+
+
+class PortableRoutingGemv(PortableGemv):
+    """Every warp ranks its token's experts, and the first block of each pair writes that choice down."""
+
+    op: RoutingGemv
+
+    def group(self, buffers: Buffers, row: tl.Value) -> tl.Value:
+        token, place = tl.Span(row // self.op.top_k, 1), row % self.op.top_k
+        choice = Choice(self.op, buffers["logits"], buffers.get("router_bias"), token)
+        expert = choice.at(place, choice.expert)
+        with tl.when(self.place(buffers)[1] == 0):
+            buffers["ids"][token, place].store(expert)
+            buffers["weights"][token, place].store(choice.at(place, choice.all_weights()))
+        return self.matrix_of(tl.scalar(expert))
+
+
+class PortableCombiningGemv(PortableGemv):
+    """A warp goes through all of a token's experts for its rows of their matrices."""
+
+    together: int
+
+    @cached_property
+    def choices(self) -> int:
+        return self.types["ids"].extent(1)
+
+    def rules(self) -> Rules:
+        return {**super().rules(), "together": self._together}
+
+    def _together(self, warps: int, columns: int, depth: int, **_: int) -> Rule:
+        loads = depth * columns // (warps * self.step)
+        counts = [count for count in (1, 2, 3, 4, 5, 8) if self.choices % count == 0]
+        counts.sort(key=lambda count: abs(count * loads - LOADS_IN_FLIGHT))
+        return Rule(counts, "a token's choices are loaded in equal batches")
+
+    def program(self, **buffers: tl.Buffer) -> None:
+        token, early = self.place(buffers)[0], min(self.choices, MOST_PREFETCHED_CHOICES)
+
+        def tile_of(ids: tl.Buffer, choice: tl.Operand, column: tl.Value) -> WorkTile:
+            return self.tile(self.matrix_of(ids.read(token, choice)), token * self.choices + choice, column)
+
+        count, depth = prefetched(self, self.per_sm * early)
+        for column, _ in self.own_columns(buffers, count):
+            for work in [tile_of(buffers["ids"].peeked, choice, column) for choice in range(early)]:
+                prefetch_weights(self, buffers, work, depth)
+        for column, is_last in self.own_columns(buffers):
+            own = self.tile(tl.as_value(0), token, column)
+            columns, arguments = tl.Span(column, self.columns), epilogue_arguments(self, buffers, own)
+            shared, total = shared_term(buffers, token, columns), tl.Variable(tl.zeros((1, self.columns)))
+            for start in tl.loop(0, self.choices, self.together):
+                batch = [start + offset for offset in range(self.together)]
+                works = [tile_of(buffers["ids"], choice, column) for choice in batch]
+                shares = [buffers["weights"].read(token, c) if "weights" in buffers else None for c in batch]
+                weights = [self.weights(buffers, work)[0] for work in works]
+                rows = [self.row_of_x(buffers, work.start) for work in works]
+                sums = self.row_sums(weights, rows, is_last & (start + self.together == self.choices))
+                for work, w, acc, share in zip(works, weights, sums, shares, strict=True):
+                    term = scale_and_shift(self, buffers, work, w, acc)
+                    total += tl.where(work.group >= 0, term if share is None else term * share.to(f32), 0.0)
+            y = total.get() if shared is None else total + shared
+            if region := self.op.epilogue:
+                y = apply_epilogue(region, arguments | {PRODUCT: y})
+            buffers["y"][token, columns].store(y)

@@ -1,0 +1,54 @@
+"""A GEMV's prologue: the whole block computes its row of x once, into shared memory."""
+
+from dataclasses import replace
+from functools import cache
+from math import gcd
+
+from tilegate.dialect.graph.ordinary import Reduce
+from tilegate.dialect.ir.types import ArrayType
+from tilegate.dialect.kernels.regions import Region
+from tilegate.dialect.tile import language as tl
+from tilegate.passes.schedules.gemm.common import GemmSchedule
+from tilegate.passes.schedules.regions import evaluate, load_arguments
+from tilegate.passes.schedules.schedule import Buffers
+
+FOLDED = "_folded"
+"""Ends the name of a view in which each warp has a part of every row."""
+
+
+def folded_views(gemm: GemmSchedule, region: Region) -> dict[str, tuple[str, ArrayType]]:
+    """Of the arguments that its sums read."""
+    sums = [replace(region, result=op.result) for op in region.ops if isinstance(op, Reduce)]
+    summed = {value for part in sums for op in part.ops for value in op.operands}
+    folds = gcd(gemm.full_depth, gemm.warps)
+    return {
+        name + FOLDED: (name, replace(array, shape=(array.shape[0], folds, gemm.full_depth // folds)))
+        for name, value in region.arguments.items()
+        if value in summed and (array := gemm.types[name]).shape[1] != 1
+    }
+
+
+def prologue(gemm: GemmSchedule, region: Region, buffers: Buffers, row: tl.Value) -> tl.Ring:
+    """A slot for each K tile. All loads start before the first sum, so that they take one round trip."""
+
+    @cache
+    def folded(name: str) -> tl.Value:
+        own = 0 if gemm.types[name].shape[0] == 1 else row
+        if (view := buffers.get(name + FOLDED)) is None:
+            return buffers[name].read(own, 0)
+        return view[own, tl.Span(0, view.extent(1)), tl.Span(0, view.extent(2))].load()
+
+    @cache
+    def row_sum(op: Reduce) -> tl.Value:
+        terms = evaluate(region, op.source, folded, row_sum)
+        return tl.scalar(tl.reduce("sum", tl.reduce("sum", terms, tl.COLUMNS), tl.ROWS))
+
+    depth, ring = gemm.depth, tl.Ring("x", gemm.k_tiles, (1, gemm.depth), gemm.dtype)
+    spans = [tl.Span(k_tile * depth, depth) for k_tile in range(gemm.k_tiles)]
+    loaded = [load_arguments(region, buffers, tl.Span(row, 1), span) for span in spans]
+    for k_tile, arguments in enumerate(loaded):
+        values = evaluate(region, region.result, arguments.__getitem__, row_sum)
+        if (left := gemm.full_depth - k_tile * depth) < depth:
+            values = tl.where(tl.iota(depth, tl.COLUMNS) < left, values, 0.0)
+        ring[k_tile].store(values)
+    return ring

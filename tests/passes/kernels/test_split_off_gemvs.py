@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+
+import tilegate as tg
+from tests.frontend.operators import test_moe
+from tests.passes.graph.layers import PLACES, Layer
+from tests.support.checks import bf16, f32, normal
+from tests.support.places import GPUS, Interpreter
+
+SHAPES = "T 64, T 64, 64, 64 128 64, 64 64 64"
+
+
+def routed_by(method, **options):
+    def layer(x, logits, bias, gate_up, down, operators=tg):
+        bias = bias if method == "deepseek_v3" else None
+        return operators.moe(x, gate_up, down, *operators.route(logits, 2, method, bias, **options))
+
+    return Layer(layer, SHAPES, f32)
+
+
+def test_a_few_tokens_are_neither_ranked_nor_sorted_by_launches_of_their_own():
+    layer = routed_by("softmax")
+    assert layer.launches(1) == ["experts_up_gemv", "experts_down_gemv"]
+    assert layer.launches(64)[0] == "route"
+
+
+def test_a_router_whose_choices_others_read_keeps_its_launch():
+    def layer(x, logits, _, gate_up, down):
+        ids, weights = tg.route(logits, 2)
+        return tg.moe(x, gate_up, down, ids, weights), ids
+
+    assert Layer(layer, SHAPES).launches(1) == ["route", "experts_up_gemv", "experts_down_gemv"]
+
+
+@pytest.mark.parametrize("where", PLACES[1:])
+@pytest.mark.parametrize(
+    "layer", [routed_by("softmax"), routed_by("deepseek_v3", groups=4, top_groups=2, scale=2.5)]
+)
+def test_a_gemv_chooses_as_the_router_does(layer, where):
+    for tokens in (1, 3):
+        layer.check(where, tokens, lambda *arrays: layer.function(*arrays, operators=tg.reference))
+
+
+@pytest.mark.parametrize("run", [Interpreter(), *GPUS])
+@pytest.mark.parametrize("format", [None, "mxfp4", "fp8_block"])
+def test_gemvs_take_every_option_of_the_layer(run, format):
+    rng, inputs = np.random.default_rng(0), test_moe.Layer(32, 2, 128, 128, bf16).inputs(2)
+    inputs["ids"] = np.array([[4, -1], [35, 36]], np.int64)
+    inputs |= {"gate_up_bias": normal(rng, (32, 256), bf16), "down_bias": normal(rng, (32, 128), bf16)}
+    inputs |= {"shared_gate_up": inputs["w_gate_up"][0], "shared_down": inputs["w_down"][1]}
+    if format:
+        inputs |= {name: tg.quantize(inputs[name], format) for name in ("w_gate_up", "w_down")}
+    test_moe.check(run, inputs, expert_offset=4, interleaved=True, weights_on_input=True, limit=3.0)
