@@ -33,7 +33,7 @@ def _fuse(route: Route) -> None:
     if chosen is None:
         return
     if logits := _softmax_of(scores):
-        shares = next((array for array in _later(chosen) if _normalised(array) == chosen), None)
+        shares = next((a for a in _later(chosen) if (x := _normalised(a)) and x == chosen), None)
         is_only = len(users(chosen)) == 2
         weights, method = (shares, "renormalize") if shares and is_only else (chosen, "softmax")
     elif shares := next((a for a in _later(chosen) if (x := _softmax_of(a)) and _widened(x) == chosen), None):

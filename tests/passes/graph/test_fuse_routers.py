@@ -17,7 +17,8 @@ class Router(torch.nn.Module):
             chosen, ids = logits.topk(3)
             return ids.int(), chosen.softmax(1)
         chosen, ids = logits.softmax(-1, dtype=torch.float32).topk(3)
-        return ids.int(), chosen / chosen.sum(-1, keepdim=True) if self.form == "renormalised" else chosen
+        shares = chosen / chosen.sum(-1, keepdim=True) if self.form == "renormalised" else chosen
+        return ids.int(), shares.half()
 
 
 @pytest.mark.parametrize("form", ["shares of all", "renormalised", "softmax of the chosen"])
@@ -30,4 +31,4 @@ def test_a_router_is_one_launch_and_gives_what_torch_does(form):
     logits[4, 7] = torch.nan
     (ids, weights), (wanted_ids, wanted) = tg.compile(module)(logits.numpy()), router(logits)
     np.testing.assert_array_equal(ids[:4], wanted_ids[:4])
-    np.testing.assert_allclose(weights, wanted, rtol=1e-5)
+    np.testing.assert_allclose(weights, wanted, rtol=1e-5 if wanted.dtype == torch.float32 else 1e-3)
