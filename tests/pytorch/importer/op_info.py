@@ -30,6 +30,8 @@ TOLERANCES = {torch.float32: (1e-5, 1e-5), torch.float16: (1e-3, 1e-3), torch.bf
 EDGES = [nan, inf, -inf, 0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 1e-6, 100.0, -100.0, 1e5]
 ORDERING = "sort argsort msort topk kthvalue median nanmedian max. min. aminmax cum logcumsumexp logsumexp"
 """Besides elementwise ops and reductions, these are also given special values."""
+ANY_OF_EQUALS = {"topk", "sort", "kthvalue", "median", "nanmedian", "mode"}
+"""Which of equal elements they point to is not defined."""
 
 
 @cache
@@ -59,6 +61,13 @@ class Sample(torch.nn.Module):
         first, arguments, keywords = pytree.tree_unflatten(leaves, self.structure)
         return pytree.tree_leaves(self.op(first, *arguments, **keywords))
 
+    @property
+    def is_out_of_scope(self):
+        """Whether it asks for float64, complex or random numbers."""
+        dtypes = [getattr(x, "dtype", x) for x in self.leaves if isinstance(x, torch.dtype | torch.Tensor)]
+        is_wide = any(dtype == torch.float64 or dtype.is_complex for dtype in dtypes)
+        return is_wide or bool(pytree.tree_unflatten(self.leaves, self.structure)[2].get("dropout_p"))
+
     def __repr__(self):
         shown = [f"{x.dtype}{list(x.shape)}" if torch.is_tensor(x) else x for x in self.leaves]
         return f"{self.op.full_name}{pytree.tree_unflatten(shown, self.structure)}"
@@ -71,6 +80,7 @@ def samples(op, seed):
     def all_of(dtype):
         torch.manual_seed(seed)
         calls = [Sample(op, call) for call in op.sample_inputs("cpu", dtype)]
+        calls = [call for call in calls if not call.is_out_of_scope] or calls
         return draw.sample(calls, len(calls))
 
     def size(sample):
@@ -98,16 +108,18 @@ def _with_edges(x, draw):
 
 
 def outcome(sample):
-    """ "right" or "refused". Any other raises."""
+    """Either "right" or the refusal. A wrong result raises."""
     try:
         module = tg.compile(sample, *sample.tensors, target="cpu")
     except (tg.CompileError, tg.InputError) as refusal:
         is_of_argument = isinstance(refusal, tg.InputError)
-        assert is_of_argument or re.search(r"\.py:\d+: ", str(refusal)), f"{sample} names no line: {refusal}"
+        assert is_of_argument or re.search(r"\.py:\d+:", str(refusal)), f"{sample} names no line: {refusal}"
         return f"refused: {refusal}"
     results = module(*(x.clone() for x in sample.tensors))
     expected = [y for y in sample(*(x.clone() for x in sample.tensors)) if torch.is_tensor(y)]
-    for actual, wanted, precise in zip(results, expected, _more_precisely(sample, expected), strict=True):
+    compared = list(zip(results, expected, _more_precisely(sample, expected), strict=True))
+    has_ties = sample.op.full_name in ANY_OF_EQUALS and len((x := sample.tensors[1]).unique()) < x.numel()
+    for actual, wanted, precise in compared[: 1 if has_ties else None]:
         assert (actual.dtype, actual.shape) == (wanted.dtype, wanted.shape), sample
         is_right = _are_close(actual, wanted) | _are_close(actual, precise)
         wrong = f"got {actual[~is_right][:4]}; expected {wanted[~is_right][:4]}"

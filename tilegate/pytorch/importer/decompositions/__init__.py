@@ -27,7 +27,7 @@ from tilegate.pytorch.importer.decompositions.registry import DECOMPOSITIONS
 aten = torch.ops.aten
 
 _BEYOND_CORE = """addmv dist elu grid_sampler_2d linalg_vector_norm max_pool2d_with_indices_backward
-narrow_copy permute_copy tril_indices triu_indices unbind_copy"""
+narrow_copy permute_copy unbind_copy"""
 """torch has decompositions of these too."""
 
 

@@ -1,7 +1,10 @@
 """Rarer gathers, scatters and views, in terms of the common ones."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
+from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +26,39 @@ def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
     places = (mask.flatten().cumsum(0) - 1).clamp(min=0)
     return torch.where(mask, source.flatten()[places].view(x.shape), x) if source.numel() else x.clone()
+
+
+@replaces("nonzero_static")
+def _nonzero(x: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
+    counts = (x != 0).flatten().cumsum(0)
+    places = torch.searchsorted(counts, torch.arange(size, device=x.device), right=True)
+    steps = [prod(x.shape[axis + 1 :]) for axis in range(x.ndim)]
+    axes = [places // step % extent for step, extent in zip(steps, x.shape, strict=True)]
+    found = torch.stack(axes, 1) if axes else places.new_zeros(size, 0)
+    return torch.where(places[:, None] < x.numel(), found, fill_value)
+
+
+def _triangle(is_lower: bool, rows: int, columns: int, offset: int = 0, **options: Any) -> Tensor:
+    before = sum(min(max(row + offset + is_lower, 0), columns) for row in range(rows))
+    whole = torch.ones(rows, columns, dtype=torch.bool, device=options.get("device"))
+    part, size = (whole.tril(offset), before) if is_lower else (whole.triu(offset), rows * columns - before)
+    return _nonzero(part, size=size).T.contiguous().to(options.get("dtype") or torch.int64)
+
+
+replaces("tril_indices")(partial(_triangle, True))
+replaces("triu_indices")(partial(_triangle, False))
+
+
+@replaces("histc")
+def _histogram(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    values = widened(x).flatten()
+    low, high = (
+        values.aminmax() if min == max and x.numel() else (values.new_full((), end) for end in (min, max))
+    )
+    low, high = low - (low == high).int(), high + (low == high).int()
+    places = ((values - low) * bins / (high - low)).long().clamp(max=bins - 1)
+    is_counted = (places == torch.arange(bins, device=x.device)[:, None]) & (values >= low) & (values <= high)
+    return is_counted.sum(1).to(x.dtype)
 
 
 @replaces("index_reduce")

@@ -104,3 +104,24 @@ def _next_after(x: Tensor, towards: Tensor) -> Any:
     steps = torch.where((x == 0) | ((x < towards) == (x > 0)), 1, -1).to(whole)
     moved = torch.where(x == towards, towards, (start.view(whole) + steps).view(dtype))
     return torch.where(x.isnan() | towards.isnan(), torch.nan, moved)
+
+
+@replaces("frexp.Tensor")
+def _frexp(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The logarithm of a number just below a power of two may be rounded up."""
+    wide = widened(x)
+    power = wide.abs().log2().floor()
+    exponent = torch.where(wide.isfinite() & (wide != 0), power + (power.exp2() <= wide.abs()), 0)
+    half = (exponent / 2).floor()
+    return (wide * (-half).exp2() * (half - exponent).exp2()).to(x.dtype), exponent.int()
+
+
+@replaces("gcd")
+def _gcd(a: Tensor, b: Tensor) -> Tensor:
+    """Euclid's algorithm takes fewer than 1.5 steps for each bit. Our kernels leave 0 of a division by 0."""
+    for _ in range(12 * torch.result_type(a, b).itemsize):
+        a, b = torch.where(b == 0, a, b), a.fmod(b)
+    return a.abs()
+
+
+replaces("lcm")(lambda a, b: (a // _gcd(a, b).clamp(min=1) * b).abs())

@@ -91,6 +91,16 @@ replaces("median median.dim")(partial(_median, False))
 replaces("nanmedian nanmedian.dim")(partial(_median, True))
 
 
+@replaces("mode")
+def _mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
+    def last_of_commonest(rows: Tensor) -> Tensor:
+        ordered = rows.sort().values
+        counts = (ordered[..., :, None] == ordered[..., None, :]).sum(-1).clamp(min=1)
+        return counts.argmax(-1) + counts.amax(-1) - 1
+
+    return _ranked(x, dim, keepdim, last_of_commonest)
+
+
 @replaces("searchsorted.Tensor")
 def _searchsorted(
     ordered: Tensor,
