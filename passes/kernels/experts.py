@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, cast
 
 from iree.compiler import ir
 
+from tilegate.dialect.graph.builders import reshape
 from tilegate.dialect.ir.dtypes import f16
 from tilegate.dialect.ir.ops import producer
 from tilegate.dialect.ir.sizes import Size
 from tilegate.dialect.kernels.gemm import CombiningGemv, Gemv, GroupedGemm, RoutingGemv
 from tilegate.dialect.kernels.kernel import KernelOp
 from tilegate.dialect.kernels.routing import Combine, SortByExpert
-from tilegate.passes.kernels.decompose.rules import reshaped
 from tilegate.passes.kernels.variants import results_of
 
 
@@ -72,7 +72,7 @@ class ExpertGemvs:
         sort, up = self.experts.sort, self.experts.up
         inputs, options = self._inputs(up), self._options(up) | self.offset
         if route is None:
-            ids = reshaped(sort.inputs["ids"], (self.experts.tokens, up.top_k))
+            ids = reshape(sort.inputs["ids"], (self.experts.tokens, up.top_k))
             return {"x": Gemv.apply(inputs | sort.inputs, **options).result, "ids": ids}
         ranked = {"logits": route.inputs["logits"], "router_bias": route.inputs.get("bias")}
         options["why"] += ["it also chooses the experts, which saves that launch"]

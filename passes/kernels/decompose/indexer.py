@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from iree.compiler import ir
 
+from tilegate.dialect.graph.builders import reshape
 from tilegate.dialect.graph.sparse_mla import (
     LightningIndexer,
     LightningScores,
@@ -14,7 +15,7 @@ from tilegate.dialect.ir.sizes import Size
 from tilegate.dialect.ir.types import ArrayType
 from tilegate.dialect.kernels.indexer import CollectPositions, FindThresholds, IndexerScores, ScoreAndSelect
 from tilegate.dialect.targets import Target
-from tilegate.passes.kernels.decompose.rules import launches, reshaped
+from tilegate.passes.kernels.decompose.rules import launches
 
 MOST_SCORES = 2**27
 """The indexer stores no more scores than this at once. Beyond it, each block reuses a few rows."""
@@ -24,7 +25,7 @@ SHORT_ROW = 8192
 @launches.register
 def _top_k_indices(op: TopKIndices, target: Target) -> Sequence[ir.Value]:
     rows, columns = op.input_types["scores"].shape
-    scores = reshaped(op.inputs["scores"], (rows, columns, 1))
+    scores = reshape(op.inputs["scores"], (rows, columns, 1))
     return [_select(op.inputs | {"scores": scores}, op.options["k"], rows, target)]
 
 
@@ -47,7 +48,7 @@ def _select(given: dict[str, ir.Value], k: int, rows: Size, target: Target, only
 @launches.register
 def _lightning_scores(op: LightningScores, target: Target) -> Sequence[ir.Value]:
     shape = op.output_types["scores"].shape
-    return [reshaped(IndexerScores.apply(op.inputs, rows=str(shape[0]), masks=True).result, shape)]
+    return [reshape(IndexerScores.apply(op.inputs, rows=str(shape[0]), masks=True).result, shape)]
 
 
 @launches.register
@@ -63,4 +64,4 @@ def _lightning_indexer(op: LightningIndexer, target: Target) -> Sequence[ir.Valu
     if fits != 1:
         results = {"scores": scores, "positions": positions}
         _, positions = ScoreAndSelect.apply(given | results, only_if=str(1 - fits)).results
-    return [reshaped(positions, (tokens, 1, k))]
+    return [reshape(positions, (tokens, 1, k))]

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from iree.compiler import ir
 
+from tilegate.dialect.graph.builders import reshape
 from tilegate.dialect.graph.linear_attention import RECURRENCE_DEFAULTS, LinearAttention, LinearAttentionStep
 from tilegate.dialect.ir import sizes
 from tilegate.dialect.ir.ops import ArrayOp
@@ -20,7 +21,7 @@ from tilegate.dialect.kernels.linear_attention import (
     SummarizeSegments,
 )
 from tilegate.dialect.targets import Target
-from tilegate.passes.kernels.decompose.rules import launches, reshaped
+from tilegate.passes.kernels.decompose.rules import launches
 
 PER_TOKEN = ("q", "k", "v", "log_gate", "beta")
 WIDEST_SPLIT_KEY = 128
@@ -81,13 +82,13 @@ def _packed(op: ArrayOp, names: Sequence[str]) -> dict[str, ir.Value]:
     given, types = op.inputs, op.input_types
     for name in names if len(types["q"].shape) == 4 else ():
         if name in given and len(shape := types[name].shape) > 1:
-            given[name] = reshaped(given[name], (element_count(shape[:2]), *shape[2:]))
+            given[name] = reshape(given[name], (element_count(shape[:2]), *shape[2:]))
     return given
 
 
 def _shaped_like(op: ArrayOp, launch: ArrayOp) -> list[ir.Value]:
     pairs = zip(launch.results, op.results, strict=True)
-    return [reshaped(result, ArrayType.of(wanted).shape) for result, wanted in pairs]
+    return [reshape(result, ArrayType.of(wanted).shape) for result, wanted in pairs]
 
 
 def _some(given: Mapping[str, ir.Value], *names: str) -> dict[str, ir.Value]:

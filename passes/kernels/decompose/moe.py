@@ -5,6 +5,7 @@ from typing import Any
 
 from iree.compiler import ir
 
+from tilegate.dialect.graph.builders import reshape
 from tilegate.dialect.graph.moe import GatedGemm, Moe, mma_dtype
 from tilegate.dialect.ir.dtypes import f16
 from tilegate.dialect.ir.symbolic import element_count
@@ -13,7 +14,7 @@ from tilegate.dialect.kernels.routing import Combine, GroupRows, SortByExpert
 from tilegate.dialect.targets import Target
 from tilegate.passes.kernels.decompose.gemms import Gemms
 from tilegate.passes.kernels.decompose.quantization import Stored, quantize_rows
-from tilegate.passes.kernels.decompose.rules import launches, reshaped
+from tilegate.passes.kernels.decompose.rules import launches
 
 
 @launches.register
@@ -22,7 +23,7 @@ def _moe(op: Moe, target: Target) -> Sequence[ir.Value]:
     given, format = op.inputs, op.options.get("activation_format")
     tokens, top_k = op.input_types["ids"].shape
     pair_of_row, row_of_pair, groups = SortByExpert.apply(
-        {"ids": reshaped(given["ids"], (tokens * top_k,))},
+        {"ids": reshape(given["ids"], (tokens * top_k,))},
         experts=op.input_types["w_down"].extent(0),
         expert_offset=op.options["expert_offset"],
     ).results
@@ -35,7 +36,7 @@ def _moe(op: Moe, target: Target) -> Sequence[ir.Value]:
         "groups": groups,
         "route_map": pair_of_row,
         "bias": given.get("gate_up_bias"),
-        "token_scales": reshaped(given["weights"], (tokens * top_k,)) if weighs_input else None,
+        "token_scales": reshape(given["weights"], (tokens * top_k,)) if weighs_input else None,
     }
     hidden = gemms.activate(
         "experts_up", x, "w_gate_up", up, top_k=top_k, y_format=format, written=row_of_pair, **wide
@@ -46,7 +47,7 @@ def _moe(op: Moe, target: Target) -> Sequence[ir.Value]:
     # Summing each token's rows in the order of its choices gives the same bits on every run.
     combine = {
         "rows": rows.values,
-        "row_of_pair": reshaped(row_of_pair, (tokens, top_k)),
+        "row_of_pair": reshape(row_of_pair, (tokens, top_k)),
         "weights": None if weighs_input else given["weights"],
     }
     if "shared_gate_up" in given:
@@ -63,10 +64,10 @@ def _gated_gemm(op: GatedGemm, target: Target) -> Sequence[ir.Value]:
     arrays = {"groups": GroupRows.apply(rows).result}
     arrays |= {key: given.get(key) for key in ("route_map", "bias", "row_bias", "token_scales")}
     if scale := given.get("output_scale"):
-        arrays["output_scale"] = reshaped(scale, (element_count(ArrayType.of(scale).shape),))
+        arrays["output_scale"] = reshape(scale, (element_count(ArrayType.of(scale).shape),))
     x = x if x.format else quantize_rows(x.values, op.options.get("activation_format"))
     h = Gemms(op, mma_dtype(op.input_types, op.options)).activate(
         "grouped_gemm", x, "w", arrays, covers_rest=True, y_format=op.options.get("output_format")
     )
     results = zip(h.inputs("h").values(), op.output_types.values(), strict=True)
-    return [reshaped(array, kind.shape) for array, kind in results]
+    return [reshape(array, kind.shape) for array, kind in results]

@@ -7,13 +7,14 @@ from math import prod
 from iree.compiler import ir
 
 from tilegate.dialect.formats import BLOCK_ROWS, E2M1_LARGEST, FORMATS, FP8_ELEMENTS, logical_shape
+from tilegate.dialect.graph.builders import reshape
 from tilegate.dialect.graph.quantization import Dequantize, Quantize
 from tilegate.dialect.ir.dtypes import BY_NAME, LARGEST, e4m3
 from tilegate.dialect.ir.ops import ArrayOp
 from tilegate.dialect.ir.types import ArrayType
 from tilegate.dialect.kernels.quantization import Decode, Encode, FindScales
 from tilegate.dialect.targets import Target
-from tilegate.passes.kernels.decompose.rules import launches, reshaped
+from tilegate.passes.kernels.decompose.rules import launches
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,13 @@ class Stored:
             part: given[key] for part in ("scales", "metadata") if (key := f"{name}_{part}") in given
         }
         if format.name == "fp8_row":
-            companions["row_scales"] = reshaped(companions.pop("scales"), (*stack, rows, 1))
+            companions["row_scales"] = reshape(companions.pop("scales"), (*stack, rows, 1))
         elif whole := given.get(f"{name}_tensor_scale") if format.block else companions.pop("scales"):
             count = prod(ArrayType.of(whole).shape)
             grid = (*stack, count // prod(stack), 1) if count != 1 else (1,) * (len(stack) + 2)
-            companions["row_scales"] = reshaped(whole, grid)
+            companions["row_scales"] = reshape(whole, grid)
         stored = depth // (format.per_byte * (2 if "metadata" in companions else 1))
-        return Stored(reshaped(given[name], (*stack, rows, stored)), format.name, companions)
+        return Stored(reshape(given[name], (*stack, rows, stored)), format.name, companions)
 
     @property
     def stacked(self) -> "Stored":
@@ -82,19 +83,19 @@ def _quantize(op: Quantize, target: Target) -> Sequence[ir.Value]:
     options = op.options | {"format": "fp8" if format.scale == "f32" else format.name, "region": region}
     encode = Encode.apply({"x": w, "divisors": divisors}, **options)
     arrays = {f"q{key[1:]}": array for key, array in zip(encode.output_types, encode.results, strict=True)}
-    return [reshaped((arrays | {result: divisors})[key], kind.shape) for key, kind in op.output_types.items()]
+    return [reshape((arrays | {result: divisors})[key], kind.shape) for key, kind in op.output_types.items()]
 
 
 @launches.register
 def _dequantize(op: Dequantize, target: Target) -> Sequence[ir.Value]:
     w = Stored.argument(op, "w").stacked
     y = Decode.apply(w.inputs("w"), w_format=w.format).result
-    return [reshaped(y, ArrayType.of(op.result).shape)]
+    return [reshape(y, ArrayType.of(op.result).shape)]
 
 
 def _stacked(array: ir.Value) -> ir.Value:
-    return reshaped(array, (1, *ArrayType.of(array).shape)[-3:])
+    return reshape(array, (1, *ArrayType.of(array).shape)[-3:])
 
 
 def _unstacked(array: ir.Value) -> ir.Value:
-    return reshaped(array, ArrayType.of(array).shape[1:])
+    return reshape(array, ArrayType.of(array).shape[1:])

@@ -5,6 +5,7 @@ from math import prod
 
 from iree.compiler import ir
 
+from tilegate.dialect.graph.builders import reshape
 from tilegate.dialect.graph.sparse_mla import (
     SparseMlaDecode,
     WriteMlaCache,
@@ -21,7 +22,7 @@ from tilegate.dialect.kernels.sparse_mla import (
     fp8_cache_views,
 )
 from tilegate.dialect.targets import Target
-from tilegate.passes.kernels.decompose.rules import launches, reshaped
+from tilegate.passes.kernels.decompose.rules import launches
 
 PARTITION_HEADS = 64
 """The heads that each SM is expected to take. Any other number only leaves the splits less even."""
@@ -39,7 +40,7 @@ def _decode(op: SparseMlaDecode, target: Target) -> Sequence[ir.Value]:
     options = op.options
     for prefix in prefixes:
         topk = types[f"{prefix}indices"].extent(2)
-        lists[f"{prefix}indices"] = reshaped(given[f"{prefix}indices"], (tokens, 1, topk))
+        lists[f"{prefix}indices"] = reshape(given[f"{prefix}indices"], (tokens, 1, topk))
         lists[f"{prefix}topk_length"] = given.get(f"{prefix}topk_length")
         page_size, page_bytes = _page(op, prefix)
         options |= {f"{prefix}page_size": page_size, f"{prefix}page_bytes": page_bytes}
@@ -51,7 +52,7 @@ def _decode(op: SparseMlaDecode, target: Target) -> Sequence[ir.Value]:
         "partitions": str(sizes.maximum(sizes.CORES // sizes.ceil_div(heads, PARTITION_HEADS), 1)),
     }
     splits, live, split_tokens = PlanSplits.apply(lists, **splitting).results
-    q = reshaped(given["q"], (tokens, heads, width))
+    q = reshape(given["q"], (tokens, heads, width))
     attention = SparseMlaSplitKv.apply(
         {"q": q, "splits": splits, "live": live} | caches | lists | sink,
         requests=str(requests),
@@ -60,7 +61,7 @@ def _decode(op: SparseMlaDecode, target: Target) -> Sequence[ir.Value]:
     )
     attended = dict(zip(attention.output_types, attention.results, strict=True))
     out, lse = CombineSplits.apply({"split_tokens": split_tokens, "live": live} | sink | attended).results
-    return [reshaped(out, op.output_types["out"].shape), lse]
+    return [reshape(out, op.output_types["out"].shape), lse]
 
 
 def _page(op: ArrayOp, prefix: str = "") -> tuple[int, int]:
@@ -73,9 +74,9 @@ def _page(op: ArrayOp, prefix: str = "") -> tuple[int, int]:
 def _views(cache: ir.Value, width: int, page_size: int, page_bytes: int) -> dict[str, ir.Value]:
     pages = ArrayType.of(cache).shape[0]
     if dtype_of(cache).bits != 8:
-        return {"kv": reshaped(cache, (pages * page_size, 1, width))}
+        return {"kv": reshape(cache, (pages * page_size, 1, width))}
     return {
-        name: reshaped(cache, (pages * (page_bytes // row_bytes), row_bytes // dtype.bytes), dtype)
+        name: reshape(cache, (pages * (page_bytes // row_bytes), row_bytes // dtype.bytes), dtype)
         for name, (dtype, row_bytes) in fp8_cache_views(width, page_bytes).items()
     }
 
@@ -84,6 +85,6 @@ def _views(cache: ir.Value, width: int, page_size: int, page_bytes: int) -> dict
 def _write_cache(op: WriteMlaCache, target: Target) -> Sequence[ir.Value]:
     cache, (page_size, page_bytes) = op.input_types["cache"], _page(op)
     dtype = i8 if cache.dtype.bits == 8 else cache.dtype
-    pages = reshaped(op.inputs["cache"], (cache.shape[0], page_bytes // dtype.bytes), dtype)
+    pages = reshape(op.inputs["cache"], (cache.shape[0], page_bytes // dtype.bytes), dtype)
     written = WriteCache.apply(op.inputs | {"cache": pages}, page_size=page_size)
-    return [reshaped(written.result, cache.shape, cache.dtype)]
+    return [reshape(written.result, cache.shape, cache.dtype)]
