@@ -45,7 +45,7 @@ class Route(ArrayOp, name="tg.route"):
     top_groups = Attribute[int](1)
     scale = Attribute[float](1.0)
     nan_first = Attribute[bool](False)
-    """Whether a NaN ranks as infinity does, and so reaches the weights as it does in torch."""
+    """Whether a NaN ranks above every number, and so reaches the weights as it does in torch."""
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:

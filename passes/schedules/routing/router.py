@@ -22,6 +22,7 @@ Router: TypeAlias = Route | RoutingGemv
 WIDEST_HELD_ROW = 2048
 """A warp holds 64 of its logits in each lane."""
 HIGHEST_KEY = 2**31 - 1
+LARGEST_FLOAT = (2 - 2**-23) * 2**127
 
 
 def _row_sum(values: tl.Value, is_counted: tl.Value) -> tl.Value:
@@ -45,7 +46,7 @@ WEIGHTS: dict[str, Callable[[tl.Value, tl.Value], tl.Value]] = {
 def _scores(op: Router, logits: tl.Value, bias: tl.Buffer | None, experts: tl.Span) -> tl.Value:
     """What the experts are ranked by."""
     if op.method != "deepseek_v3":
-        return tl.where(logits == logits, logits, inf) if op.nan_first else logits
+        return tl.where(logits == logits, tl.minimum(logits, LARGEST_FLOAT), inf) if op.nan_first else logits
     return sigmoid(logits) + (bias[experts].load().to(f32) if bias else 0)
 
 

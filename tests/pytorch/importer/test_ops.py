@@ -97,6 +97,17 @@ def test_top_k_is_our_router_for_any_width(device):
         module(randn(7, 256).to(device), randn(7, 2).to(device))
 
 
+@pytest.mark.parametrize("width", [6, 1500])
+def test_top_k_ranks_a_nan_above_infinity(width, device):
+    def choose(x):
+        return *x.topk(3), x[:, :6].topk(6, largest=False).indices
+
+    x = -randn(1, width).abs()
+    x[0, :4] = torch.tensor([torch.inf, -torch.inf, torch.nan, 7.0])
+    results = compiled(choose, x, device=device)(x.to(device))
+    torch.testing.assert_close(results, choose(x), equal_nan=True, check_device=False)
+
+
 def test_rarer_ops_along_a_dynamic_axis(device):
     def mixed(x, ordered):
         steps = x.diff(dim=1)[:, None, :, None].squeeze((1, 3))

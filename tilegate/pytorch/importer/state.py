@@ -8,6 +8,7 @@ from torch.fx import Node
 from tilegate.dialect.graph import builders
 from tilegate.dialect.graph.arrays import memory_of
 from tilegate.dialect.ir.errors import CompileError
+from tilegate.dialect.ir.locations import source_line
 from tilegate.pytorch.importer.exporting import Exported
 from tilegate.pytorch.importer.functions import location_of
 
@@ -16,7 +17,9 @@ def finish(exported: Exported, array_of: Callable[[Node], ir.Value]) -> list[ir.
     """The results. Only an argument that is written to and returned shares its memory with one."""
     outputs = exported.graph.output_node().args[0]
     if not outputs:
-        raise CompileError("the model returns no tensor, and writes to none")
+        raise CompileError(
+            "the model returns no tensor, and writes to none", at=source_line(ir.Location.current)
+        )
     count = len(outputs) - len(exported.updated)
     ends = dict(zip(exported.updated, outputs[count:], strict=True))
     new = {node: array_of(end) for node, end in ends.items()}

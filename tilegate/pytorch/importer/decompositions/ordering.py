@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilegate.frontend.operators.moe import route
+from tilegate.frontend.dispatch import call
 from tilegate.frontend.operators.sparse_mla import top_k_indices
 from tilegate.pytorch.importer.decompositions.registry import FLOATS, is_fixed, replaces, widened
 
@@ -48,19 +48,27 @@ def _sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: Any = N
     return _like(x, dim, rows.gather(-1, order.clamp(0, last))), _like(x, dim, order)
 
 
+def _best(scores: Tensor, k: int, nan_first: bool = False) -> Tensor:
+    options = {"method": "renormalize", "groups": 1, "top_groups": 1, "scale": 1.0, "nan_first": nan_first}
+    return call("Route", {"logits": scores}, {}, {"logits": "T"}, top_k=k, **options)[0].long()
+
+
 @replaces("topk")
 def _top_k(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     if x.dtype not in FLOATS or not is_fixed(k, _WIDEST_ROUTE) or not k or not x.ndim:
         return tuple(part.narrow(dim, 0, k) if x.ndim else part for part in x.sort(dim, largest))
     moved = x.movedim(dim, -1)
     scores = moved.reshape(prod(moved.shape[:-1]), moved.shape[-1])
-    scores = scores if largest else -scores
-    if is_fixed(scores.shape[1], _WIDEST_ROUTE):
-        ids = route(scores, k)[0].long()
+    is_narrow = is_fixed(scores.shape[1], _WIDEST_ROUTE)
+    if not (largest and is_narrow):
+        scores = torch.where(scores.isnan(), inf, scores.float().clamp(max=torch.finfo(torch.float32).max))
+        scores = scores if largest else -scores
+    if is_narrow:
+        ids = _best(scores, k, nan_first=largest)
     else:
         torch._check(scores.shape[1] >= k)
         chosen = top_k_indices(scores, k).long().clamp(0, scores.shape[1] - 1)
-        ids = chosen.gather(1, route(scores.gather(1, chosen), k)[0].long())
+        ids = chosen.gather(1, _best(scores.gather(1, chosen), k))
     ids = ids.reshape(*moved.shape[:-1], k).movedim(-1, dim)
     return x.gather(dim, ids), ids
 
