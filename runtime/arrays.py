@@ -146,7 +146,7 @@ def finish_stream(gpu: int) -> None:
     """Waits for torch's current stream, before work on another one reads its tensors."""
     cuda = sys.modules["torch"].cuda
     if cuda.is_current_stream_capturing():
-        raise InputError("this module runs through IREE, and so cannot be captured in a CUDA graph")
+        raise InputError("this call runs through IREE, and so cannot be captured in a CUDA graph")
     cuda.current_stream(gpu).synchronize()
 
 

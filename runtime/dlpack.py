@@ -70,6 +70,11 @@ def _tensor_in(capsule: Any) -> _ManagedTensor:
     return _ManagedTensor.from_address(_capsule_pointer(capsule, name) + header)
 
 
+def address_in(capsule: Any) -> int:
+    tensor = _tensor_in(capsule)
+    return int(tensor.data + tensor.byte_offset)
+
+
 class _AsIntegers:
     """Exports another library's narrow floats as unsigned integers, and notes their `dtype`."""
 

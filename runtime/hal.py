@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import iree.runtime as rt
 import numpy as np
@@ -17,10 +17,12 @@ from iree.runtime import version
 
 from tilegate.runtime import devices, dlpack, libraries, openmp
 from tilegate.runtime.errors import InputError
-from tilegate.runtime.plan import ENTRY, GPU_BINDINGS, RECORD, SCRATCH, Plan
+from tilegate.runtime.plan import ENTRY, RECORD, REPLAY, SCRATCH, Plan, Sizes
+from tilegate.runtime.replays import LEAST_LAUNCHES, Replays
 
 IREE_VERSION: str = version.VERSION
 _AMD_COMPUTE_UNITS = 304  # without torch nothing can tell; any count works, and this one suits an MI300X
+_MOST_KEPT_BYTES = 8 << 20  # a larger call spends its time on copies, and not on recording
 _READ_WRITE = int(rt.MemoryAccess.READ) | int(rt.MemoryAccess.DISCARD_WRITE)
 _ON_DEVICE = {"memory_type": rt.MemoryType.DEVICE_LOCAL, "allowed_usage": rt.BufferUsage.DEFAULT}
 
@@ -49,12 +51,6 @@ def vm_instance() -> rt.VmInstance:
 
 def device_for(plan: Plan, index: int, name: str) -> Device:
     """`name` says where the plan came from."""
-    widest = max(plan.dispatches, key=lambda dispatch: len(dispatch.buffers), default=None)
-    if plan.driver != "local-task" and widest and len(widest.buffers) > GPU_BINDINGS:
-        raise InputError(
-            f"{name}: the kernel {widest.kernel} takes {len(widest.buffers)} arrays, and IREE binds at most "
-            f"{GPU_BINDINGS} on a GPU; give fewer optional arrays, or call the operator on CUDA tensors"
-        )
     try:
         if plan.driver == "hip" and _hip_process() != os.getpid():
             raise InputError(devices.FORKED)
@@ -102,9 +98,8 @@ class Device:
                 rt.flags.parse_flags("--cuda_use_streams=false")
                 self.hal = rt._binding.create_hal_driver(driver).create_device_by_uri(f"{driver}://{index}")
         self._access = _READ_WRITE | (int(rt.MemoryAccess.UNALIGNED) if self.is_host else 0)
-        self._window = dlpack.Window(
-            dlpack.HOST if self.is_host else dlpack.CUDA if self.is_nvidia else dlpack.ROCM, index
-        )
+        self._place = dlpack.HOST if self.is_host else dlpack.CUDA if self.is_nvidia else dlpack.ROCM, index
+        self._window = dlpack.Window(*self._place)
 
     def current(self) -> AbstractContextManager[None]:
         """Goes around all that IREE does on a GPU, and gives the thread its own context back."""
@@ -112,14 +107,19 @@ class Device:
             return nullcontext()
         return devices.CudaContext(self.index) if self.is_nvidia else devices.keeping_hip_device()
 
-    def buffer_list(self) -> list[rt.HalBuffer]:
-        """For buffers that outlive a call."""
-        return [] if self.is_host or self.is_nvidia else _HipBuffers()
+    def holding(self, *held: Any) -> list[Any]:
+        """A list for the buffers and commands that outlive a call."""
+        return [*held] if self.is_host or self.is_nvidia else _HipObjects(held)
 
     def borrow(self, address: int, size: int) -> rt.HalBuffer:
         """This device's memory at `address`, which the caller keeps alive. Needs the lock."""
         capsule = self._window.capsule(address, size)
         return self.hal.from_dlpack_capsule(capsule, memory_access=self._access).get_buffer()
+
+    def address_of(self, buffer: rt.HalBuffer) -> int:
+        """Of one that this GPU has allocated."""
+        view = rt.HalBufferView(buffer, [1], int(rt.HalElementType.UINT_8))
+        return dlpack.address_in(self.hal.create_dlpack_capsule(view, *self._place))
 
     def allocate(self, size: int) -> rt.HalBuffer:
         return self.hal.allocator.allocate_buffer(allocation_size=size, **_ON_DEVICE)
@@ -132,20 +132,32 @@ class Device:
         _bytes_of(array)[...] = rt.DeviceArray(self.hal, view).to_host()
 
 
-class _HipBuffers(list[rt.HalBuffer]):
+class _HipObjects(list[Any]):
     def __del__(self) -> None:
         with devices.keeping_hip_device():  # freeing one changes it too
             self.clear()
 
 
+class Bound(NamedTuple):
+    """A program's weights on a device."""
+
+    buffers: list[rt.HalBuffer]
+    addresses: list[int]
+    replays: Replays
+    """The calls that were recorded with them."""
+
+
 class HalExecutor:
-    def __init__(self, module: rt.VmModule, device: Device) -> None:
-        self.device, self.cores = device, device.cores
+    """`addresses` are those of the inputs, the results and the workspace, in the device's own memory."""
+
+    def __init__(self, module: rt.VmModule, plan: Plan, device: Device) -> None:
+        self.device, self.cores, self._plan = device, device.cores, plan
         abandon_after_fork(self)
-        self._function: Any = module.lookup_function(ENTRY)
-        self._scratch: Any = module.lookup_function(SCRATCH)
-        self._record: Any = module.lookup_function(RECORD)
-        self.can_record = self._record is not None  # formats 1 and 2 cannot
+        self._functions: dict[str, Any] = {
+            n: module.lookup_function(n) for n in (ENTRY, SCRATCH, RECORD, REPLAY)
+        }
+        self.can_record = self._functions[REPLAY] is not None  # formats 1 and 2 cannot
+        self._replays = self.can_record and len(plan.dispatches) + len(plan.calls) >= LEAST_LAUNCHES
         with device.lock, device.current():
             self._context = rt.VmContext(
                 vm_instance(), [rt.create_hal_module(vm_instance(), device.hal), module]
@@ -153,65 +165,94 @@ class HalExecutor:
 
     def scratch_bytes(self, symbols: Sequence[int]) -> int:
         with self.device.lock:
-            return int(self._invoke(self._scratch, symbols, []).get_variant(0))
+            return int(self._invoke(SCRATCH, symbols).get_variant(0))
 
-    def run(
-        self,
-        symbols: Sequence[int],
-        addresses: Sequence[int],
-        sizes: Sequence[int],
-        weights: Sequence[rt.HalBuffer],
-    ) -> None:
-        """On the device's own memory: the inputs, the results and the workspace."""
+    def run(self, sizes: Sizes, addresses: Sequence[int], weights: Bound) -> None:
         device = self.device
-        with device.lock, openmp.torch_threads_asleep() if device.is_host else device.current():
-            self._invoke(self._function, symbols, [*map(device.borrow, addresses, sizes), *weights])
 
-    def record(
-        self,
-        symbols: Sequence[int],
-        addresses: Sequence[int],
-        sizes: Sequence[int],
-        weights: Sequence[rt.HalBuffer],
-    ) -> rt.HalCommandBuffer:
+        def record() -> list[Any]:
+            return device.holding(self._record(sizes, self._borrow(sizes, addresses), addresses, weights))
+
+        with device.lock, openmp.torch_threads_asleep() if device.is_host else device.current():
+            if self._replays and (
+                commands := weights.replays.find((self, *sizes.symbols, *addresses), record)
+            ):
+                self._invoke(REPLAY, (), commands)
+            else:
+                self._call(ENTRY, sizes, self._borrow(sizes, addresses), addresses, weights)
+
+    def record(self, sizes: Sizes, addresses: Sequence[int], weights: Bound) -> rt.HalCommandBuffer:
         """What `run` would do."""
         with self.device.lock, self.device.current():
-            buffers = [*map(self.device.borrow, addresses, sizes), *weights]
-            return self._invoke(self._record, symbols, buffers).get_as_object(0, rt.HalCommandBuffer)
+            return self._record(sizes, self._borrow(sizes, addresses), addresses, weights)
 
     def run_from_host(
-        self,
-        symbols: Sequence[int],
-        inputs: Sequence[np.ndarray],
-        results: Sequence[np.ndarray],
-        sizes: Sequence[int],
-        updated: Sequence[int],
-        weights: Sequence[rt.HalBuffer],
+        self, sizes: Sizes, inputs: Sequence[np.ndarray], results: Sequence[np.ndarray], weights: Bound
     ) -> None:
+        """On copies in a GPU's memory. Those of a small call that repeats are kept, with its commands."""
         device = self.device
 
+        def addresses_of(buffers: Sequence[rt.HalBuffer]) -> list[int]:
+            return list(map(device.address_of, buffers)) if self._plan.addressed else []
+
+        def record() -> list[Any]:
+            buffers = list(map(device.allocate, sizes.bytes))
+            return device.holding(self._record(sizes, buffers, addresses_of(buffers), weights), *buffers)
+
         def run_on_copies() -> None:  # which are freed as it returns, and so within the context
-            read = [
-                device.upload(array) if array.size else device.allocate(size)
-                for array, size in zip(inputs, sizes, strict=False)
-            ]
-            written = list(map(device.allocate, sizes[len(inputs) :]))
-            self._invoke(self._function, symbols, [*read, *written, *weights])
-            changed = [(read[index], inputs[index]) for index in updated]
-            for buffer, result in [*changed, *zip(written, results, strict=False)]:
+            uploaded = {index: device.upload(array) for index, array in enumerate(inputs) if array.size}
+            is_kept = self._replays and sum(sizes.bytes) <= _MOST_KEPT_BYTES
+            if is_kept and (kept := weights.replays.find((self, *sizes.symbols), record)):
+                (commands, *buffers), copies = kept, rt.HalCommandBuffer(device.hal)
+                for index, source in uploaded.items():
+                    copies.copy(source, buffers[index], length=inputs[index].nbytes)
+                copies.end()
+                for each in (copies, commands) if uploaded else (commands,):
+                    self._invoke(REPLAY, (), [each])
+            else:
+                buffers = [
+                    uploaded[i] if i in uploaded else device.allocate(n) for i, n in enumerate(sizes.bytes)
+                ]
+                self._call(ENTRY, sizes, buffers, addresses_of(buffers), weights)
+            changed = [(index, inputs[index]) for index in self._plan.updated]
+            for index, result in [*changed, *enumerate(results, len(inputs))]:
                 if result.size:
-                    device.download(buffer, result)
+                    device.download(buffers[index], result)
 
         with device.lock, device.current():
             run_on_copies()
 
-    def _invoke(self, function: Any, symbols: Sequence[int], buffers: Sequence[rt.HalBuffer]) -> Any:
-        arguments = rt.VmVariantList(len(symbols) + len(buffers))
+    def _borrow(self, sizes: Sizes, addresses: Sequence[int]) -> list[rt.HalBuffer]:
+        return list(map(self.device.borrow, addresses, sizes.bytes))
+
+    def _record(
+        self, sizes: Sizes, buffers: Sequence[rt.HalBuffer], addresses: Sequence[int], weights: Bound
+    ) -> rt.HalCommandBuffer:
+        return self._call(RECORD, sizes, buffers, addresses, weights).get_as_object(0, rt.HalCommandBuffer)
+
+    def _call(
+        self,
+        name: str,
+        sizes: Sizes,
+        buffers: Sequence[rt.HalBuffer],
+        addresses: Sequence[int],
+        weights: Bound,
+    ) -> Any:
+        every = sizes.addresses(addresses, weights.addresses) if self._plan.addressed else []
+        passed = [every[number] for number in self._plan.addressed]
+        return self._invoke(name, sizes.symbols, [*buffers, *weights.buffers], passed)
+
+    def _invoke(
+        self, name: str, symbols: Sequence[int], objects: Sequence[Any] = (), addresses: Sequence[int] = ()
+    ) -> Any:
+        arguments = rt.VmVariantList(len(symbols) + len(objects) + len(addresses))
         for value in symbols:
             arguments.push_int(value)
-        for buffer in buffers:
-            arguments.push_ref(buffer)
-        self._context.invoke(function, arguments, results := rt.VmVariantList(1))
+        for each in objects:
+            arguments.push_ref(each)
+        for address in addresses:
+            arguments.push_int(address)
+        self._context.invoke(self._functions[name], arguments, results := rt.VmVariantList(1))
         return results
 
 

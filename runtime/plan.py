@@ -6,20 +6,23 @@ It is part of the saved format, so a change here needs a new `saved.FORMAT_VERSI
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from tilegate.runtime.spec import Strides
 
 ENTRY = "run"
-"""The VM function that takes each symbol, `_cores`, each input and result, the workspace and each weight."""
+"""The VM function that runs a call. It takes each symbol, `_cores`, each input and result, the workspace,
+each weight, and the device's address of each buffer in `Plan.addressed`."""
 RECORD = "record"
 """The VM function that takes the same, and returns the commands for any number of runs."""
+REPLAY = "replay"
+"""The VM function that runs such commands, and waits."""
 SCRATCH = "scratch"
 """The VM function from each symbol and `_cores` to the bytes that calls need at the workspace's end."""
 CORES = "_cores"
-GPU_BINDINGS = 16
-"""The most buffers that IREE binds to one GPU kernel."""
 SPARE_BYTES = 256
 """What the workspace ends in, so that it is never empty."""
 
@@ -98,6 +101,8 @@ class Dispatch:
     shared_bytes: int
     buffers: list[int]
     constants: list[Size]
+    addressed: list[int] = field(default_factory=list)
+    """More buffers, whose addresses follow the constants, each as its low and its high half."""
 
 
 @dataclass(frozen=True)
@@ -153,6 +158,10 @@ class Plan:
         """How many buffers the caller gives: the inputs and the results."""
         return len(self.inputs) + len(self.results)
 
+    @cached_property
+    def addressed(self) -> list[int]:
+        return sorted({number for dispatch in self.dispatches for number in dispatch.addressed})
+
     @property
     def aligned(self) -> set[int]:
         """The buffers that IREE's kernels touch. Even on a CPU, those assume what a GPU's do."""
@@ -191,6 +200,10 @@ class Sizes:
     constants: list[int]
     grids: list[int]
     output_shapes: list[tuple[int, ...]]
+
+    def addresses(self, own: Sequence[int], weights: Sequence[int]) -> list[int]:
+        """Of all the plan's buffers. `own` are those of the inputs, the results and the workspace."""
+        return [*own[:-1], *map(own[-1].__add__, self.offsets), *weights]
 
 
 _LISTS: dict[str, type] = {

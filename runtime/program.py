@@ -16,6 +16,7 @@ from tilegate.runtime import arrays, checks, devices, formulas, hal, saved
 from tilegate.runtime.binding import Signature
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.plan import CORES, ENTRY, SPARE_BYTES, Plan, Sizes
+from tilegate.runtime.quantized import arrays_in
 from tilegate.runtime.stream import StreamExecutor
 from tilegate.runtime.weights import Weights
 
@@ -56,9 +57,11 @@ class Program:
 
     def __call__(self, *given: Any) -> Any:
         inputs = self.signature.adopt(given)
-        return self.signature.present(
-            given, self.run(inputs, arrays.common_gpu(self.signature.names, inputs))
-        )
+        gpu = arrays.common_gpu(self.signature.names, inputs)
+        # Another library's arrays may be freed, or read, on a stream that is not torch's.
+        if gpu is not None and all(map(arrays.is_tensor, arrays_in(given))):
+            return self.signature.present(given, self.run_on_stream(inputs, gpu))
+        return self.signature.present(given, self.run(inputs, gpu))
 
     def run(self, inputs: Sequence[Any], gpu: int | None) -> list[Any]:
         """Through IREE. `inputs` are adopted arrays that lie on `gpu`, or on the host if that is None."""
@@ -66,17 +69,15 @@ class Program:
         executor = self.hal_executor(gpu)
         sizes, dense, results = self._prepare(symbols, executor, inputs)
         weights = self.weights.on(executor.device)
-        if gpu is not None or weights.has_cuda_tensors:
+        if gpu is not None or self.weights.has_cuda_tensors:
             arrays.finish_stream(executor.device.index)
         if self.has_nothing_to_do(sizes):
             return self._outputs(inputs, [*dense, *results], sizes)
         if gpu is None and not executor.device.is_host:
-            updated = self.plan.updated
-            executor.run_from_host(sizes.symbols, dense, results, sizes.bytes, updated, weights.buffers)
+            executor.run_from_host(sizes, dense, results, weights)
         else:
             workspace = arrays.empty_beside(inputs[0], sizes.bytes[-1:], "i8")
-            addresses = _addresses([*dense, *results], workspace)
-            executor.run(sizes.symbols, addresses, sizes.bytes, weights.buffers)
+            executor.run(sizes, _addresses([*dense, *results], workspace), weights)
         for check in self.plan.checks:
             checks.verify(check, results[check.buffer - len(inputs)])
         return self._outputs(inputs, [*dense, *results], sizes)
@@ -90,10 +91,12 @@ class Program:
         executor = self.stream_executor(gpu)
         sizes, dense, results = self._prepare(symbols, executor, inputs)
         workspace = arrays.empty_beside(inputs[0], sizes.bytes[-1:], "i8")
-        *addresses, start = _addresses([*dense, *results], workspace)
+        addresses = _addresses([*dense, *results], workspace)
+        weights = (
+            self.weights.on(hal.device_for(self.plan, gpu, self.name)).addresses if self.plan.weights else []
+        )
         with devices.CudaContext(gpu):
-            stream = sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu)
-            executor.launch(stream, addresses + [start + offset for offset in sizes.offsets], sizes)
+            executor.run(sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu), sizes, addresses, weights)
             self._deferred.add(self.plan.checks, [*dense, *results])
         return self._outputs(inputs, [*dense, *results], sizes)
 
@@ -141,7 +144,7 @@ class Program:
                 raise InputError(f"{self.name} needs a CPU with {', '.join(missing)}; compile it on this one")
             device = hal.device_for(plan, gpu or 0, self.name)
             with self._blaming_another_iree():
-                self._executors[key] = hal.HalExecutor(self._module, device)
+                self._executors[key] = hal.HalExecutor(self._module, plan, device)
         return self._executors[key]
 
     @contextmanager

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import starmap
 from operator import itemgetter, mod
 from typing import Any
@@ -16,7 +17,9 @@ from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda
 
 from tilegate.runtime.arrays import ALIGNMENT
 from tilegate.runtime.devices import CudaContext
+from tilegate.runtime.hal import Bound, abandon_after_fork
 from tilegate.runtime.plan import Plan, Sizes
+from tilegate.runtime.replays import Replays
 from tilegate.runtime.spec import NUMPY_DTYPES
 
 _address, _is_contiguous = torch.Tensor.data_ptr, torch.Tensor.is_contiguous
@@ -68,13 +71,18 @@ class Repeat:
 
 
 class _OnHost(Repeat):
+    @cached_property
+    def _no_weights(self) -> Bound:
+        abandon_after_fork(self)
+        return Bound([], [], Replays())
+
     def _run(self, addresses: list[int]) -> list[Any] | None:
         if os.getpid() != self._process:
             return None
         sizes, results = self._sizes, [*starmap(_empty_strided_cpu, self._results)]
         workspace = _empty_strided_cpu((sizes.bytes[-1],), (1,), torch.int8)
         addresses += map(_address, (*results, workspace))
-        self._executor.run(sizes.symbols, addresses, sizes.bytes, ())
+        self._executor.run(sizes, addresses, self._no_weights)
         return results
 
 

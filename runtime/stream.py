@@ -7,12 +7,14 @@ import struct
 import threading
 from array import array
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_void_p
 from functools import partial
 from typing import Any
 
 from tilegate.runtime import cuda, devices
 from tilegate.runtime.plan import Dispatch, Plan, Sizes
+from tilegate.runtime.replays import LEAST_LAUNCHES, Replays
 
 _SLOT_BYTES = 8
 
@@ -30,17 +32,28 @@ class StreamExecutor:
         self._lock = threading.Lock()
         self._kernels = []
         first_slot, next_constant = self._slots.buffer_info()[0], len(plan.buffers)
-        with devices.CudaContext(gpu):
-            for dispatch in plan.dispatches:
-                constants = range(next_constant, next_constant := next_constant + len(dispatch.constants))
-                slots = [first_slot + _SLOT_BYTES * i for i in (*dispatch.buffers, *constants)]
-                kernel = cuda.load_kernel(ptx[dispatch.kernel], dispatch.kernel, dispatch.shared_bytes, gpu)
-                configuration = cuda.LaunchConfiguration(dispatch.threads, dispatch.shared_bytes)
-                self._kernels.append((dispatch, kernel, configuration, (c_void_p * len(slots))(*slots)))
+        loaded = _load_kernels(plan, ptx, gpu)
+        for dispatch in plan.dispatches:
+            constants = range(next_constant, next_constant := next_constant + len(dispatch.constants))
+            slots = [first_slot + _SLOT_BYTES * i for i in (*dispatch.buffers, *constants)]
+            slots += (first_slot + _SLOT_BYTES * i + half for i in dispatch.addressed for half in (0, 4))
+            configuration = cuda.LaunchConfiguration(dispatch.threads, dispatch.shared_bytes)
+            self._kernels.append(
+                (dispatch, loaded[dispatch.kernel], configuration, (c_void_p * len(slots))(*slots))
+            )
+        self._graphs = Replays()
         self._has_dependent_launch = all("griddepcontrol.wait" in code for code in ptx.values())
         self._configured_for: tuple[int, Sizes] | None = None
         self._launches: list[tuple[Dispatch, tuple[Any, ...]]] = []
         self._launch = cuda.function("cuLaunchKernelEx")
+
+    def run(self, stream: int, sizes: Sizes, own: Sequence[int], weights: Sequence[int]) -> None:
+        """As a CUDA graph if the call repeats. `own` are the inputs', results' and workspace's addresses."""
+        if len(sizes.grids) - sizes.grids.count(0) >= LEAST_LAUNCHES and not cuda.is_capturing(stream):
+            call = (*sizes.symbols, *own, *weights)
+            if graph := self._graphs.find(call, lambda: self.record(sizes.addresses(own, weights), sizes)):
+                return graph.launch(stream)
+        self.launch(stream, sizes.addresses(own, weights), sizes)
 
     def launch(self, stream: int, addresses: Sequence[int], sizes: Sizes) -> None:
         with self._lock:
@@ -64,3 +77,15 @@ class StreamExecutor:
                 configuration.is_dependent = self._has_dependent_launch and bool(self._launches)
                 self._launches.append((dispatch, (byref(configuration), kernel, table, None)))
         self._configured_for = stream, sizes
+
+
+def _load_kernels(plan: Plan, ptx: Mapping[str, str], gpu: int) -> dict[str, c_void_p]:
+    """Side by side, since the driver compiles each one's PTX."""
+
+    def load(dispatch: Dispatch) -> c_void_p:
+        with devices.CudaContext(gpu):
+            return cuda.load_kernel(ptx[dispatch.kernel], dispatch.kernel, dispatch.shared_bytes, gpu)
+
+    distinct = {dispatch.kernel: dispatch for dispatch in plan.dispatches}
+    with ThreadPoolExecutor(devices.worker_count()) as pool:
+        return dict(zip(distinct, pool.map(load, distinct.values()), strict=True))

@@ -12,23 +12,22 @@ import numpy as np
 
 from tilegate.runtime import arrays
 from tilegate.runtime.errors import InputError
-from tilegate.runtime.hal import Device, abandon_after_fork
+from tilegate.runtime.hal import Bound, Device, abandon_after_fork
 from tilegate.runtime.plan import Plan, Weight
 from tilegate.runtime.quantized import arrays_in
+from tilegate.runtime.replays import Replays
 from tilegate.runtime.spec import NUMPY_DTYPES, describe
 from tilegate.runtime.strides import address_of
 
 _FP8 = {"F8_E4M3": "f8E4M3FN", "F8_E5M2": "f8E5M2"}
 
 
-class Bound(NamedTuple):
-    buffers: list[Any]
+class _Binding(NamedTuple):
+    bound: Bound
+    sources: list[int]
+    """Where the source's arrays lay."""
     memory: list[Any]
     """Keeps alive what the buffers borrow, and keeps the addresses of the rest from being used again."""
-    has_cuda_tensors: bool
-
-
-_NOTHING = Bound([], [], False)
 
 
 class Weights:
@@ -37,7 +36,8 @@ class Weights:
         self.plan, self._source = plan, source
         keys = [] if source is None else _keys_in(source, plan)
         self._keys, self._state_keys = keys[: len(plan.weights)], keys[len(plan.weights) :]
-        self._bound: dict[Device, tuple[list[int], Bound]] = {}
+        self._bindings: dict[Device, _Binding] = {}
+        self.has_cuda_tensors = False
         first = len(plan.buffers) - len(plan.weights)
         self.aligned = {number - first for number in plan.aligned if number >= first}
         if isinstance(source, dict):  # another mapping may read a file for each, and is checked as it does
@@ -46,15 +46,12 @@ class Weights:
 
     def on(self, device: Device) -> Bound:
         """Memory that the device can read is borrowed, and a host's is uploaded once."""
-        if not self.plan.weights:
-            return _NOTHING
         with device.lock:
-            if device not in self._bound or self._bound[device][0] != self._addresses():
-                self._bound.pop(device, None)
+            if device not in self._bindings or self._bindings[device].sources != self._addresses():
+                self._bindings.pop(device, None)
                 with device.current():
-                    bound = self._bind(device)
-                self._bound[device] = self._addresses(), bound
-            return self._bound[device][1]
+                    self._bindings[device] = self._bind(device)
+            return self._bindings[device].bound
 
     def with_state(self, arguments: Sequence[Any]) -> Sequence[Any]:
         """All inputs of a call: the caller's, and then the buffers that the model writes to."""
@@ -112,18 +109,22 @@ class Weights:
     def _addresses(self) -> list[int]:
         return list(map(address_of, self._given()))
 
-    def _bind(self, device: Device) -> Bound:
-        buffers, memory = device.buffer_list(), []
+    def _bind(self, device: Device) -> _Binding:
+        buffers, addresses, memory = device.holding(), [], []
         abandon_after_fork(self)
         for index, weight in enumerate(self.plan.weights):
             memory.append(array := self.fetch(index, None if device.is_host else device.index))
             if 0 in array.shape:
                 buffers.append(device.allocate(int(weight.bytes)))
+                addresses.append(0 if device.is_host else device.address_of(buffers[-1]))
             elif isinstance(array, np.ndarray) and not device.is_host:
                 buffers.append(device.upload(arrays.dense(array, weight.dtype)))
+                addresses.append(device.address_of(buffers[-1]))
             else:
-                buffers.append(device.borrow(address_of(array), int(weight.bytes)))
-        return Bound(buffers, memory, any(map(_is_cuda, memory)))
+                addresses.append(address_of(array))
+                buffers.append(device.borrow(addresses[-1], int(weight.bytes)))
+        self.has_cuda_tensors = any(map(_is_cuda, memory))
+        return _Binding(Bound(buffers, addresses, Replays()), self._addresses(), memory)
 
     def _move(self, key: str, old: Any, copy: Any) -> None:
         """The source takes over the copy that had to be made, so that there is still only one."""

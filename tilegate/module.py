@@ -31,7 +31,10 @@ class Module:
                 program.weights = Weights(program.plan, pipeline.weights)
 
     def __call__(self, *arguments: Any) -> Any:
-        """Runs through IREE, and returns the kind of array that the first argument is, on its device."""
+        """Returns the kind of array that the first argument is, on its device.
+
+        On CUDA tensors it is queued on torch's current stream. Any other call runs through IREE, and waits.
+        """
         return self._run(self._program.weights.with_state(arguments))
 
     def _run(self, inputs: Sequence[Any]) -> Any:

@@ -13,8 +13,10 @@ from iree.compiler import ir
 from iree.compiler.dialects import stream
 
 from tilegate.dialect import graph, tile
-from tilegate.dialect.ir.ops import MAIN, create, symbol
+from tilegate.dialect.ir.dtypes import i1, i32, i64
+from tilegate.dialect.ir.ops import MAIN, create, name_of, symbol
 from tilegate.dialect.targets import Target
+from tilegate.dialect.tile.values import constant
 from tilegate.lowering.host.bindings import merge_bindings
 from tilegate.lowering.host.plan import Step, plan_launches, steps_of
 from tilegate.lowering.host.standalone import build_standalone_entry
@@ -28,8 +30,10 @@ from tilegate.runtime import saved
 from tilegate.runtime.plan import CORES, ENTRY, SCRATCH, Dispatch, Plan
 
 _READ, _READ_AND_WRITE = 1, 3  # #stream.resource_access
-_NO_PIPELINE = '#util.preprocessing_pipeline<"this module needs --compile-from=stream">'
-"""IREE's stream phase would silently drop our commands. This stops a compile before it gets there."""
+_WRONG_PHASE = "this module needs --compile-from=stream"
+"""IREE's stream phase silently drops our commands. A compile from the start stops before it gets there,
+and one from a phase in between gives a module that fails when it runs."""
+_NO_PIPELINE = f'#util.preprocessing_pipeline<"{_WRONG_PHASE}">'
 
 
 class Memory(NamedTuple):
@@ -97,12 +101,15 @@ def _build_entry(
     commands: Mapping[graph.Call, Commands],
 ) -> None:
     buffer_types = [ir.Type.parse("!hal.buffer")] * (plan.own + 1 + len(plan.weights))
+    parameters = [ir.IndexType.get()] * len(names) + buffer_types + [i64.mlir] * len(plan.addressed)
     reflection = {"iree.reflection": {saved.SEAL_KEY: saved.BLANK_SEAL, saved.PLAN_KEY: plan.to_json()}}
-    body = _function(ENTRY, [ir.IndexType.get()] * len(names) + buffer_types, [], **reflection)
+    body = _function(ENTRY, parameters, [], **reflection)
     with ir.InsertionPoint(body):
         indices = Indices(dict(zip(names, body.arguments, strict=False)))
-        outside, places = _import_all(plan, list(body.arguments)[len(names) :], indices, commands)
-        scalars = [_scalars(dispatch, indices) for dispatch in plan.dispatches]
+        given = list(body.arguments)[len(names) :]
+        outside, places = _import_all(plan, given[: len(buffer_types)], indices, commands)
+        halves = dict(zip(plan.addressed, map(_halves, given[len(buffer_types) :]), strict=True))
+        scalars = [_scalars(dispatch, indices, halves) for dispatch in plan.dispatches]
         zero, (resources, lengths) = indices[0], zip(*outside, strict=True)
         timepoint = ir.Type.parse("!stream.timepoint")
         execute = stream.CmdExecuteOp(timepoint, resources, lengths)
@@ -124,7 +131,20 @@ def _build_entry(
         # Only a use of the memory keeps the wait.
         done = stream.TimepointAwaitOp([resources[-1].type], resources[-1:], lengths[-1:], execute.result)
         create("util.optimization_barrier", done.results, [done.result.type])
+        if any(name_of(op) == "stream.cmd.dispatch" for op in region.operations):
+            _fail_if_dropped(execute.result)
         create("util.return")
+
+
+def _fail_if_dropped(timepoint: ir.Value) -> None:
+    """The timepoint of no commands becomes a null fence."""
+    kind = ir.Type.parse("!hal.fence")
+    fences = [
+        create("stream.timepoint.export", [timepoint], [kind]).result,
+        create("util.null", [], [kind]).result,
+    ]
+    is_null = create("util.cmp.eq", fences, [i1.mlir]).result
+    create("util.status.check_ok", create("arith.extui", [is_null], [i32.mlir]).results, message=_WRONG_PHASE)
 
 
 def _import_all(
@@ -148,8 +168,14 @@ def _import(buffer: ir.Value, length: ir.Value) -> Memory:
     return Memory(stream.TensorImportOp(kind, buffer, as_bytes, [length], length).result, length)
 
 
-def _scalars(dispatch: Dispatch, indices: Indices) -> list[ir.Value]:
-    return [indices[dispatch.blocks], *map(indices.as_i32, dispatch.constants)]
+def _halves(address: ir.Value) -> list[ir.Value]:
+    high = create("arith.shrui", [address, constant(32, i64).ir], [address.type]).result
+    return [create("arith.trunci", [half], [i32.mlir]).result for half in (address, high)]
+
+
+def _scalars(dispatch: Dispatch, indices: Indices, halves: Mapping[int, list[ir.Value]]) -> list[ir.Value]:
+    addresses = (half for number in dispatch.addressed for half in halves[number])
+    return [indices[dispatch.blocks], *map(indices.as_i32, dispatch.constants), *addresses]
 
 
 def _dispatch(

@@ -1,4 +1,4 @@
-"""Splits the host program into a function that records its commands, and one that runs them.
+"""Splits the host program into a function that records its commands, and one that replays them.
 
 IREE's stream dialect cannot hand out a command buffer, so this happens after its HAL phase.
 """
@@ -9,12 +9,16 @@ from iree.compiler import ir
 
 from tilegate.dialect.ir.ops import body_of, create, name_of, symbol, walk
 from tilegate.lowering.iree.tools import run_tool
-from tilegate.runtime.plan import ENTRY, RECORD
+from tilegate.runtime.plan import ENTRY, RECORD, REPLAY
 
 _RUN = """
 util.func private @{record}({parameters}) -> !hal.command_buffer
 util.func public @{run}({parameters}) {{
   %commands = util.call @{record}({arguments}) : ({types}) -> !hal.command_buffer
+  util.call @{replay}(%commands) : (!hal.command_buffer) -> ()
+  util.return
+}}
+util.func public @{replay}(%commands: !hal.command_buffer) {{
   %first = arith.constant 0 : index
   %any = arith.constant -1 : i64
   %forever = arith.constant -1 : i32
@@ -58,6 +62,7 @@ def _split_entry(module: ir.OpView) -> None:
 
     template = _parse_run(types)
     run = symbol(template, ENTRY).clone(ip=ir.InsertionPoint(record))
+    symbol(template, REPLAY).clone(ip=ir.InsertionPoint(record))
     if "iree.reflection" in record.attributes:
         run.attributes["iree.reflection"] = record.attributes["iree.reflection"]
         del record.attributes["iree.reflection"]
@@ -71,6 +76,7 @@ def _parse_run(types: Sequence[ir.Type]) -> ir.OpView:
     text = _RUN.format(
         run=ENTRY,
         record=RECORD,
+        replay=REPLAY,
         parameters=", ".join(f"{name}: {kind}" for name, kind in zip(names, types, strict=True)),
         arguments=", ".join(names),
         types=", ".join(map(str, types)),

@@ -15,6 +15,7 @@ from tilegate.runtime import cuda, devices, hal, openmp
 from tilegate.runtime.plan import Sizes
 from tilegate.runtime.program import Program
 from tilegate.runtime.queues.memory import CudaMemory, HipMemory, HostMemory, Memory
+from tilegate.runtime.replays import Replays
 
 Replay = Callable[[], None]
 _PATIENCE_NS = 100_000_000  # Python sees Ctrl-C only between waits
@@ -73,13 +74,15 @@ class IreeBackend(Backend):
         executor, addresses = program.hal_executor(self._gpu), [*own, workspace]
         with self._device.lock, self._device.current():
             buffers = [*map(self._device.borrow, weights, (int(w.bytes) for w in program.plan.weights))]
+        bound = hal.Bound(buffers, [*weights], Replays())
         if executor.can_record:
-            commands = executor.record(sizes.symbols, addresses, sizes.bytes, buffers)
-            return partial(self._issue, self._device.hal.queue_execute, commands)
+            return partial(
+                self._issue, self._device.hal.queue_execute, executor.record(sizes, addresses, bound)
+            )
 
         def run_and_wait() -> None:
             self.wait(self._issued)
-            executor.run(sizes.symbols, addresses, sizes.bytes, buffers)
+            executor.run(sizes, addresses, bound)
 
         return run_and_wait
 
@@ -134,7 +137,7 @@ class StreamBackend(Backend):
     def record(
         self, program: Program, sizes: Sizes, own: Sequence[int], workspace: int, weights: Sequence[int]
     ) -> Replay:
-        addresses = [*own, *(workspace + offset for offset in sizes.offsets), *weights]
+        addresses = sizes.addresses([*own, workspace], weights)
         with devices.CudaContext(self._gpu):
             graph = program.stream_executor(self._gpu).record(addresses, sizes)
 

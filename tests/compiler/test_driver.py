@@ -2,6 +2,8 @@
 
 import gc
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from iree.compiler import ir
@@ -37,3 +39,22 @@ def test_iree_compile_refuses_a_hal_dump_unless_it_starts_at_the_right_phase(tar
     assert stock.returncode and not stock.stdout
     assert b"needs --compile-from=stream" in stock.stderr
     assert subprocess.check_output([*command, "--compile-from=stream"], input=text)
+
+
+@pytest.mark.parametrize("phase", ["preprocessing", "flow", "stream"])
+def test_a_hal_dump_that_iree_compile_accepts_runs_or_says_why_not(phase, tmp_path):
+    text = tg.compile(double, tg.Spec((1, 2), "f32"), target="cpu").ir("hal").encode()
+    flags = [*target_flags(target_named("cpu")), f"--compile-from={phase}", "-o", tmp_path / "double.vmfb"]
+    subprocess.run([find_tool("iree-compile"), "-", *flags], input=text, check=True)
+    runner = Path(sys.executable).with_name("iree-run-module")
+    flags = [
+        "--module=double.vmfb",
+        "--function=main",
+        "--input=1x2xf32=3",
+        "--task_worker_local_memory=8388608",
+    ]
+    run = subprocess.run(
+        [runner, "--device=local-task", *flags], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert (run.returncode == 0) == (phase == "stream")
+    assert "[6 6]" in run.stdout if phase == "stream" else "needs --compile-from=stream" in run.stderr

@@ -54,6 +54,41 @@ done.set()
     assert statuses(script) == ["0"] * 6
 
 
+def test_a_child_leaves_its_parents_queue_and_recordings_alone():
+    script = """
+from tilegate.runtime import hal
+from tilegate.runtime.queues import open_queue
+
+hal.LEAST_LAUNCHES = 1
+queue = open_queue(double._program)
+step = queue.record(array := queue.zeros((3, 4), "f32"))
+queue.upload(array, x)
+for _ in range(50):
+    queue.submit(step)
+    double(x)
+
+def is_refused():
+    try:
+        queue.submit(step)
+    except tg.InputError:
+        return
+    sys.exit(1)
+
+def open_another():
+    with open_queue(double._program) as own:
+        own.submit(own.record(own.zeros((3, 4), "f32")))
+
+def drop_all():
+    global step, queue, double
+    del step, queue, double
+
+for work in lambda: None, is_refused, open_another, drop_all:
+    in_a_child(work)
+assert (queue.download(step.results[0]).result() == 2).all()
+"""
+    assert statuses(script) == ["0"] * 4
+
+
 @pytest.mark.slow
 def test_a_call_leaves_no_threads_that_a_childs_torch_would_wait_for():
     pytest.importorskip("torch")

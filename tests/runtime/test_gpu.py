@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import tilegate as tg
+from tests.lowering.host.launches import module_with, result_of
 from tilegate.runtime import devices
+from tilegate.tools.bench.calls import through_iree
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.gpu
@@ -25,12 +27,8 @@ def module():
     return tg.compile(polynomial, ROWS, ROWS)
 
 
-def through_iree(module, *tensors):
-    return module(*tensors)
-
-
 def on_stream(module, *tensors):
-    return module._program.run_on_stream(tensors, tensors[0].get_device())[0]
+    return module(*tensors)
 
 
 executors = pytest.mark.parametrize("call", [through_iree, on_stream])
@@ -131,6 +129,29 @@ def test_a_cuda_graph_replays_with_new_values(module):
     a.copy_(whole_numbers(100, seed=1))
     graph.replay()
     assert torch.equal(result, polynomial(a, a))
+
+
+@executors
+def test_a_repeated_call_is_replayed_on_new_values(call):
+    reads = [[0], [1], [0, 2], [1, 3], [4]]
+    chain, x = tg.compile(module_with(reads, "sm_80")), whole_numbers(3)
+    for seed in range(8):
+        x.copy_(whole_numbers(3, seed))
+        assert torch.equal(call(chain, x), result_of(reads, x))
+
+
+@pytest.mark.parametrize("home", ["cpu", "cuda"])
+def test_a_model_joins_a_cuda_graph_wherever_its_weights_lie(home):
+    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(5))).requires_grad_(False)
+    module, x, graph = tg.compile(model.to(home), ROWS), whole_numbers(7), torch.cuda.CUDAGraph()
+    called = [module(x).cpu() for _ in range(4)]
+    with torch.cuda.graph(graph):
+        result = module(x)
+    for each in called:
+        torch.testing.assert_close(each, model(x.to(home)).cpu(), atol=1e-4, rtol=0)
+    x.copy_(whole_numbers(7, seed=1))
+    graph.replay()
+    torch.testing.assert_close(result.to(home), model(x.to(home)), atol=1e-4, rtol=0)
 
 
 def test_wide_indices_do_not_wrap():

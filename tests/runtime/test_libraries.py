@@ -120,7 +120,7 @@ def show():
 hip.hipSetDevice(1)
 device = hal.Device("hip", 0)
 show()
-buffers = device.buffer_list()
+buffers = device.holding()
 with device.current():
     buffers.append(device.allocate(64))
     show()

@@ -4,7 +4,6 @@ import subprocess
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +11,6 @@ import pytest
 import tilegate as tg
 from tilegate import reference
 from tilegate.frontend import eager
-from tilegate.runtime import hal
 
 MANY_CALLS = """
 import numpy as np, tilegate as tg
@@ -40,13 +38,6 @@ def test_too_many_rows_are_refused_before_anything_is_allocated():
 def test_too_long_a_fixed_axis_is_refused_when_compiling():
     with pytest.raises(tg.CompileError, match=r"test_limits.py:\d+: route .* longer than 2\*\*31 - 1"):
         tg.compile(lambda logits: tg.route(logits, 2), tg.Spec((2**31, 4), "f32"), target="cpu")
-
-
-def test_more_arrays_than_iree_binds_on_a_gpu_are_refused():
-    plan = tg.compile(lambda x: x + x, tg.Spec((4, 4), "f32"), target="sm_80")._program.plan
-    wide = replace(plan, dispatches=[replace(plan.dispatches[0], buffers=list(range(17)))])
-    with pytest.raises(tg.InputError, match="takes 17 arrays, and IREE binds at most 16"):
-        hal.device_for(wide, 0, "the module")
 
 
 def test_threads_compile_and_call_at_once(tmp_path, monkeypatch):

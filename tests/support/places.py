@@ -14,7 +14,7 @@ from tilegate.runtime import devices
 from tilegate.runtime.quantized import arrays_in, gather
 from tilegate.simulator import simulate_ir
 from tilegate.simulator.tile import interpret
-from tilegate.tools.bench.calls import split_call
+from tilegate.tools.bench.calls import split_call, through_iree
 
 
 def as_tuple(results):
@@ -76,7 +76,7 @@ class Gpu:
         if self.target is None:
             return as_tuple(getattr(tg, operator)(**arguments))
         program, tensors = split_call(operator, arguments)
-        return as_tuple(compiled(program, self.target)(*tensors))
+        return as_tuple(through_iree(compiled(program, self.target), *tensors))
 
     def __call__(self, operator, **arguments):
         arrays = {

@@ -11,7 +11,7 @@ from tests.support.places import GPUS, PLACES, Cpu, Interpreter
 from tilegate import reference
 from tilegate.compiling import lower
 from tilegate.dialect.ir.ops import MAIN, body_of, symbol
-from tilegate.runtime.plan import GPU_BINDINGS
+from tilegate.lowering.host.bindings import GPU_BINDINGS
 from tilegate.simulator.tile import interpret
 from tilegate.tools.bench.calls import split_call
 
@@ -278,7 +278,7 @@ def with_every_array():
     return with_raw_gates(served(HOPPER, [300, 0, 127, 128], [4, 1, -1, 0], bf16))
 
 
-def test_temporaries_share_one_binding_where_a_gpu_has_too_few():
+def test_every_array_reaches_the_kernels_although_a_gpu_has_too_few_bindings():
     program, _ = split_call("linear_attention", with_every_array())
     hal = lower(program, *program.specs, target="sm_90a", stage="hal")
     layouts = re.findall(r"bindings = \[(.*?)\]", str(hal))

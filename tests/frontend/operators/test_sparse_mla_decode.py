@@ -14,7 +14,7 @@ from tests.support.checks import assert_close, assert_same_bits, bf16, f32, norm
 from tests.support.places import compiled
 from tilegate import reference
 from tilegate.compat import flash_mla
-from tilegate.runtime.plan import GPU_BINDINGS
+from tilegate.lowering.host.bindings import GPU_BINDINGS
 from tilegate.tools.bench.calls import split_call
 
 # FlashMLA's limit on the whole output, 1 - cosine < 5e-6, as a relative RMS error.

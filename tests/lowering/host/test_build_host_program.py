@@ -7,8 +7,7 @@ import tilegate as tg
 from tests.lowering.host.launches import module_with, result_of, saved_plan
 from tests.lowering.programs import small_integers
 from tests.support.passes import filecheck, run_pass
-from tilegate.dialect.ir import sizes
-from tilegate.runtime.plan import GPU_BINDINGS
+from tilegate.lowering.host.bindings import GPU_BINDINGS
 
 CHAIN = [[0], [1]]
 MANY_TEMPORARIES = [[number] for number in range(GPU_BINDINGS)] + [range(GPU_BINDINGS + 1)]
@@ -59,20 +58,26 @@ def test_an_array_that_a_kernel_reads_twice_is_bound_once():
     assert saved_plan(after).dispatches[1].buffers == [0, 2, 1]
 
 
-def test_temporaries_beyond_the_limit_of_bindings_are_passed_as_distances_from_one():
-    plan = saved_plan(run_pass("build-host-program", module_with(MANY_TEMPORARIES, "sm_80")))
-    (first, base, last), distances = (
-        plan.dispatches[-1].buffers,
-        plan.dispatches[-1].constants[1 - GPU_BINDINGS :],
-    )
-    assert [plan.buffers[number].name for number in (base, last)] == ["step16.y", "step17.y"]
-    assert first == 0
-    # Each temporary has a slot of its own, in order, and three rows take three units of 256 bytes.
-    assert [sizes.evaluate(sizes.parse(size), {"T": 3}) for size in distances] == list(range(-45, 0, 3))
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])
+def test_arrays_beyond_the_limit_of_bindings_are_passed_by_address(target):
+    plan = tg.compile(module_with(MANY_TEMPORARIES, target))._program.plan
+    last = plan.dispatches[-1]
+    assert [plan.buffers[number].name for number in last.addressed] == ["arg0", "step1.y"]
+    assert len(last.buffers) == GPU_BINDINGS and plan.addressed == last.addressed
+
+
+def test_more_arrays_than_constants_can_hold_are_refused():
+    reads = [[number] for number in range(50)] + [range(51)]
+    with pytest.raises(tg.CompileError, match="takes 52 arrays and 1 sizes, more than IREE passes"):
+        run_pass("build-host-program", module_with(reads, "sm_80"))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("reads", [[[0], [0, 1, 0]], MANY_TEMPORARIES], ids=["repeated", "many"])
 def test_merged_bindings_reach_the_same_arrays(reads):
-    x = small_integers((3, 64), "f32")
-    np.testing.assert_array_equal(tg.compile(module_with(reads, "sm_80"))(x), result_of(reads, x))
+    torch, module = pytest.importorskip("torch"), tg.compile(module_with(reads, "sm_80"))
+    for step in range(4):  # the later ones are replays
+        x = small_integers((3, 64), "f32") + step
+        tensor = torch.from_numpy(x).cuda()
+        for result in module(x), module(tensor).cpu(), module._program.run([tensor], 0)[0].cpu():
+            np.testing.assert_array_equal(result, result_of(reads, x))

@@ -67,3 +67,10 @@ def _state_axes(arrays: Mapping[str, Any]) -> dict[str, str | int]:
     axes |= {"pool": "S" if "slots" in arrays else "T", "checkpoints": "T" if is_step else "C"}
     gate = arrays.get("log_gate")
     return {**axes, **({"log_gate": len(gate)} if gate is not None and gate.ndim == 1 else {})}
+
+
+def through_iree(module: tg.Module, *tensors: Any) -> Any:
+    """On CUDA tensors, for which `module(*tensors)` would use torch's stream."""
+    program = module._variants.program_for(tensors)
+    outputs = program.run(program.signature.adopt(tensors), tensors[0].get_device())
+    return program.signature.present(tensors, outputs)

@@ -13,7 +13,7 @@ import torch
 import tilegate as tg
 from tilegate.compiler import building
 from tilegate.compiling import open_pipeline
-from tilegate.tools.bench.calls import split_call
+from tilegate.tools.bench.calls import split_call, through_iree
 
 Arguments = dict[str, Any]
 Call = Callable[[], Any]
@@ -74,7 +74,7 @@ class Case:
 
     def through_iree(self, arguments: Arguments) -> Call:
         program, arrays = split_call(self.operator, arguments)
-        return partial(tg.compile(program, *program.specs), *arrays)
+        return partial(through_iree, tg.compile(program, *program.specs), *arrays)
 
     def _normal(self, *shape: int, scale: float = 1.0) -> torch.Tensor:
         return torch.empty(shape, dtype=self.dtype).normal_(std=scale)
