@@ -82,8 +82,6 @@ class Module:
     def autotune(self, *arguments: Any) -> Module:
         """This program with the tilings that are fastest on these arguments. The cache keeps the winners."""
         pipeline, inputs = self._compiled(), self._program.signature.adopt(arguments)
-        if self._program.plan.calls or self._program.plan.weights:
-            raise InputError("module: got a whole model; expected one of tg operators alone")
         from tilegate.compiler.tuning import tune
 
         tuned = tune(pipeline, inputs)

@@ -9,6 +9,7 @@ import tilegate as tg
 from tilegate.compiler import tuning
 from tilegate.dialect.tile import language as tl
 from tilegate.frontend import eager
+from tilegate.passes.kernels.winners import winners_of
 from tilegate.passes.schedules.fused.schedule import FusedSchedule
 from tilegate.passes.schedules.tiling import one_of
 
@@ -69,6 +70,18 @@ def test_among_many_tilings_one_entry_is_decided_at_a_time(module, races, monkey
     monkeypatch.setattr(tuning, "FEW_TILINGS", 2)
     assert "autotuned among 3 of 4" in module.autotune(X).explain()
     assert races == [[128, 8], [128, 8, 8]]
+
+
+def test_a_models_like_layers_are_tuned_together_on_its_weights(races, monkeypatch):
+    torch = pytest.importorskip("torch")
+    layers = [kind for _ in range(3) for kind in (torch.nn.Linear(32, 32, bias=False), torch.nn.Softmax(-1))]
+    model, x = torch.nn.Sequential(*layers).requires_grad_(False), torch.from_numpy(X)
+    monkeypatch.setattr(tuning.Trial, "milliseconds", lambda _, programs: [*range(len(programs), 0, -1)])
+    tuned = tg.compile(model, tg.Spec(("T", 32), "f32"), target="cpu").autotune(x)
+    with (graph := tuned._pipeline.first_module()).context:
+        winners = [each for each in winners_of(graph) if each["label"].startswith("fused")]
+    assert [(each["occurrence"], each["tiling"]["rows"]) for each in winners] == [(0, 8), (1, 8), (2, 8)]
+    torch.testing.assert_close(tuned(x), model(x))
 
 
 def test_other_sizes_and_a_damaged_record_are_tuned_again(module, races):

@@ -3,6 +3,7 @@
 import json
 import statistics
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
@@ -23,6 +24,7 @@ from tilegate.runtime import arrays, devices, stopwatch
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.plan import CORES
 from tilegate.runtime.program import Program
+from tilegate.runtime.weights import Weights
 
 ROUNDS = 9
 FEW_TILINGS = 8
@@ -40,7 +42,9 @@ def tune(pipeline: Pipeline, inputs: Sequence[Any]) -> Pipeline:
             f'module: got one that starts after the stage "graph"; edit its tilings in {pipeline.file}'
         )
     pipeline = _with_choices(pipeline, [])
-    trial = Trial(cache.fetch(pipeline.identity, pipeline.target.name, pipeline.build), inputs)
+    default = cache.fetch(pipeline.identity, pipeline.target.name, pipeline.build)
+    default.weights = Weights(default.plan, pipeline.weights)
+    trial = Trial(default, inputs)
     path = cache.directory() / f"{cache.key_of(pipeline.identity + trial.key, pipeline.target.name)}.json"
     with suppress(OSError, ValueError, KeyError, TypeError, CompileError):  # damaged, so search again
         tuned = _with_choices(pipeline, json.loads(path.read_bytes())["choices"])
@@ -77,14 +81,14 @@ class Trial:
 
     def milliseconds(self, programs: Sequence[Program]) -> list[float]:
         """The programs are interleaved, so that a drifting clock favours none."""
-        clock = stopwatch.on_host if self.gpu is None else stopwatch.on_device
+        clock = stopwatch.on_device if self.default.runs_on_stream else stopwatch.on_host
         with _on(self.gpu):
             clocks = [clock(self._call(program)) for program in programs]
             rounds = [[once() for once in clocks] for _ in range(ROUNDS)]
         return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
     def _call(self, program: Program) -> Callable[[], list[Any]]:
-        gpu, updated = self.gpu, program.plan.updated
+        gpu, updated, program.weights = self.gpu, program.plan.updated, self.default.weights
         inputs = [arrays.copy_as(a, a.shape) if i in updated else a for i, a in enumerate(self.inputs)]
         return lambda: program.run(inputs, None) if gpu is None else program.run_on_stream(inputs, gpu)
 
@@ -98,12 +102,12 @@ class Search:
         self.choices: list[Winner] = []
 
     def run(self) -> list[Winner]:
-        for launch, tilings in _offers(self.pipeline, self.trial.symbols).items():
-            with tqdm(total=0, desc=f"Tuning {launch[0]}", unit="tiling") as progress:
-                self.choices.append(self._choose(launch, tilings, progress))
+        for launches, tilings in _offers(self.pipeline, self.trial.symbols):
+            with tqdm(total=0, desc=f"Tuning {launches[0][0]}", unit="tiling") as progress:
+                self.choices += self._choose(launches, tilings, progress)
         return self.choices
 
-    def _choose(self, launch: Launch, tilings: list[Tiling], progress: tqdm) -> Winner:
+    def _choose(self, launches: list[Launch], tilings: list[Tiling], progress: tqdm) -> list[Winner]:
         """Among many tilings, one entry is decided at a time, with the later ones at their defaults."""
         default = best = (tilings[0], self.best)
         remaining, tried, timed = tilings, [tilings[0]], 1
@@ -111,7 +115,7 @@ class Search:
             firsts = {tiling[key]: tiling for tiling in reversed(remaining)}.values()
             entrants = [t for t in (firsts if len(remaining) > FEW_TILINGS else remaining) if t not in tried]
             if entrants:
-                rivals = self._sound_programs(launch, entrants, progress)
+                rivals = self._sound_programs(launches, entrants, progress)
                 tried, timed = tried + entrants, timed + len(rivals)
                 field = [default, *([] if best is default else [best]), *rivals]
                 times = self.trial.milliseconds([program for _, program in field])
@@ -120,15 +124,15 @@ class Search:
             remaining = [tiling for tiling in remaining if tiling[key] == best[0][key]]
         tiling, self.best = best
         result = f"{times[place]:.3g} ms a call, against {times[0]:.3g} ms with the default"
-        return _winner(launch, tiling, f"autotuned among {timed} of {len(tilings)} tilings: {result}")
+        return _winners(launches, tiling, f"autotuned among {timed} of {len(tilings)} tilings: {result}")
 
     def _sound_programs(
-        self, launch: Launch, tilings: list[Tiling], progress: tqdm
+        self, launches: list[Launch], tilings: list[Tiling], progress: tqdm
     ) -> list[tuple[Tiling, Program]]:
         """Those that compile and give the default's result."""
         progress.total += len(tilings)
         progress.refresh()
-        choices = [[*self.choices, _winner(launch, tiling)] for tiling in tilings]
+        choices = [[*self.choices, *_winners(launches, tiling)] for tiling in tilings]
         sound = []
         with ThreadPoolExecutor(devices.worker_count()) as pool:
             programs = pool.map(_build_if_legal, [_with_choices(self.pipeline, c) for c in choices])
@@ -141,22 +145,27 @@ class Search:
         return sound
 
 
-def _offers(pipeline: Pipeline, symbols: dict[str, int]) -> dict[Launch, list[Tiling]]:
-    """For each kernel that runs at these sizes and has a choice, its tilings with the present one first."""
-    module, offers = pipeline.module_at("kernels"), {}
+def _offers(pipeline: Pipeline, symbols: dict[str, int]) -> list[tuple[list[Launch], list[Tiling]]]:
+    """The kernels that run at these sizes and have a choice, with their tilings, the present one first.
+
+    Like launches, such as those of a model's layers, are tuned as one.
+    """
+    module, alike, offers = pipeline.module_at("kernels"), defaultdict(list), []
     with module.context:
-        for launch, op in launches_of(module).items():
+        ops = launches_of(module)
+        for launch, op in ops.items():
             if sizes.evaluate(sizes.parse(op.only_if), symbols):
-                present = op.tiling
-                if others := [
-                    tiling for tiling in TilingSpace(op, pipeline.target).legal({}) if tiling != present
-                ]:
-                    offers[launch] = [present, *others]
+                types = (array.type for array in (*op.operands, *op.results))
+                alike[op.label, op.schedule, repr(op.tiling), *types].append(launch)
+        for launches in alike.values():
+            present = (op := ops[launches[0]]).tiling
+            if others := [each for each in TilingSpace(op, pipeline.target).legal({}) if each != present]:
+                offers.append((launches, [present, *others]))
     return offers
 
 
-def _winner(launch: Launch, tiling: Tiling, why: str = "") -> Winner:
-    return Winner(label=launch[0], occurrence=launch[1], tiling=tiling, why=why)
+def _winners(launches: Sequence[Launch], tiling: Tiling, why: str = "") -> list[Winner]:
+    return [Winner(label=label, occurrence=earlier, tiling=tiling, why=why) for label, earlier in launches]
 
 
 def _with_choices(pipeline: Pipeline, choices: Sequence[Winner]) -> Pipeline:
@@ -165,7 +174,7 @@ def _with_choices(pipeline: Pipeline, choices: Sequence[Winner]) -> Pipeline:
         module.attributes[TUNED_ATTRIBUTE] = to_attribute(choices)
     if not choices:
         del module.attributes[TUNED_ATTRIBUTE]
-    return Pipeline(module, None, pipeline.name, pipeline.file)
+    return Pipeline(module, None, pipeline.name, pipeline.file, pipeline.weights)
 
 
 def _build_if_legal(pipeline: Pipeline) -> Program | None:
