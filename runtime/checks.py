@@ -28,13 +28,15 @@ class DeferredChecks:
             copy = noted.to("cpu", non_blocking=True)
             self._pending.append((cuda.current_stream(noted.device).record_event(), check, copy))
 
-    def verify_finished(self) -> None:
+    def verify_finished(self, waits: bool = False) -> None:
         while self._pending and not sys.modules["torch"].cuda.is_current_stream_capturing():
             try:
                 event, check, noted = entry = self._pending.popleft()
             except IndexError:  # another thread took it
                 return
-            if not event.query():
+            if waits:
+                event.synchronize()
+            elif not event.query():
                 self._pending.appendleft(entry)
                 return
             verify(check, noted)

@@ -49,15 +49,15 @@ def vm_instance() -> rt.VmInstance:
     return rt.VmInstance()
 
 
-def device_for(plan: Plan, index: int, name: str) -> Device:
-    """`name` says where the plan came from."""
+def device_for(plan: Plan, index: int, name: str, with_graphs: bool = True) -> Device:
+    """`name` says where the plan came from. Only `with_graphs` is a recording quick to replay on CUDA."""
     try:
         if plan.driver == "hip" and _hip_process() != os.getpid():
             raise InputError(devices.FORKED)
         if plan.driver == "cuda" or (plan.driver == "hip" and devices.gpus()):
             devices.gpu_for(plan.target, index)
         # A forked child has none of its parent's worker threads, so each process gets its own device.
-        return _device(plan.driver, index, os.getpid())
+        return _device(plan.driver, index, with_graphs or plan.driver != "cuda", os.getpid())
     except InputError as problem:
         raise InputError(f"{name} cannot run here: {problem}") from None
     except (OSError, RuntimeError, ValueError) as problem:
@@ -73,12 +73,12 @@ def _hip_process() -> int:
 
 
 @cache
-def _device(driver: str, index: int, _process: int) -> Device:
-    return Device(driver, index)
+def _device(driver: str, index: int, with_graphs: bool, _process: int) -> Device:
+    return Device(driver, index, with_graphs)
 
 
 class Device:
-    def __init__(self, driver: str, index: int) -> None:
+    def __init__(self, driver: str, index: int, with_graphs: bool = True) -> None:
         self.index, self.is_host, self.is_nvidia = index, driver == "local-task", driver == "cuda"
         self.lock = threading.Lock()
         abandon_after_fork(self)
@@ -94,8 +94,9 @@ class Device:
             self.cores = devices.gpus()[index].multiprocessors if devices.gpus() else _AMD_COMPUTE_UNITS
             libraries.show_to_iree(driver)
             with self.current():
-                # Only as a CUDA graph is a recording quick to replay. The flag is read as the driver is made.
-                rt.flags.parse_flags("--cuda_use_streams=false")
+                rt.flags.parse_flags(
+                    f"--cuda_use_streams={int(not with_graphs)}"
+                )  # read as the driver is made
                 self.hal = rt._binding.create_hal_driver(driver).create_device_by_uri(f"{driver}://{index}")
         self._access = _READ_WRITE | (int(rt.MemoryAccess.UNALIGNED) if self.is_host else 0)
         self._place = dlpack.HOST if self.is_host else dlpack.CUDA if self.is_nvidia else dlpack.ROCM, index

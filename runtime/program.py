@@ -15,7 +15,7 @@ import numpy as np
 from tilegate.runtime import arrays, checks, devices, formulas, hal, saved
 from tilegate.runtime.binding import Signature
 from tilegate.runtime.errors import InputError
-from tilegate.runtime.plan import CORES, ENTRY, SPARE_BYTES, Plan, Sizes
+from tilegate.runtime.plan import CORES, ENTRY, REPLAY, SPARE_BYTES, Plan, Sizes
 from tilegate.runtime.quantized import arrays_in
 from tilegate.runtime.stream import StreamExecutor
 from tilegate.runtime.weights import Weights
@@ -60,8 +60,11 @@ class Program:
         gpu = arrays.common_gpu(self.signature.names, inputs)
         # Another library's arrays may be freed, or read, on a stream that is not torch's.
         if gpu is not None and all(map(arrays.is_tensor, arrays_in(given))):
-            return self.signature.present(given, self.run_on_stream(inputs, gpu))
-        return self.signature.present(given, self.run(inputs, gpu))
+            outputs = self.run_on_stream(inputs, gpu)
+            self._deferred.verify_finished(waits=True)
+        else:
+            outputs = self.run(inputs, gpu)
+        return self.signature.present(given, outputs)
 
     def run(self, inputs: Sequence[Any], gpu: int | None) -> list[Any]:
         """Through IREE. `inputs` are adopted arrays that lie on `gpu`, or on the host if that is None."""
@@ -92,9 +95,7 @@ class Program:
         sizes, dense, results = self._prepare(symbols, executor, inputs)
         workspace = arrays.empty_beside(inputs[0], sizes.bytes[-1:], "i8")
         addresses = _addresses([*dense, *results], workspace)
-        weights = (
-            self.weights.on(hal.device_for(self.plan, gpu, self.name)).addresses if self.plan.weights else []
-        )
+        weights = self.weights.on(self._device(gpu)).addresses if self.plan.weights else []
         with devices.CudaContext(gpu):
             executor.run(sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu), sizes, addresses, weights)
             self._deferred.add(self.plan.checks, [*dense, *results])
@@ -142,10 +143,15 @@ class Program:
         if key not in self._executors:
             if missing := devices.missing_cpu_features(plan.cpu_features):
                 raise InputError(f"{self.name} needs a CPU with {', '.join(missing)}; compile it on this one")
-            device = hal.device_for(plan, gpu or 0, self.name)
+            device = self._device(gpu or 0)
             with self._blaming_another_iree():
                 self._executors[key] = hal.HalExecutor(self._module, plan, device)
         return self._executors[key]
+
+    def _device(self, index: int) -> hal.Device:
+        """The barriers of formats 1 and 2 do not hold in a CUDA graph."""
+        with_graphs = self._module.lookup_function(REPLAY) is not None
+        return hal.device_for(self.plan, index, self.name, with_graphs)
 
     @contextmanager
     def _blaming_another_iree(self) -> Iterator[None]:

@@ -81,7 +81,8 @@ class Module:
 
     def autotune(self, *arguments: Any) -> Module:
         """This program with the tilings that are fastest on these arguments. The cache keeps the winners."""
-        pipeline, inputs = self._compiled(), self._program.signature.adopt(arguments)
+        pipeline, program = self._compiled(), self._program
+        inputs = program.signature.adopt(program.weights.with_state(arguments))
         from tilegate.compiler.tuning import tune
 
         tuned = tune(pipeline, inputs)

@@ -9,6 +9,7 @@ from iree.compiler import ir
 
 from tilegate.dialect.ir.ops import body_of, create, name_of, symbol, walk
 from tilegate.lowering.iree.tools import run_tool
+from tilegate.lowering.iree.workarounds.barriers import fix_barriers
 from tilegate.runtime.plan import ENTRY, RECORD, REPLAY
 
 _RUN = """
@@ -34,12 +35,14 @@ util.func public @{replay}(%commands: !hal.command_buffer) {{
 """
 
 
-def compile_with_recording(module: ir.OpView, flags: Sequence[str]) -> bytes:
+def compile_with_recording(module: ir.OpView, flags: Sequence[str], is_for_gpu: bool) -> bytes:
     """The .vmfb of our stage "hal"."""
     phases = ["--compile-from=stream", "--compile-to=hal", "--emit-mlir-bytecode"]
     lowered = ir.Module.parse(run_tool("iree-compile", module, [*flags, *phases])).operation.opview
     with module.location:
         _split_entry(lowered)
+        if is_for_gpu:
+            fix_barriers(lowered)
     return run_tool("iree-compile", lowered, [*flags, "--compile-from=hal"])
 
 

@@ -132,7 +132,7 @@ def _compile_and_list(
 
 
 def _compile(module: ir.OpView, target: Target, flags: Sequence[str]) -> bytes:
-    return compile_with_recording(module, [*_COMMON_FLAGS, *target_flags(target), *flags])
+    return compile_with_recording(module, [*_COMMON_FLAGS, *target_flags(target), *flags], target.is_gpu)
 
 
 def _start_line_tables(module: ir.OpView) -> None:

@@ -58,7 +58,8 @@ class IreeBackend(Backend):
 
     def __init__(self, program: Program, gpu: int) -> None:
         self._gpu = None if program.plan.driver == "local-task" else gpu
-        self._device = device = program.hal_executor(self._gpu).device
+        program.hal_executor(self._gpu)
+        self._device = device = hal.device_for(program.plan, self._gpu or 0, program.name)
         self.memory = HostMemory() if device.is_host else (CudaMemory if device.is_nvidia else HipMemory)(gpu)
         with device.lock, device.current():
             self._semaphore = device.hal.create_semaphore(0)
@@ -72,8 +73,8 @@ class IreeBackend(Backend):
         self, program: Program, sizes: Sizes, own: Sequence[int], workspace: int, weights: Sequence[int]
     ) -> Replay:
         executor, addresses = program.hal_executor(self._gpu), [*own, workspace]
-        with self._device.lock, self._device.current():
-            buffers = [*map(self._device.borrow, weights, (int(w.bytes) for w in program.plan.weights))]
+        with (device := executor.device).lock, device.current():
+            buffers = [*map(device.borrow, weights, (int(w.bytes) for w in program.plan.weights))]
         bound = hal.Bound(buffers, [*weights], Replays())
         if executor.can_record:
             return partial(

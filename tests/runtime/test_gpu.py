@@ -140,6 +140,19 @@ def test_a_repeated_call_is_replayed_on_new_values(call):
         assert torch.equal(call(chain, x), result_of(reads, x))
 
 
+@executors
+def test_a_long_chain_keeps_its_order_although_variants_are_skipped(call):
+    def rotate(x, w):
+        for _ in range(50):
+            x = x @ w.T
+        return x
+
+    x, w = whole_numbers(1).half(), torch.eye(64).roll(1, 0).half().cuda()
+    module = tg.compile(rotate, tg.Spec(("T", 64), "f16"), w)
+    for step in range(4):
+        assert torch.equal(call(module, x.roll(step, 1), w), x.roll(step + 50, 1))
+
+
 @pytest.mark.parametrize("home", ["cpu", "cuda"])
 def test_a_model_joins_a_cuda_graph_wherever_its_weights_lie(home):
     model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(5))).requires_grad_(False)

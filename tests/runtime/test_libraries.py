@@ -17,6 +17,7 @@ pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("cc"), reason="builds ELF libraries with cc"
 )
 CUDA = r"""
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 static int succeed(void) { return 0; }
@@ -24,13 +25,30 @@ int cuInit(int flags) { return 0; }
 int cuDriverGetVersion(int *version) { *version = atoi(getenv("FAKE_VERSION")); return 0; }
 int cuDeviceGetCount(int *count) { *count = 1; return 0; }
 int cuDeviceGet(int *device, int index) { *device = index; return 0; }
-int cuDeviceGetAttribute(int *value, int which, int device) { *value = which == 75 ? 9 : 0; return 0; }
+int cuDeviceGetAttribute(int *value, int which, int device) {
+  *value = which == 75 ? 9 : which == 16 ? 132 : which == 97 || which < 9 ? 232448 : 0;
+  return 0;
+}
+/* A graph's node is 1 more than the number of kernels that are sure to have run by its end. */
+int cuGraphAddEmptyNode(long *node, void *graph, long *earlier, size_t count) {
+  for (*node = 1; count--;) if (earlier[count] > *node) *node = earlier[count];
+  return 0;
+}
+int cuGraphAddKernelNode(long *node, void *graph, long *earlier, size_t count) {
+  cuGraphAddEmptyNode(node, graph, earlier, count);
+  printf("%ld\n", (*node)++);
+  return 0;
+}
+int cuModuleGetFunction(long *function) { *function = 1; return 0; }
+int cuDevicePrimaryCtxRetain(long *context) { *context = 1; return 0; }
+int cuCtxGetCurrent(long *context) { *context = 1; return 0; }
 int cuDeviceGetName(char *name, int room, int device) { strcpy(name, "a fake H100"); return 0; }
 int cuGetProcAddress(const char *name, void **function, int version, long flags) {
   *function = succeed;
 #define OFFER(f) if (!strcmp(name, #f)) *function = f;
   OFFER(cuGetProcAddress) OFFER(cuDeviceGetCount) OFFER(cuDeviceGet) OFFER(cuDeviceGetAttribute)
-  OFFER(cuDeviceGetName)
+  OFFER(cuDeviceGetName) OFFER(cuGraphAddEmptyNode) OFFER(cuGraphAddKernelNode) OFFER(cuModuleGetFunction)
+  OFFER(cuDevicePrimaryCtxRetain) OFFER(cuCtxGetCurrent)
   return 0;
 }
 """
@@ -102,6 +120,21 @@ def test_a_child_is_told_that_the_gpu_is_its_parents(container):
     script = "devices.gpus()\nif os.fork(): os._exit(os.wait()[1])" + calling(container)
     (problem,) = output_of(script, LD_LIBRARY_PATH=str(container), FAKE_VERSION="12070")
     assert problem.endswith('its parent has opened; start it with the method "spawn"')
+
+
+def test_launches_stay_in_order_in_irees_graph_although_variants_are_skipped(container):
+    specs = tg.Spec(("T", 64), "f16"), tg.Spec((64, 64), "f16")
+    module = tg.compile(lambda x, w: x @ w.T @ w.T @ w.T, *specs, target="sm_90a")
+    assert len(module._program.plan.dispatches) > 3
+    module.save(container / "chain.vmfb")
+    script = f"""
+program = tg.load("{container}/chain.vmfb")._program
+executor = program.hal_executor(0)
+for rows in 1, 4096:
+    sizes = program.sizes_for({{"T": rows}}, executor)
+    executor.record(sizes, [256] * 4, program.weights.on(executor.device))
+"""
+    assert output_of(script, LD_LIBRARY_PATH=str(container), FAKE_VERSION="12070") == ["1", "2", "3"] * 2
 
 
 def test_rocm_from_pip_is_found_and_the_current_device_stays(tmp_path):

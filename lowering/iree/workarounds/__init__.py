@@ -1,1 +1,1 @@
-"""Rewrites of the kernels that IREE forms, where they would be wrong."""
+"""Rewrites of the kernels and commands that IREE forms, where they would be wrong."""
