@@ -89,7 +89,7 @@ class LinearAttentionKernel(Recurrence, name="kernel.linear_attention"):
 
 class LinearAttentionStepKernel(Recurrence, name="kernel.linear_attention_step"):
     drafts = Attribute[int]()
-    """Tokens of each sequence."""
+    """Tokens of each sequence, unless there are `cu_seqlens`. Those need as many sequences as tokens."""
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:

@@ -36,11 +36,18 @@ def _linear_attention(op: LinearAttention, target: Target) -> Sequence[ir.Value]
     if "cu_seqlens" in types:
         sequences = simplify(types["cu_seqlens"].shape[0] - 1)
     heads = ArrayType.of(op.results[0]).extent(-2)
+    is_decoding = _is_decoding(op, sequences)
+    if is_decoding == 1:
+        return LinearAttentionStepKernel.apply(given, **options, drafts=1).results
+    is_prefill = 1 - is_decoding
     may_split = _may_split(ArrayType.of(given["k"]), sequences, heads, target)
     spare_rows = 0 if may_split == 0 else may_split * (sizes.CORES // heads)
 
     plan = PlanSegments.apply(
-        _some(given, "q", "cu_seqlens"), sequences=str(sequences), spare_rows=str(spare_rows)
+        _some(given, "q", "cu_seqlens"),
+        sequences=str(sequences),
+        spare_rows=str(spare_rows),
+        only_if=str(is_prefill),
     )
     given["segments"], given["segment_count"], sequence_segments = plan.results
     if may_split != 0:
@@ -55,7 +62,13 @@ def _linear_attention(op: LinearAttention, target: Target) -> Sequence[ir.Value]
             state_layout=options["state_layout"],
             only_if=str(may_split),
         ).result
-    return _shaped_like(op, LinearAttentionKernel.apply(given, **options, sequences=str(sequences)))
+    launch: ArrayOp = LinearAttentionKernel.apply(
+        given, **options, sequences=str(sequences), only_if=str(is_prefill)
+    )
+    if is_decoding != 0:
+        given = op.inputs | dict(zip(launch.output_types, launch.results, strict=True))
+        launch = LinearAttentionStepKernel.apply(given, **options, drafts=1, only_if=str(is_decoding))
+    return _shaped_like(op, launch)
 
 
 @launches.register
@@ -63,6 +76,14 @@ def _linear_attention_step(op: LinearAttentionStep, target: Target) -> Sequence[
     q, options = op.input_types["q"], RECURRENCE_DEFAULTS | op.options
     given, drafts = _packed(op, (*PER_TOKEN, "checkpoints")), q.extent(1) if len(q.shape) == 4 else 1
     return _shaped_like(op, LinearAttentionStepKernel.apply(given, **options, drafts=drafts))
+
+
+def _is_decoding(op: LinearAttention, sequences: Size) -> Size:
+    """1 where a server's batch has a token to a sequence, so that chunks would be all padding."""
+    types = op.input_types
+    if not {"cu_seqlens", "pool"} <= types.keys() or {"checkpoints", "initial_state"} & types.keys():
+        return 0
+    return sizes.at_most(types["q"].shape[0], sequences)
 
 
 def _may_split(k: ArrayType, sequences: Size, heads: int, target: Target) -> Size:

@@ -6,6 +6,7 @@ from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.linear_attention.inputs import Head, State
 from tilegate.passes.schedules.linear_attention.recurrence import advance_token
 from tilegate.passes.schedules.schedule import Schedule, register_schedules
+from tilegate.passes.schedules.sequences import Sequences
 from tilegate.passes.schedules.tiling import Rule, Rules, halving, one_of, power_of_two_above
 
 ELEMENTS_PER_LANE = {"vk": 64, "kv": 128}
@@ -42,7 +43,8 @@ class PortableStep(Schedule[LinearAttentionStepKernel]):
 
     def blocks(self) -> Size:
         o = self.types["o"]
-        return o.shape[0] // self.op.drafts * (o.extent(1) * self.value_tiles)
+        sequences = self.types["slots"].shape[0] if "slots" in self.types else o.shape[0] // self.op.drafts
+        return sequences * (o.extent(1) * self.value_tiles)
 
     def program(self, **buffers: tl.Buffer) -> None:
         op, pool, heads = self.op, buffers["pool"], buffers["o"].extent(1)
@@ -51,18 +53,26 @@ class PortableStep(Schedule[LinearAttentionStepKernel]):
         keys, values = tl.Span(0, self.key_width), tl.Span(value_tile * self.columns, self.columns)
         slot = tl.as_index(buffers["slots"].read(sequence)) if "slots" in buffers else sequence
         is_live = (slot >= 0) & (slot < pool.size(0))
+        start = sequence * op.drafts
+        length: tl.Operand = op.drafts
+        if "cu_seqlens" in buffers:
+            packed = Sequences(buffers["cu_seqlens"], buffers["o"].size(0))
+            start, length = packed.bounds(sequence)
+            with tl.when((sequence < packed.offset(0)) | (sequence >= packed.offset(packed.count))):
+                head.rows("o", tl.Span(sequence, 1), values).store(tl.zeros((1, self.columns)))
 
         # The loop carries the state as it is stored, so that its layout is the one that loads fastest.
         def as_stored(tile: tl.Value) -> tl.Value:
             return tile.T if op.state_layout == "kv" else tile
 
         stored = tl.Variable(as_stored(State(pool, slot, head.number, op.state_layout).load(keys, values)))
-        for draft in tl.loop(0, op.drafts):
-            position = sequence * op.drafts + draft
+        for draft in tl.loop(0, length):
+            position = start + draft
             token = tl.Span(position, 1)
             output, state = advance_token(head, as_stored(stored), token, keys, values)
             assert output is not None
-            head.rows("o", token, values).store(tl.where(is_live, output, 0.0).T)
+            output = output if "cu_seqlens" in buffers else tl.where(is_live, output, 0.0)
+            head.rows("o", token, values).store(output.T)
             if checkpoints := buffers.get("checkpoints"):
                 State(checkpoints, tl.where(is_live, position, -1), head.number, op.state_layout).store(
                     state, keys, values

@@ -365,3 +365,14 @@ def test_any_member_heads_and_lengths_are_right_and_give_the_same_bits_twice(run
         inputs = heads.inputs(lengths, seed, (least_decay, 1), list(MEMBERS)[seed])
         results = check(run, inputs)
     assert_same_bits(results, run("linear_attention", **inputs))
+
+
+@pytest.mark.small
+@pytest.mark.parametrize("layout", ["kv", "vk"])
+def test_a_batch_with_no_more_tokens_than_sequences_takes_the_recurrence_itself(run, layout):
+    inputs = served(ODD_F32, [1, 0, 2, 1, 0, 0], [4, 1, 2, -1, -1, 0])
+    inputs = without(inputs, "checkpoints", "checkpoint_starts", "checkpoint_every")
+    inputs["pool"] = np.ascontiguousarray(inputs["pool"].mT if layout == "kv" else inputs["pool"])
+    inputs["cu_seqlens"][-4:] = 3, 3, 3, 3  # the last token is padding
+    o, _ = check(run, inputs | {"state_layout": layout})
+    assert o[:3].all() and not o[3].any()
