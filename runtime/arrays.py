@@ -81,7 +81,8 @@ def spec_of(name: str, example: Any) -> Spec:
     array = adopt(name, example)
     if dtype_of(array) not in NUMPY_DTYPES:
         raise _wrong_dtype(name, type_of(array))
-    return Spec(tuple(array.shape), dtype_of(array))
+    is_unsigned = str(getattr(example, "dtype", "")).endswith("uint8")
+    return Spec(tuple(array.shape), "uint8" if is_unsigned else dtype_of(array))
 
 
 def common_gpu(names: Sequence[str], arrays: Sequence[Any]) -> int | None:

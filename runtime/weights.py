@@ -62,13 +62,13 @@ class Weights:
             raise InputError(f"arguments: got {len(given)}; expected {len(names)}: {', '.join(names)}")
         return [*given, *map(self._required_source().__getitem__, self._state_keys)]
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path, shard: slice = slice(None)) -> None:
         """Tied weights are stored once, and the metadata says under which key."""
         from safetensors.numpy import save_file  # a machine that only runs operators may lack it
 
-        held = _held_by(self.plan)
+        held = _held_by(self.plan)[shard]
         source = self._required_source() if held else {}
-        named = zip(held, [*self._keys, *self._state_keys], strict=True)
+        named = zip(held, [*self._keys, *self._state_keys][shard], strict=True)
         tensors = {name: _to_save(name, source[key]) for (name, *_), key in named}
         tied = {alias: name for name, *aliases in held for alias in aliases}
         save_file(tensors, path, {"format": "pt", **tied})

@@ -19,6 +19,7 @@ from tilegate.frontend.operators.sparse_mla import (
     write_mla_cache,
 )
 from tilegate.frontend.operators.trtllm import from_trtllm, to_trtllm_scales
+from tilegate.language_model import LanguageModel
 from tilegate.module import Module, load
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.spec import Spec
@@ -27,6 +28,7 @@ from tilegate.torch_hook import TorchTensors
 __all__ = [
     "CompileError",
     "InputError",
+    "LanguageModel",
     "Module",
     "Quantized",
     "Spec",

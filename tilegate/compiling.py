@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tilegate.compiler import building, progress
+from tilegate.dialect.ir.errors import CompileError
 from tilegate.module import Module
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.saved import as_path
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from iree.compiler import ir
 
     from tilegate.compiler.driver import Pipeline
+    from tilegate.generation.interface import Facts
 
 
 def compile(
@@ -99,3 +101,24 @@ def _sparing_the_collector() -> Iterator[None]:
 
 def _is_model(program: Any) -> bool:
     return isinstance(program, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+def compile_step(
+    model: Any, target: str, dtype: Any, quantize: str | None, page_size: int | None
+) -> tuple[Module, Facts, str | None]:
+    """A language model's step, and where its tokenizer may be."""
+    building.require_compiler()
+    from tilegate.compiler.driver import Pipeline
+    from tilegate.dialect.targets import target_named
+
+    chosen = target_named(target).name
+    with progress.showing("Compiling", at_once=True), _sparing_the_collector():
+        progress.note("reading the model")
+        try:
+            from tilegate.pytorch.stepping import import_step
+        except ModuleNotFoundError as problem:
+            help = "install tilegate[transformers], or load a folder from LanguageModel.save"
+            raise CompileError(f"compiling a language model needs {problem.name}", help=help) from None
+        step = import_step(model, dtype, page_size, is_for_host=chosen == "cpu")
+        pipeline = Pipeline(step.module, chosen, step.name, weights=step.weights)
+        return Module(building.build(pipeline), pipeline), step.facts, step.tokenizer

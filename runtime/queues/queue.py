@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -145,6 +145,11 @@ class Queue:
         replay = self._backend.record(program, sizes, addresses, workspace, weights)
         return Recording(results, replay, self._workspace, own, plan.checks)
 
+    def place_weights(self, on_progress: Callable[[int], object]) -> None:
+        """What the first recording would do. It reports each weight's bytes."""
+        self._check_open()
+        self._bind_weights(self._program, on_progress)
+
     def submit(self, recording: Recording) -> None:
         self._check_own("recording", recording.workspace)
         recording.replay()
@@ -161,7 +166,7 @@ class Queue:
         """Waits, and frees all arrays and weights. Downloads keep their results."""
         self._close()
 
-    def _bind_weights(self, program: Program) -> list[int]:
+    def _bind_weights(self, program: Program, on_progress: Callable[[int], object] = int) -> list[int]:
         bound, gpu, addresses = self._resources.weights, self._backend.memory.gpu, []
         for index, weight in enumerate(program.plan.weights):
             kind = describe(weight.shape, weight.dtype), *weight.axes
@@ -171,6 +176,7 @@ class Queue:
                 found = self._place(weight.name, program.weights.fetch(index, gpu))
             bound |= dict.fromkeys(keys, found)
             addresses.append(found)
+            on_progress(int(weight.bytes))
         return addresses
 
     def _place(self, name: str, weight: Any) -> int:

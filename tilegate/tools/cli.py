@@ -10,9 +10,10 @@ from typing import NoReturn
 from tilegate.dialect.ir.errors import CompileError
 from tilegate.runtime.errors import InputError
 from tilegate.tools import bench
-from tilegate.tools.commands import compile, demo, opt, run
+from tilegate.tools.commands import compile, demo, generate, opt, run
 
 _COMMANDS = {
+    "generate": (generate, "generate text from a language model"),
     "compile": (compile, "compile MLIR of any stage, or a Python function, to a module"),
     "run": (run, "run a saved module on arrays from files"),
     "opt": (opt, "run named passes on MLIR, or list the passes"),

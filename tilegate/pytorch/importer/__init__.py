@@ -4,6 +4,7 @@ exporting       the model as a functional graph of ATen ops and ours
 tracer          records the ops that a model calls, and decomposes like ones once
 aliasing        tensors without values, their views, and writes to those
 recording       the graph while it is being written
+arguments       those of @main, to which a model may add
 decompositions  ATen's ops as our operators, or as simpler ones
 attention       how a Transformers model's attention and masks become ours
 views           ops that change no bytes
@@ -22,7 +23,8 @@ transcript      the graph as text, by which the cache knows a model
 translation     @main
 """
 
+from tilegate.pytorch.importer.arguments import argument
 from tilegate.pytorch.importer.translation import import_model
 from tilegate.pytorch.importer.weights import LiveWeights
 
-__all__ = ["LiveWeights", "import_model"]
+__all__ = ["LiveWeights", "argument", "import_model"]

@@ -13,12 +13,11 @@ from torch import Tensor, nn
 
 from tilegate.dialect.graph.attention import WIDEST_HEAD
 from tilegate.frontend.operators.attention import attention
+from tilegate.pytorch import masks
 from tilegate.pytorch.patching import sparse_attention
 
 _NAME = "tilegate"
-_PLAIN = {"and_masks", "bidirectional_mask_function", "causal_mask_function"}
-_WINDOW = "sliding_window_overlay"
-_PACKING = {"packed_sequence_mask_function", "remap_positions_for_packed_sequence"}
+_PLAIN = {masks.BOTH, masks.CAUSAL, "bidirectional_mask_function"}
 
 
 def is_of_transformers(module: nn.Module) -> bool:
@@ -60,22 +59,15 @@ def _mask(
         return None
     dtype = others.get("dtype", torch.float32)
     mask = (~is_seen).to(dtype) * torch.finfo(dtype).min  # as the eager implementation takes it
-    parts = _parts(mask_function) - (set() if getattr(config, "_may_be_packed", True) else _PACKING)
-    is_causal = "causal_mask_function" in parts
+    parts = masks.parts_of(mask_function) - (
+        set() if getattr(config, "_may_be_packed", True) else masks.PACKING
+    )
+    is_causal = masks.CAUSAL in parts
     has_offsets = others.get("q_offset", 0) != 0 or others.get("kv_offset", 0) != 0
-    if parts <= _PLAIN | ({_WINDOW} if is_causal else set()) and not has_offsets:
-        window = others["local_size"] if _WINDOW in parts else None
+    if parts <= _PLAIN | ({masks.WINDOW} if is_causal else set()) and not has_offsets:
+        window = others["local_size"] if masks.WINDOW in parts else None
         mask._meaning = {"key_mask": attention_mask, "causal": is_causal, "window": window}
     return mask
-
-
-def _parts(function: Any) -> set[str]:
-    """The names of the functions of which Transformers has composed a mask."""
-    held = inspect.getclosurevars(function).nonlocals.values() if inspect.isfunction(function) else ()
-    inner = [
-        part for value in held for part in (value if isinstance(value, tuple) else [value]) if callable(part)
-    ]
-    return {getattr(function, "__qualname__", "").partition(".")[0]}.union(*map(_parts, inner))
 
 
 def _attend(

@@ -20,15 +20,15 @@ from torch.utils import _pytree as pytree
 from tilegate.compiler import progress
 from tilegate.dialect.ir.errors import CompileError
 from tilegate.dialect.ir.symbolic import symbols_in
-from tilegate.dialect.ir.types import ArrayType
 from tilegate.frontend import tracing
 from tilegate.pytorch.importer import attention, decompositions
 from tilegate.pytorch.importer.aliasing import Traced
+from tilegate.pytorch.importer.arguments import Arguments
 from tilegate.pytorch.importer.nodes import HELD, origin_of, users_frame
 from tilegate.pytorch.importer.symbols import Symbols
 from tilegate.pytorch.importer.tracer import Tracer
 from tilegate.pytorch.importer.weights import LiveWeights
-from tilegate.pytorch.patching import patch
+from tilegate.pytorch.patching import forwards, patch
 from tilegate.runtime import arrays
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.spec import Spec
@@ -71,27 +71,24 @@ def export(model: nn.Module, arguments: Sequence[Any]) -> tuple[Exported, LiveWe
     ours, problems = _with_our_operators(model), []
     for first in _EXAMPLES if names else _EXAMPLES[:1]:
         try:
-            return _export(model, ours, arguments, specs, Symbols(dict(zip(names, count(first, 2)))))
+            return _export(model, ours, specs, Symbols(dict(zip(names, count(first, 2)))))
         except Exception as problem:
             problems.append(problem)
     raise _failure(model, problems[0]) from problems[0]
 
 
 def _export(
-    model: nn.Module, ours: nn.Module, arguments: Sequence[Any], specs: Mapping[str, Spec], symbols: Symbols
+    model: nn.Module, ours: nn.Module, specs: Mapping[str, Spec], symbols: Symbols
 ) -> tuple[Exported, LiveWeights]:
     weights, paths = LiveWeights(ours), {id(module): path for path, module in ours.named_modules()}
     device = next((tensor.device for tensor in weights.values() if tensor.is_cuda), torch.device("cpu"))
     tracer = Tracer(decompositions.table(), symbols.shape_env, device, partial(origin_of, paths))
     with torch.inference_mode(), _restoring(ours):
-        inputs = [
-            tracer.argument(list(map(symbols.extent, array.shape)), _dtype(given, array))
-            for given, array in zip(arguments, map(tracing.array_type, specs.values()), strict=True)
-        ]
+        arguments = Arguments(tracer, symbols)
+        inputs = [arguments.add(name, spec) for name, spec in specs.items()]
         stand_ins = {key: _stand_in(tracer, tensor) for key, tensor in weights.items()}
-        declared = dict(zip((tensor.node for tensor in inputs), specs.items(), strict=True))
         weights.replace(stand_ins)
-        with _as_torch_exports(), tracer:
+        with _as_torch_exports(), arguments.open(), tracer:
             returned = ours(*inputs)
             _store_assignments(weights, stand_ins)
             leaves = [leaf if isinstance(leaf, Traced) else leaf.clone() for leaf in _leaves(returned)]
@@ -110,7 +107,9 @@ def _export(
         if leaf.memory in owners and leaf.node is leaf.origin
     }
     is_tuple = type(returned) in (tuple, list)
-    return Exported(graph, symbols, declared, keys, list(updates), aliases, is_tuple, _place_of(model)), live
+    return Exported(
+        graph, symbols, arguments.specs, keys, list(updates), aliases, is_tuple, _place_of(model)
+    ), live
 
 
 def _place_of(model: nn.Module) -> tuple[str, int] | None:
@@ -185,15 +184,9 @@ def _leaves(returned: Any) -> Iterator[Tensor]:
             raise RuntimeError(f"forward returns a {type(leaf).__name__}, which is no tensor")
 
 
-def _dtype(given: Any, array: ArrayType) -> torch.dtype:
-    """Our types have no sign, but an argument's bytes may be unsigned."""
-    is_unsigned = given.is_unsigned if isinstance(given, Spec) else str(given.dtype).endswith("uint8")
-    return torch.uint8 if is_unsigned else arrays.torch_dtype(array.dtype.name)
-
-
 def _with_our_operators(model: nn.Module) -> nn.Module:
     """A Transformers model is changed in a copy, which shares its weights."""
-    if not any(map(attention.is_of_transformers, model.modules())):
+    if forwards.is_installed(model) or not any(map(attention.is_of_transformers, model.modules())):
         return model
     patched = copy.deepcopy(model, {id(tensor): tensor for tensor in LiveWeights(model).values()})
     with suppress(InputError):  # it has nothing to replace

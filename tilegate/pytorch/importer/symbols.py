@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from tilegate.dialect.ir import dtypes, sizes
 from tilegate.dialect.ir.errors import CompileError
 from tilegate.dialect.ir.sizes import Formula, Size
-from tilegate.dialect.ir.symbolic import simplify
+from tilegate.dialect.ir.symbolic import simplify, symbols_in
 from tilegate.dialect.ir.types import ArrayType
 from tilegate.pytorch.importer.nodes import error_in, value_of
 from tilegate.pytorch.library import SYMBOLIC_ARITHMETIC
@@ -26,13 +26,9 @@ _MIN_SYMBOLIC = 2
 class Symbols:
     def __init__(self, examples: Mapping[str, int]) -> None:
         """Where the model's code asks about a size, the answer is that for its value in `examples`."""
-        self.shape_env = env = ShapeEnv()
-        theirs = {
-            name: env.create_symbol(n, ConstantSource(name), DimDynamic.DYNAMIC)
-            for name, n in examples.items()
-        }
-        self._extents = {name: env.create_symintnode(theirs[name], hint=n) for name, n in examples.items()}
-        self._named = {theirs[name]: sympy.Symbol(name, integer=True, positive=True) for name in examples}
+        self.shape_env, self._examples = ShapeEnv(), dict(examples)
+        self._extents: dict[str, Any] = {}
+        self._named: dict[Any, Any] = {}
         self._formulas: dict[Any, Size] = {}
 
     @property
@@ -42,6 +38,11 @@ class Symbols:
 
     def extent(self, size: Size) -> Any:
         """Ours as torch's."""
+        for name in [name for name in symbols_in(size) if name not in self._extents]:
+            n = self._examples.setdefault(name, max(self._examples.values(), default=1) + 2)
+            theirs = self.shape_env.create_symbol(n, ConstantSource(name), DimDynamic.DYNAMIC)
+            self._extents[name] = self.shape_env.create_symintnode(theirs, hint=n)
+            self._named[theirs] = sympy.Symbol(name, integer=True, positive=True)
         return sizes.evaluate(size, self._extents, SYMBOLIC_ARITHMETIC)
 
     def require_free(self) -> None:

@@ -33,7 +33,7 @@ def prepare(module: nn.Module, group: distributed.ProcessGroup | None) -> Callab
     for name, weight in module.named_parameters(recurse=False):
         if type(weight.data) is not Tensor or weight.dtype not in (torch.float32, torch.bfloat16, torch.half):
             raise Unsupported(f"{name} is a {type(weight.data).__name__} of {weight.dtype}")
-        if weight.is_meta and (module.is_transposed or group is not None):
+        if weight.is_meta and (not _as_rows(module, weight).is_contiguous() or group is not None):
             raise Unsupported(f"{name} has to be rearranged, but is not loaded")
     operator: Callable[..., Tensor] = moe
     kept = None

@@ -18,7 +18,7 @@ from tilegate.frontend.operators.sparse_mla import (
     sparse_mla,
     top_k_indices,
 )
-from tilegate.pytorch.patching import forwards
+from tilegate.pytorch.patching import forwards, latent
 
 _ATTENTIONS = ("DeepseekV32Attention", "GlmMoeDsaAttention")
 _INDEXER_ROTATIONS = {
@@ -32,13 +32,13 @@ def prepare_attention(module: nn.Module) -> Callable[[], None] | None:
         return None
     forwards.require_use(module, ["expand_kv", "ALL_ATTENTION_FUNCTIONS"])
     expansion = module.kv_b_proj
-    if not _can_absorb(module) or type(expansion.weight.data) is not Tensor:
+    if not latent.can_absorb(module) or type(expansion.weight.data) is not Tensor:
         kind = type(expansion).__name__
         raise forwards.Unsupported(f"kv_b_proj ({kind}) is adapted, hooked, quantised or offloaded")
     names = {"ALL_ATTENTION_FUNCTIONS": _OnlyOurs, "build_attention_mask_from_topk": _no_mask}
 
     def change() -> None:
-        module.expand_kv = partial(_keys_and_values, module)
+        module.expand_kv = partial(latent.keys_and_values, module)
         forwards.install(module, _AttentionForward(module, names))
 
     return change
@@ -55,29 +55,20 @@ def prepare_indexer(module: nn.Module) -> Callable[[], None] | None:
 
 def replace_dense_indexer(module: nn.Module) -> None:
     """Only without a cache. The older indexer chooses `min(k, tokens)` rows, which no kernel takes."""
-    if (rotation := _INDEXER_ROTATIONS.get(type(module).__name__)) and not forwards.is_installed(module):
-        rotate = getattr(sys.modules[type(module).__module__], rotation)
+    if (rotate := rotation_of(module)) and not forwards.is_installed(module):
         forwards.install(module, partial(_choose_unmasked_rows, module, rotate))
 
 
-def _can_absorb(module: nn.Module) -> bool:
-    """Whether the expansion is its weight and no more. An adapter or a hook may come or go at any time."""
-    expansion = module.kv_b_proj
-    is_linear = type(expansion).forward is nn.Linear.forward and expansion.bias is None
-    return is_linear and forwards.runs_as_written(expansion)
+def rotation_of(module: nn.Module) -> Callable[..., tuple[Tensor, Tensor]] | None:
+    """The form of RoPE in an indexer that we know."""
+    name = _INDEXER_ROTATIONS.get(type(module).__name__)
+    return getattr(sys.modules[type(module).__module__], name) if name else None
 
 
 class _AttentionForward(forwards.Forward):
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        forward = self.function if _can_absorb(self.module) else type(self.module).forward
+        forward = self.function if latent.can_absorb(self.module) else type(self.module).forward
         return forward(self.module, *arguments, **keywords)
-
-
-def _keys_and_values(module: nn.Module, latent: Tensor, rotary: Tensor) -> Any:
-    """The cached rows as those of a single head, unless they have to be expanded."""
-    if not _can_absorb(module):
-        return type(module).expand_kv(module, latent, rotary)
-    return torch.cat([latent, rotary], dim=-1), latent
 
 
 def _no_mask(*_: Any, **__: Any) -> None:
@@ -101,20 +92,16 @@ def _attend(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """query is [batch, heads, tokens, d], key [batch, 1, rows, d_qk] and indices [batch, tokens, k]."""
-    (batch, heads, tokens, _width), rows = query.shape, key.shape[2]
+    batch, tokens, rows = query.shape[0], query.shape[2], key.shape[2]
     if indices is None:
         indices = _unmasked(mask, module.config.index_topk)
     first_rows = rows * torch.arange(batch, dtype=indices.dtype, device=indices.device)
     indices = torch.where(indices >= 0, indices + first_rows[:, None, None], -1)
 
-    expansion = module.kv_b_proj.weight.unflatten(0, (heads, -1))
-    w_key, w_value = expansion.split([module.qk_nope_head_dim, module.v_head_dim], dim=1)
-    queries = query.transpose(1, 2).flatten(0, 1)
-    plain, rotary = queries.split([module.qk_nope_head_dim, module.qk_rope_head_dim], dim=-1)
-    q = torch.cat([torch.einsum("thd,hdc->thc", plain, w_key), rotary], dim=-1)
+    q = latent.absorb(module, query.transpose(1, 2).flatten(0, 1))
     kv = key.reshape(batch * rows, 1, -1).to(q.dtype)
     out = sparse_mla(q, kv, indices.flatten(0, 1)[:, None], scaling, d_v=module.kv_lora_rank)[0]
-    return torch.einsum("thc,hdc->thd", out, w_value).unflatten(0, (batch, tokens)), None
+    return latent.expand(module, out).unflatten(0, (batch, tokens)), None
 
 
 def _unmasked(mask: Tensor, k: int) -> Tensor:
@@ -137,7 +124,7 @@ def _choose_rows(
     **keywords: Any,
 ) -> Tensor:
     """The indexer's `forward`, without its scores for every token, head and row."""
-    q, keys, weights = _project(module, rotate, hidden_states, q_resid, position_embeddings)
+    q, keys, weights = project(module, rotate, hidden_states, q_resid, position_embeddings)
     keys = drop_padding(keys, attention_mask, **keywords)
     if cache is not None:
         keys = cache.update_compressed_states(keys, module.layer_idx, attention_mask, q.shape[1])
@@ -155,7 +142,7 @@ def _choose_unmasked_rows(
     **__: Any,
 ) -> Tensor:
     """The mask is [batch, tokens, tokens], and 0 where a row may be chosen."""
-    q, keys, weights = _project(module, rotate, hidden_states, q_resid, position_embeddings)
+    q, keys, weights = project(module, rotate, hidden_states, q_resid, position_embeddings)
     batch, tokens = q.shape[:2]
     scores = lightning_scores(q.flatten(0, 1), keys.flatten(0, 1), weights.flatten(0, 1))
     own = torch.arange(batch * tokens, device=q.device).view(batch, 1, tokens).expand(batch, tokens, tokens)
@@ -165,7 +152,7 @@ def _choose_unmasked_rows(
     return torch.where(is_allowed.gather(1, rows.clamp(min=0).long()), rows, -1).view(batch, tokens, -1)
 
 
-def _project(
+def project(
     module: nn.Module,
     rotate: Callable[..., tuple[Tensor, Tensor]],
     hidden_states: Tensor,

@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rounds", type=_positive, help="timed calls of each (default: 20; 3 on the CPU)")
     parser.add_argument("--kernels", action="store_true", help="also list each GPU kernel's time")
     parser.add_argument("--no-peers", action="store_true", help="time tilegate alone")
+    parser.add_argument("--executor", choices=["stream", "iree"], help="of the cases that generate")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results to FILE")
 
 

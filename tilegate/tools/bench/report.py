@@ -10,13 +10,16 @@ from typing import Any
 import torch
 
 import tilegate as tg
+from tilegate.tools.bench import generation
 from tilegate.tools.bench.cases import Case
 from tilegate.tools.bench.measure import Result, measure
 from tilegate.tools.bench.suite import CPU_CASES, CPU_PEERS, GPU_CASES, GPU_PEERS
 
+AnyCase = Case | generation.Generation
 
-def _select(cases: Mapping[str, Case], beginnings: Sequence[str]) -> dict[str, Case]:
-    selected: dict[str, Case] = {}
+
+def _select(cases: Mapping[str, AnyCase], beginnings: Sequence[str]) -> dict[str, AnyCase]:
+    selected: dict[str, AnyCase] = {}
     for beginning in beginnings or [""]:
         matches = {name: case for name, case in cases.items() if name.lower().startswith(beginning.lower())}
         if not matches:
@@ -51,8 +54,10 @@ def measure_and_report(args: argparse.Namespace) -> int:
     device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if device == "cuda" and not torch.cuda.is_available():
         raise tg.InputError("--device: 'cuda' was given, but torch sees no GPU; use --device cpu")
+    cases: Mapping[str, AnyCase]
     if device == "cuda":
-        cases, peers, rounds, hardware = GPU_CASES, GPU_PEERS, 20, torch.cuda.get_device_name()
+        cases, peers, rounds = GPU_CASES | generation.GPU_CASES, GPU_PEERS, 20
+        hardware = torch.cuda.get_device_name()
     else:
         hardware = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
         cases, peers, rounds = CPU_CASES, CPU_PEERS, 3
@@ -62,10 +67,19 @@ def measure_and_report(args: argparse.Namespace) -> int:
     print(f"{hardware}; torch {torch.__version__}; median of {rounds}", flush=True)
     is_right = True
     for name, case in cases.items():
-        result = measure(
-            case, device, {} if args.no_peers else peers.get(case.peer_group, {}), rounds, args.kernels
-        )
-        print("", *_lines(name, result), sep="\n", flush=True)
+        result: Result | generation.Result
+        if isinstance(case, generation.Generation):
+            torch.cuda.empty_cache()
+            result = generation.measure(
+                case, case.model(device), args.rounds or 3, args.kernels, args.executor
+            )
+            lines = result.lines(name)
+        else:
+            result = timed = measure(
+                case, device, {} if args.no_peers else peers.get(case.peer_group, {}), rounds, args.kernels
+            )
+            lines = _lines(name, timed)
+        print("", *lines, sep="\n", flush=True)
         record["cases"][name] = asdict(result)
         if args.json:
             args.json.write_text(json.dumps(record, indent=1) + "\n")

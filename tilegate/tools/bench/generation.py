@@ -1,0 +1,207 @@
+"""Whole models generating, at full size with random weights."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+import tilegate as tg
+from tilegate.generation.interface import pools_of
+from tilegate.generation.memory import row_bytes
+
+_PROMPT, _SHORT, _LONG, _PREFILL = 1024, 16, 144, 8192
+_BYTES_PER_MS = 3.0e9
+"""What an H100's memory delivers."""
+_LOGPROB_LIMIT = 0.25
+"""For the median difference from Transformers. In bf16, a random router's near ties fall either way."""
+
+
+@dataclass(frozen=True)
+class Generation:
+    model_type: str
+    config: Mapping[str, Any]
+    batches: tuple[int, ...] = (1, 8, 32)
+    long_context: int | None = None
+    quantize: str | None = None
+
+    def model(self, device: str) -> Any:
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        config = AutoConfig.for_model(self.model_type, **self.config)
+        torch.manual_seed(0)
+        with torch.device(device):
+            return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
+
+
+@dataclass
+class Row:
+    work: str
+    ms: float
+    limit_ms: float | None = None
+    """The bytes that the step must read, at the memory's rate."""
+    experts_hit: float | None = None
+    kernels_ms: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class Result:
+    rows: list[Row]
+    logprob_error: float
+
+    @property
+    def is_right(self) -> bool:
+        return self.logprob_error < _LOGPROB_LIMIT
+
+    def lines(self, name: str) -> Iterator[str]:
+        for row in self.rows:
+            limit = f"   memory allows {row.limit_ms:.2f}" if row.limit_ms else ""
+            experts = f", with {row.experts_hit:.0f} experts hit" if row.experts_hit else ""
+            yield f"{name:<9} {row.work:<40} {row.ms:9.3f} ms{limit}{experts}"
+            yield from (f"{'':<50} {ms:9.3f} ms   {kernel}" for kernel, ms in row.kernels_ms.items())
+        verdict = "" if self.is_right else " WRONG"
+        yield f"{name:<9} log-probabilities differ from Transformers' by {self.logprob_error:.3f}{verdict}"
+
+
+def measure(
+    case: Generation, model: Any, rounds: int, with_kernels: bool, executor: str | None = None
+) -> Result:
+    """A token's time is the difference between runs of 144 and 16 new tokens, over 128."""
+    most, longest = max(case.batches), max(case.long_context or 0, _PREFILL)
+    room = max(most * (_PROMPT + _LONG + 64), longest + _LONG)
+    with tg.LanguageModel(
+        model, quantize=case.quantize, max_sequences=most, cache_tokens=room, executor=executor
+    ) as lm:
+        timer = _Timer(lm, model.config.vocab_size, rounds, with_kernels)
+        shapes = [(batch, _PROMPT) for batch in case.batches]
+        shapes += [(1, case.long_context)] if case.long_context else []
+        rows = [timer.decoding(*shape) for shape in shapes] + [timer.prefill()]
+        answers = lm.generate(timer.prompts(most, _PROMPT), _SHORT, stop_ids=[], details=True)
+    error, routings = _compare(model, answers)
+    for row, (batch, context) in zip(rows, shapes, strict=False):
+        hits = {path: len(choices[:batch].unique()) for path, choices in routings.items()}
+        row.limit_ms = _bytes_read(lm, model, hits, batch, context) / _BYTES_PER_MS
+        row.experts_hit = statistics.mean(hits.values()) if hits else None
+    return Result(rows, error)
+
+
+class _Timer:
+    def __init__(self, lm: tg.LanguageModel, vocabulary: int, rounds: int, with_kernels: bool) -> None:
+        self._lm, self._vocabulary, self._rounds, self._with_kernels = lm, vocabulary, rounds, with_kernels
+        self._random = np.random.default_rng(0)
+
+    def prompts(self, batch: int, length: int) -> list[list[int]]:
+        return self._random.integers(self._vocabulary, size=(batch, length)).tolist()
+
+    def decoding(self, batch: int, context: int) -> Row:
+        self._ms(batch, context, _SHORT)
+        pairs = [
+            (self._ms(batch, context, _SHORT), self._ms(batch, context, _LONG)) for _ in range(self._rounds)
+        ]
+        ms = statistics.median(long - short for short, long in pairs) / (_LONG - _SHORT)
+        row = Row(f"a token for each of {batch}, after {context}", ms)
+        if self._with_kernels:
+            streams = [
+                self._lm.stream(prompt, 40 + 8 * batch, stop_ids=[])
+                for prompt in self.prompts(batch, context)
+            ]
+            for stream in streams:
+                next(stream)
+            row.kernels_ms = _kernel_times(lambda: [next(streams[-1]) for _ in range(8)])
+        return row
+
+    def prefill(self) -> Row:
+        times = [self._ms(1, _PREFILL, 1) for _ in range(2 + self._rounds)]
+        row = Row(f"the first token after {_PREFILL}", statistics.median(times[1:]))
+        if self._with_kernels:
+            row.kernels_ms = _kernel_times(lambda: self._ms(1, _PREFILL, 1))
+        return row
+
+    def _ms(self, batch: int, context: int, tokens: int) -> float:
+        prompts, start = self.prompts(batch, context), time.perf_counter()
+        self._lm.generate(prompts, tokens, stop_ids=[])
+        return 1e3 * (time.perf_counter() - start)
+
+
+def _kernel_times(run: Any) -> dict[str, float]:
+    """For one step. With dependent launch kernels overlap, so each is charged from the last one's end."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run()
+        torch.cuda.synchronize()
+    events = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    events.sort(key=lambda event: event.time_range.end)
+    ends = [place for place, event in enumerate(events) if event.name.startswith("sample")]
+    step = events[ends[-2] : ends[-1] + 1] if len(ends) > 1 else events
+    times: dict[str, list[float]] = defaultdict(list)
+    for last, event in pairwise(step):
+        times[event.name].append(1e-3 * (event.time_range.end - last.time_range.end))
+    return {f"{name} x {len(each)}": sum(each) for name, each in times.items()}
+
+
+@torch.no_grad()
+def _compare(model: Any, answers: list[Any]) -> tuple[float, dict[str, torch.Tensor]]:
+    """The error against Transformers, and the experts that its routers choose for each one's last token."""
+    ids = torch.tensor([answer.prompt_ids + answer.ids for answer in answers], device=model.device)
+    chosen, logprobs = defaultdict(list), []
+    hooks = [
+        module.register_forward_pre_hook(
+            lambda _, given, path=path: chosen[path].append(
+                given[1].unflatten(0, (-1, ids.shape[1] - 1))[:, -1]
+            )
+        )
+        for path, module in model.named_modules()
+        if hasattr(module, "_apply_gate")
+    ]
+    for part in ids.split(8):
+        logits = model(part[:, :-1], use_cache=False, logits_to_keep=_SHORT).logits.float()
+        logprobs.append(logits.log_softmax(2).gather(2, part[:, -_SHORT:, None])[..., 0].cpu().numpy())
+    for hook in hooks:
+        hook.remove()
+    error = np.median(abs(np.concatenate(logprobs) - [answer.logprobs for answer in answers]))
+    return float(error), {path: torch.cat(parts) for path, parts in chosen.items()}
+
+
+def _bytes_read(lm: tg.LanguageModel, model: Any, hits: Mapping[str, int], batch: int, context: int) -> float:
+    """Weights, but for experts not hit and an embedding of its own; the caches; and states, both ways."""
+    plan, total = lm.module._program.plan, 0.0
+    for weight in plan.weights:
+        owner = model.get_submodule(path := weight.name.rpartition(".")[0])
+        if owner is not model.get_input_embeddings() or weight.aliases:
+            total += int(weight.bytes) * (hits[path] / int(weight.shape[0]) if path in hits else 1)
+    for pool in pools_of(plan):
+        rows = min(context, pool.window) / pool.row[0] if pool.window else 2 * pool.is_recurrent
+        total += batch * rows * row_bytes(pool)
+    return total
+
+
+_QWEN3_30B = {
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "max_position_embeddings": 40960,
+}
+_LLAMA_8B = {
+    "vocab_size": 128256,
+    "intermediate_size": 14336,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+}
+GPU_CASES = {
+    "T1": Generation("qwen3_moe", _QWEN3_30B, long_context=32768),
+    "T2": Generation("qwen3_5_moe_text", {}),  # its defaults are Qwen3.5-35B-A3B
+    "T3": Generation("llama", _LLAMA_8B),
+}
