@@ -38,7 +38,7 @@ MOST_ARRAYS, MOST_RESULTS = 11, 4
 """With the workspace, they make the 16 that IREE can bind to a GPU kernel."""
 MOST_EVALUATIONS = 4
 """Of one op within a kernel, each at other offsets."""
-NORM_STEPS = 10
+NORM_STEPS, INDEX_STEPS = 10, 32
 
 
 @dataclass(eq=False)
@@ -48,6 +48,8 @@ class Group:
     ops: list[OrdinaryOp] = field(default_factory=list)
     stored: list[OrdinaryOp] = field(default_factory=list)
     reads: set[ir.Value] = field(default_factory=set)
+    size: int = 0
+    """Its ops, but for views and constants."""
     row_length: Size | None = None
     """That of the rows which it reduces."""
 
@@ -88,6 +90,7 @@ class Grouping:
             uses[0].group.stored.insert(0, op)
         for group in dict.fromkeys(use.group for use in uses):
             group.ops.insert(0, op)
+            group.size += not isinstance(op, View | Constant)
             group.reads = _reads_with(group, op)
             if _reduces_rows(op):
                 group.row_length = _row_length(op)
@@ -105,7 +108,7 @@ class Grouping:
             return "several kernels read it"
         if len(uses) > MOST_EVALUATIONS * len(groups) and not _is_free(op):
             return "its readers would compute it at too many offsets"
-        if any(len(group.ops) >= MOST_OPS or len(_reads_with(group, op)) > MOST_ARRAYS for group in groups):
+        if any(group.size >= MOST_OPS or len(_reads_with(group, op)) > MOST_ARRAYS for group in groups):
             return "its reader's kernel is full"
         if any(self._is_overwritten(array, op, use) for array in op.operands for use in uses):
             return "what it reads may be updated in place before its readers run"
@@ -113,7 +116,7 @@ class Grouping:
             return "its readers do not go along the rows that it reduces"
         if isinstance(op, Scan) and not all(_suits_scan(use, op) for use in uses):
             return "its readers do not go along the rows that it scans"
-        if _strides_along_rows(op) and any(use.group.row_length or not _is_once(use, op) for use in uses):
+        if any(_is_gathered_repeatedly(op, use) for use in uses):
             return "its readers would gather it element by element, and more than once"
         is_costly = isinstance(op, Elementwise) and op.kind in COSTLY
         if is_costly and any(use.moves and not _is_once(use, op) for use in uses):
@@ -183,16 +186,35 @@ def _is_once(use: Use, op: OrdinaryOp) -> bool:
 
 def _is_free(op: OrdinaryOp) -> bool:
     """Whether to repeat it costs less than to read its result."""
-    if isinstance(op, Elementwise) and op.kind == "cast":
-        return dtype_of(op.operands[0]).bits <= op.type.dtype.bits
-    return isinstance(op, View)
+    is_cast = isinstance(op, Elementwise) and op.kind == "cast"
+    is_widening = is_cast and dtype_of(op.operands[0]).bits <= op.type.dtype.bits
+    return is_widening or isinstance(op, View) or _is_index_arithmetic(op.result)
 
 
-def _strides_along_rows(op: OrdinaryOp) -> bool:
+def _is_index_arithmetic(array: ir.Value) -> bool:
+    """A few integer steps on places and numbers alone, as for a mask or a shifted row."""
+    arrays = [array]
+    for each in arrays:
+        op = producer(storage_of(each))
+        is_plain = (isinstance(op, Elementwise) and op.kind not in COSTLY) or isinstance(
+            op, View | Constant | Iota
+        )
+        if not is_plain or dtype_of(each).is_float or len(arrays) > INDEX_STEPS:
+            return False
+        arrays += storage_of(each).owner.operands
+    return True
+
+
+def _is_gathered_repeatedly(op: OrdinaryOp, use: Use) -> bool:
+    """A transpose under a reduction or a broadcast, or a column that is added to each row."""
     if not isinstance(op, View):
         return False
     strides = [stride for extent, stride in zip(op.type.shape, op.strides, strict=True) if extent != 1]
-    return bool(strides) and strides[-1] not in (0, 1) and 1 in strides
+    if not strides or strides[-1] in (0, 1):
+        return False
+    if 1 in strides:
+        return bool(use.group.row_length) or not _is_once(use, op)
+    return len(strides) == 1 and bool(use.moves) and not _is_once(use, op)
 
 
 def _reads_with(group: Group, op: OrdinaryOp) -> set[ir.Value]:

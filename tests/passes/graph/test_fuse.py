@@ -53,7 +53,7 @@ def stencil(x):
 
 
 def chain(x):
-    for _ in range(40):
+    for _ in range(70):
         x = x * 1.5
     return x
 
@@ -95,3 +95,11 @@ def test_only_equal_regions_share_a_kernel():
 
     module = lower(layers, ROWS, tg.Spec((64, 64), "f32"), target="cpu", stage="tile")
     assert (str(module).count("func.func @fused"), str(module).count("kernel = @fused")) == (2, 3)
+
+
+def test_a_column_that_every_row_reads_is_stored_as_a_row():
+    def scaled(x, taps):
+        return x * taps[:, 1]
+
+    explanation = tg.compile(scaled, ROWS, tg.Spec((64, 4), "f32"), target="cpu").explain()
+    assert "would gather it element by element" in explanation

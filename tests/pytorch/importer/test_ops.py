@@ -151,7 +151,8 @@ def test_a_short_convolution_of_joined_arrays_stores_no_joined_array(padding, di
     fixed = randn(200, 1, 4), randn(200)
     specs = tg.Spec(("B", "T", 72), "f32"), tg.Spec(("B", "T", 136), "f32")
     module = compiled(mix, *specs, *fixed, device=device)
-    assert "x?x200x" not in module.ir("graph")
+    assert "x?x200x" not in module.ir("graph") and "tg.call" not in module.ir("graph")
+    assert not re.search(r" i(1|32|64)\[", module.explain()), "shifted places are computed where needed"
     for shape in [(1, 9), (3, 70)]:
         check(module, mix, randn(*shape, 72), randn(*shape, 136), *fixed, device=device)
 

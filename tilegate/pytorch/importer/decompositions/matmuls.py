@@ -127,7 +127,7 @@ def _convolution(x: Tensor, w: Tensor, bias: Tensor | None, *options: Any) -> An
     length = tokens + 2 * padding[0] - taps[-1] * dilation[0]
 
     def shifted(by: int) -> Tensor:
-        places = torch.arange(length, device=x.device) + by
+        places = torch.arange(length, dtype=torch.int32, device=x.device) + by
         is_inside = (places >= 0) & (places < tokens)
         return torch.where(is_inside[:, None], x.mT.index_select(1, places.clamp(0, tokens - 1)).float(), 0.0)
 

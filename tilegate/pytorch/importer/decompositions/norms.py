@@ -78,7 +78,9 @@ def _var_mean(
 @replaces("_cdist_forward")
 def _distances(a: Tensor, b: Tensor, p: float, _: Any = None) -> Tensor:
     differences = widened(a)[..., :, None, :] - widened(b)[..., None, :, :]
-    return (torch.linalg.vector_norm(differences, p, -1) if a.shape[-1] else differences.sum(-1)).to(a.dtype)
+    return (torch.linalg.vector_norm(differences, p, -1) if differences.numel() else differences.sum(-1)).to(
+        a.dtype
+    )
 
 
 @replaces("_pdist_forward")
