@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -20,6 +21,8 @@ from tilegate.runtime.spec import NUMPY_DTYPES, describe
 from tilegate.runtime.strides import address_of
 
 _FP8 = {"F8_E4M3": "f8E4M3FN", "F8_E5M2": "f8E5M2"}
+_LENGTH_BYTES = 8
+"""A .safetensors file begins with the length of its header."""
 
 
 class _Binding(NamedTuple):
@@ -139,31 +142,34 @@ class _Read(dict[str, Any]):
     """Arrays from a file, which nobody else holds."""
 
 
+class TensorFile:
+    """A .safetensors file. The library checks it, but its reader for NumPy knows no FP8."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        import safetensors
+
+        self._file, content = safetensors.safe_open(path, "numpy"), np.memmap(path, mode="r")
+        start = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES].tobytes(), "little")
+        self._header, self._data = json.loads(content[_LENGTH_BYTES:start].tobytes()), content[start:]
+        self.keys: list[str] = self._file.keys()
+
+    def read(self, key: str) -> np.ndarray:
+        entry = self._header[key]
+        if entry["dtype"] not in _FP8:
+            return self._file.get_tensor(key)
+        stored = np.array(self._data[slice(*entry["data_offsets"])])
+        return stored.view(NUMPY_DTYPES[_FP8[entry["dtype"]]]).reshape(entry["shape"])
+
+
 def read_weights(plan: Plan, path: str | os.PathLike[str]) -> Weights:
     import safetensors
 
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            keys = _keys_in(dict.fromkeys(file.keys()), plan, os.fspath(path))
-            if not any(file.get_slice(key).get_dtype() in _FP8 for key in keys):
-                return Weights(plan, _Read({key: file.get_tensor(key) for key in keys}))
-            # The library's reader for NumPy knows no FP8, and this one holds the file twice for a moment.
-            raw = dict(safetensors.deserialize(Path(path).read_bytes()))
-            return Weights(
-                plan,
-                _Read(
-                    {
-                        key: _as_fp8(raw[key]) if raw[key]["dtype"] in _FP8 else file.get_tensor(key)
-                        for key in keys
-                    }
-                ),
-            )
+        file = TensorFile(path)
+        keys = _keys_in(dict.fromkeys(file.keys), plan, os.fspath(path))
+        return Weights(plan, _Read({key: file.read(key) for key in keys}))
     except (OSError, safetensors.SafetensorError) as problem:
         raise InputError(f"weights: cannot read {path} as a whole .safetensors file: {problem}") from None
-
-
-def _as_fp8(tensor: Mapping[str, Any]) -> np.ndarray:
-    return np.frombuffer(tensor["data"], NUMPY_DTYPES[_FP8[tensor["dtype"]]]).reshape(tensor["shape"])
 
 
 def _host_array(key: str, given: Any) -> np.ndarray:

@@ -104,7 +104,7 @@ def _is_model(program: Any) -> bool:
 
 
 def compile_step(
-    model: Any, target: str, dtype: Any, quantize: str | None, page_size: int | None
+    model: Any, target: str, dtype: Any, quantize: Any, page_size: int | None
 ) -> tuple[Module, Facts, str | None]:
     """A language model's step, and where its tokenizer may be."""
     building.require_compiler()
@@ -119,6 +119,6 @@ def compile_step(
         except ModuleNotFoundError as problem:
             help = "install tilegate[transformers], or load a folder from LanguageModel.save"
             raise CompileError(f"compiling a language model needs {problem.name}", help=help) from None
-        step = import_step(model, dtype, page_size, is_for_host=chosen == "cpu")
+        step = import_step(model, dtype, quantize, page_size, is_for_host=chosen == "cpu")
         pipeline = Pipeline(step.module, chosen, step.name, weights=step.weights)
         return Module(building.build(pipeline), pipeline), step.facts, step.tokenizer

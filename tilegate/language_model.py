@@ -43,7 +43,7 @@ class LanguageModel:
         model: Any,
         target: str | None = None,
         dtype: Any = None,
-        quantize: str | None = None,
+        quantize: str | Mapping[str, str] | None = None,
         max_sequences: int = 32,
         cache_tokens: int | None = None,
         tokenizer: Any = None,

@@ -39,7 +39,7 @@ class Facts(NamedTuple):
     page_size: int
     stop_ids: list[int]
     dtype: str
-    quantize: str | None
+    quantize: str | dict[str, str] | None
 
 
 class Pool(NamedTuple):

@@ -16,6 +16,7 @@ from tilegate.generation.interface import Facts
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.program import Program
 from tilegate.runtime.spec import dtype_name
+from tilegate.runtime.weights import TensorFile
 
 MANIFEST, STEP, _TOKENIZER = "tilegate.json", "step.vmfb", "tokenizer.json"
 _FORMAT = 1
@@ -55,16 +56,16 @@ class Saved:
 
 class _Shards(Mapping[str, np.ndarray]):
     def __init__(self, paths: list[Path]) -> None:
-        self._files: dict[str, Any] = {}
+        self._files: dict[str, TensorFile] = {}
         for path in paths:
             try:
-                file = safetensors.safe_open(path, "numpy")
+                file = TensorFile(path)
             except (OSError, safetensors.SafetensorError) as problem:
                 raise InputError(f"model: {path} is missing or cut short: {problem}") from None
-            self._files |= dict.fromkeys(file.keys(), file)
+            self._files |= dict.fromkeys(file.keys, file)
 
     def __getitem__(self, key: str) -> np.ndarray:
-        return self._files[key].get_tensor(key)
+        return self._files[key].read(key)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._files)

@@ -14,6 +14,7 @@ from tilegate.frontend.operators.moe import moe
 from tilegate.pytorch.parallel import expert_parallel_moe, local_experts
 from tilegate.pytorch.patching import forwards
 from tilegate.pytorch.patching.forwards import Unsupported
+from tilegate.pytorch.quantization.packed import Packed
 from tilegate.runtime.errors import InputError
 
 _GATED = {"SiLU": "swiglu", "SiLUActivation": "swiglu", "GELUTanh": "geglu", "NewGELUActivation": "geglu"}
@@ -65,11 +66,16 @@ def _forward(
         return output
     options["interleaved"] = module.has_gate and not module.is_concatenated
     first = "gate_up_proj" if module.has_gate else "up_proj"
-    w_gate_up, w_down = _as_rows(module, getattr(module, first)), _as_rows(module, module.down_proj)
+    w_gate_up, w_down = _operand(module, first), _operand(module, "down_proj")
     if module.has_bias:
         options |= {"gate_up_bias": getattr(module, f"{first}_bias"), "down_bias": module.down_proj_bias}
-    y = operator(hidden_states.to(w_down.dtype), w_gate_up, w_down, top_k_index, top_k_weights, **options)
-    return y.to(hidden_states.dtype)
+    x = hidden_states.to(module.down_proj.dtype)
+    return operator(x, w_gate_up, w_down, top_k_index, top_k_weights, **options).to(hidden_states.dtype)
+
+
+def _operand(module: nn.Module, name: str) -> Any:
+    weight = getattr(module, name)
+    return weight.rows() if isinstance(weight, Packed) else _as_rows(module, weight)
 
 
 def _activation(module: nn.Module, gate: str) -> dict[str, Any] | str:

@@ -26,6 +26,7 @@ from tilegate.runtime.errors import InputError
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _DOWNLOADS = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors"]
+_TOKENIZERS = ("tokenizer*", "vocab*", "tekken.json", "*.model")
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
@@ -64,7 +65,8 @@ def open_checkpoint(name: str | os.PathLike[str], dtype: torch.dtype | None) -> 
         raise InputError(f"model: {folder} is quantised by {scheme}; expected weights of bf16, f16 or f32")
     stored = _stored_in(folder)
     model = _empty_model(folder, config, dtype or _own_dtype(config, stored))
-    return Skeleton(model, _computed_buffers(model) | _readers(folder, model, stored), str(folder))
+    tokenizer = str(folder) if any(any(folder.glob(files)) for files in _TOKENIZERS) else None
+    return Skeleton(model, _computed_buffers(model) | _readers(folder, model, stored), tokenizer)
 
 
 def _folder_of(name: str | os.PathLike[str]) -> Path:

@@ -10,6 +10,7 @@ from torch import Tensor
 from tilegate.dialect.ir.errors import CompileError
 from tilegate.generation.interface import TABLES, Facts
 from tilegate.pytorch.importer import import_model
+from tilegate.pytorch.quantization import rounding
 from tilegate.pytorch.stepping import checkpoints, mixing, skeleton
 from tilegate.pytorch.stepping.step import Step
 
@@ -25,9 +26,12 @@ class Imported(NamedTuple):
     tokenizer: str | None
 
 
-def import_step(model: Any, dtype: Any, page_size: int | None, is_for_host: bool) -> Imported:
+def import_step(model: Any, dtype: Any, quantize: Any, page_size: int | None, is_for_host: bool) -> Imported:
+    choice = rounding.checked(quantize)
     opener = checkpoints.open_checkpoint if isinstance(model, str | os.PathLike) else skeleton.skeleton_of
     own = opener(model, skeleton.torch_dtype(dtype))
+    if choice:
+        rounding.round_weights(own.model, own.readers, choice)
     step = Step(own, page_size or PAGE_SIZE)
     try:
         module, traced = import_model(step, list(TABLES.values()))
@@ -35,4 +39,6 @@ def import_step(model: Any, dtype: Any, page_size: int | None, is_for_host: bool
         raise problem.__cause__ if isinstance(problem.__cause__, mixing.Refusal) else problem  # noqa: B904
     mixing.check(module, own.model)
     weights = skeleton.Weights(traced, own.readers, is_for_host)
-    return Imported(module, type(own.model).__name__, weights, step.facts, own.tokenizer)
+    return Imported(
+        module, type(own.model).__name__, weights, step.facts._replace(quantize=choice), own.tokenizer
+    )

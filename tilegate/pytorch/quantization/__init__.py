@@ -1,0 +1,6 @@
+"""A model's quantised weights, which stay packed on the device.
+
+lazy      tensors whose types are known before they are read
+packed    what stands in a layer for its weight
+rounding  quantises a model's weights as they are loaded
+"""
