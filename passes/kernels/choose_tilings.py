@@ -1,14 +1,17 @@
 """Chooses each kernel's tiling, by its schedule's rules or as autotuning found it."""
 
+from collections.abc import Hashable
+
 from iree.compiler import ir
 
-from tilegate.dialect.ir.ops import TUNED_ATTRIBUTE, alike, error_at, find
+from tilegate.dialect.ir.ops import TUNED_ATTRIBUTE, alike, error_at, find, likeness
 from tilegate.dialect.kernels import KernelOp
 from tilegate.dialect.targets import Target
 from tilegate.passes.kernels.cost_model import explanation
 from tilegate.passes.kernels.tiling_space import TilingSpace
 from tilegate.passes.kernels.winners import launches_of, winners_of
 from tilegate.passes.manager import compiler_pass
+from tilegate.passes.schedules.tiling import Tiling
 
 
 @compiler_pass("choose-tilings")
@@ -25,12 +28,13 @@ def choose_tilings(module: ir.OpView, target: Target) -> None:
 @compiler_pass("apply-tuning")
 def apply_tuning(module: ir.OpView, target: Target) -> None:
     """Give the launches that `tg.tuned` lists the tilings that won."""
-    launches = launches_of(module)
+    launches, tilings = launches_of(module), dict[Hashable, Tiling]()
     for winner in winners_of(module):
         if (op := launches.get((winner["label"], winner["occurrence"]))) is None:
             listed = f"occurrence {winner['occurrence']} of {winner['label']}, but there is no such launch"
             raise error_at(
                 module, f"{TUNED_ATTRIBUTE} lists {listed}", help="delete the attribute, and tune again"
             )
-        op.tiling = TilingSpace(op, target).best(op.tiling | winner["tiling"])
-        op.why = [*op.why, winner["why"]]
+        if (key := (likeness(op), *winner["tiling"].items())) not in tilings:
+            tilings[key] = TilingSpace(op, target).best(op.tiling | winner["tiling"])
+        op.tiling, op.why = tilings[key], [*op.why, winner["why"]]

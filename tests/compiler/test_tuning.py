@@ -131,3 +131,27 @@ def test_a_product_is_tuned_on_the_gpu(capsys):
     assert "another result" not in capsys.readouterr().err
     exact = x.double() @ w.double().T
     assert (tuned(x, w).double() - exact).norm() < 4e-3 * exact.norm()
+
+
+def test_a_model_is_tuned_around_irees_kernels_and_keeps_its_state(races):
+    torch = pytest.importorskip("torch")
+
+    class Layers(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.taps = torch.nn.Parameter(torch.rand(1, 1, 3, 3) / 4, requires_grad=False)
+            self.register_buffer("total", torch.zeros(1, 20, 32))
+
+        def forward(self, x):
+            for _ in range(2):
+                x = torch.conv2d(x.tanh().view(1, 20, 32), self.taps, padding=1)
+            self.total += x
+
+    model = Layers()
+    tuned = tg.compile(model, X, target="cpu").autotune(X)
+    assert not model.total.any()
+    assert set(re.findall(r"tiling: .*rows = (\d+)", tuned.explain())) == {"8"}
+    tuned(X)
+    ours = model.total.clone()
+    model(torch.from_numpy(X))
+    torch.testing.assert_close(ours * 2, model.total)

@@ -3,22 +3,26 @@
 import json
 import statistics
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from iree.compiler import ir
 from tqdm.auto import tqdm
 
 from tilegate.compiler import cache
-from tilegate.compiler.driver import Pipeline
+from tilegate.compiler.driver import Pipeline, passes_for
+from tilegate.compiler.excerpts import by_operator, excerpt, launches_in
 from tilegate.dialect.ir import sizes
 from tilegate.dialect.ir.errors import CompileError
-from tilegate.dialect.ir.ops import TUNED_ATTRIBUTE, to_attribute
+from tilegate.dialect.ir.ops import MAIN, TUNED_ATTRIBUTE, alike, body_of, symbol, to_attribute
+from tilegate.dialect.kernels import KernelOp
+from tilegate.passes.kernels.choose_tilings import apply_tuning
 from tilegate.passes.kernels.tiling_space import TilingSpace
 from tilegate.passes.kernels.winners import Launch, Winner, launches_of
+from tilegate.passes.manager import target_of
 from tilegate.passes.schedules.tiling import Tiling
 from tilegate.runtime import arrays, devices, stopwatch
 from tilegate.runtime.errors import InputError
@@ -35,24 +39,35 @@ TOLERANCES = {4: 1e-4, 2: 1e-2, 1: 1e-1}
 """By element size, the relative RMS distance from the default's result that rounding explains."""
 
 
-def tune(pipeline: Pipeline, inputs: Sequence[Any]) -> Pipeline:
-    """The same program with the tilings that are fastest on `inputs`, which are adopted arrays."""
+def tune(pipeline: Pipeline, inputs: Sequence[Any], weights: Weights | None = None) -> Pipeline:
+    """The same program with the tilings that are fastest on `inputs`, which are adopted arrays.
+
+    A model comes with its `weights`.
+    """
     if not pipeline.is_graph:
         raise InputError(
             f'module: got one that starts after the stage "graph"; edit its tilings in {pipeline.file}'
         )
     pipeline = _with_choices(pipeline, [])
-    default = cache.fetch(pipeline.identity, pipeline.target.name, pipeline.build)
-    default.weights = Weights(default.plan, pipeline.weights)
-    trial = Trial(default, inputs)
+    trial = Trial(cache.fetch(pipeline.identity, pipeline.target.name, pipeline.build), inputs)
     path = cache.directory() / f"{cache.key_of(pipeline.identity + trial.key, pipeline.target.name)}.json"
     with suppress(OSError, ValueError, KeyError, TypeError, CompileError):  # damaged, so search again
         tuned = _with_choices(pipeline, json.loads(path.read_bytes())["choices"])
         tuned.module_at("tile")
         return tuned
-    choices = Search(pipeline, trial).run()
+    if weights is None:
+        choices = Search(pipeline, trial).run(_offers(pipeline.module_at("kernels"), trial.symbols))
+    else:
+        choices = ModelSearch(pipeline, trial, weights).run()
     cache.store(path, json.dumps({"choices": choices}).encode())
     return _with_choices(pipeline, choices)
+
+
+class Offer(NamedTuple):
+    launches: list[Launch]
+    """Like ones, such as those of a model's layers, which are tuned as one."""
+    tilings: list[Tiling]
+    """The present one comes first."""
 
 
 class Trial:
@@ -88,7 +103,7 @@ class Trial:
         return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
     def _call(self, program: Program) -> Callable[[], list[Any]]:
-        gpu, updated, program.weights = self.gpu, program.plan.updated, self.default.weights
+        gpu, updated = self.gpu, program.plan.updated
         inputs = [arrays.copy_as(a, a.shape) if i in updated else a for i, a in enumerate(self.inputs)]
         return lambda: program.run(inputs, None) if gpu is None else program.run_on_stream(inputs, gpu)
 
@@ -101,8 +116,8 @@ class Search:
         self.best, self.expected = trial.default, trial.results(trial.default)
         self.choices: list[Winner] = []
 
-    def run(self) -> list[Winner]:
-        for launches, tilings in _offers(self.pipeline, self.trial.symbols):
+    def run(self, offers: Sequence[Offer]) -> list[Winner]:
+        for launches, tilings in offers:
             with tqdm(total=0, desc=f"Tuning {launches[0][0]}", unit="tiling") as progress:
                 self.choices += self._choose(launches, tilings, progress)
         return self.choices
@@ -145,22 +160,68 @@ class Search:
         return sound
 
 
-def _offers(pipeline: Pipeline, symbols: dict[str, int]) -> list[tuple[list[Launch], list[Tiling]]]:
-    """The kernels that run at these sizes and have a choice, with their tilings, the present one first.
+class ModelSearch:
+    """Runs a model piece by piece, and tunes the first launch of each kind alone, on what it really reads."""
 
-    Like launches, such as those of a model's layers, are tuned as one.
-    """
-    module, alike, offers = pipeline.module_at("kernels"), defaultdict(list), []
+    def __init__(self, pipeline: Pipeline, trial: Trial, weights: Weights) -> None:
+        self.name, self.trial, self.weights = pipeline.name, trial, weights
+        passes = passes_for("kernels", pipeline.target)
+        last = passes[passes.index(apply_tuning) - 1]
+        self.module = next(step.module for step in pipeline.steps("kernels") if step.ran == last)
+        plan, arguments = trial.default.plan, list(body_of(symbol(self.module, MAIN)).arguments)
+        self.symbols = [each.name for each in plan.symbols if each.if_row_major is None]
+        self.arrays = dict(zip(arguments, trial.inputs, strict=False))
+        self.weight_numbers = {value: number for number, value in enumerate(arguments[len(plan.inputs) :])}
+
+    def run(self) -> list[Winner]:
+        with self.module.context:
+            ops, choices, passed = launches_of(self.module), list[Winner](), list[ir.OpView]()
+            offers = {ops[offer.launches[0]]: offer for offer in _offers(self.module, self.trial.symbols)}
+            for part in by_operator(launches_in(self.module)):
+                if own := {op: offers[op] for op in part if op in offers}:
+                    self._run(passed, {})
+                    choices += self._run(part, own)
+                passed = [] if own else passed + part
+        return choices
+
+    def _run(self, ops: list[ir.OpView], offers: dict[KernelOp, Offer]) -> list[Winner]:
+        """Computes the arrays that later launches read, and on the way finds the winners among `offers`."""
+        part = excerpt(self.module, ops, self.symbols)
+        if not part.outputs:
+            return []
+        first = self.trial.inputs[0]
+        lengths = [arrays.empty_beside(first, (self.trial.symbols[name], 0), "i8") for name in self.symbols]
+        names = dict(
+            zip((op for op in ops if isinstance(op, KernelOp)), launches_of(part.module), strict=True)
+        )
+        pipeline = Pipeline(part.module, None, self.name)
+        search = Search(pipeline, Trial(pipeline.build(), [*map(self._array, part.inputs), *lengths]))
+        self.arrays |= zip(part.outputs, search.expected, strict=True)
+        found = search.run([Offer([names[op]], offer.tilings) for op, offer in offers.items()])
+        return [
+            winner
+            for offer, best in zip(offers.values(), found, strict=True)
+            for winner in _winners(offer.launches, best["tiling"], best["why"])
+        ]
+
+    def _array(self, value: ir.Value) -> Any:
+        if value in self.arrays:
+            return self.arrays[value]
+        weight, first = self.weights.fetch(self.weight_numbers[value], self.trial.gpu), self.trial.inputs[0]
+        is_elsewhere = isinstance(weight, np.ndarray) and self.trial.gpu is not None
+        return arrays.like(first, weight).to(first.device) if is_elsewhere else weight
+
+
+def _offers(module: ir.OpView, symbols: dict[str, int]) -> list[Offer]:
+    """Of the kernels that run at these sizes and have a choice."""
+    offers = []
     with module.context:
-        ops = launches_of(module)
-        for launch, op in ops.items():
+        names = {op: launch for launch, op in launches_of(module).items()}
+        for op, *others in alike(names):
             if sizes.evaluate(sizes.parse(op.only_if), symbols):
-                types = (array.type for array in (*op.operands, *op.results))
-                alike[op.label, op.schedule, repr(op.tiling), *types].append(launch)
-        for launches in alike.values():
-            present = (op := ops[launches[0]]).tiling
-            if others := [each for each in TilingSpace(op, pipeline.target).legal({}) if each != present]:
-                offers.append((launches, [present, *others]))
+                legal = TilingSpace(op, target_of(module)).legal({})
+                if rivals := [tiling for tiling in legal if tiling != op.tiling]:
+                    offers.append(Offer([names[each] for each in (op, *others)], [op.tiling, *rivals]))
     return offers
 
 
