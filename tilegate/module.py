@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tilegate.compiler import building
 from tilegate.dialect.ir.errors import CompileError
+from tilegate.frontend.hooks import FOREIGN_TENSORS
 from tilegate.frontend.variants import Variants
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.hal import IREE_VERSION
 from tilegate.runtime.program import Program
+from tilegate.runtime.quantized import arrays_in
 from tilegate.runtime.saved import as_path, origin_of, write_file
 from tilegate.runtime.weights import Weights, read_weights
 
@@ -35,10 +37,16 @@ class Module:
 
         On CUDA tensors it is queued on torch's current stream. Any other call runs through IREE, and waits.
         """
-        return self._run(self._program.weights.with_state(arguments))
+        program, inputs = self._program, self._program.weights.with_state(arguments)
 
-    def _run(self, inputs: Sequence[Any]) -> Any:
-        return self._variants.program_for(inputs)(*inputs)
+        def run() -> Any:
+            return self._variants.program_for(inputs)(*inputs)
+
+        named = dict(zip(program.signature.names, arrays_in(arguments), strict=False))
+        for foreign in FOREIGN_TENSORS if named else ():
+            if foreign.claims(named):
+                return foreign.call_module(named, run, bool(program.plan.updated))
+        return run()
 
     @property
     def target(self) -> str:
@@ -85,7 +93,8 @@ class Module:
         inputs = program.signature.adopt(program.weights.with_state(arguments))
         from tilegate.compiler.tuning import tune
 
-        tuned = tune(pipeline, inputs)
+        is_model = pipeline.weights is not None or program.plan.weights or program.plan.calls
+        tuned = tune(pipeline, inputs, program.weights if is_model else None)
         return Module(building.build(tuned), tuned)
 
     def _repr_html_(self) -> str | None:

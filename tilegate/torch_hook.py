@@ -4,9 +4,10 @@ It stands outside that package, which loads torch and the compiler, because ever
 """
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from tilegate.runtime.arrays import is_tensor
 from tilegate.runtime.quantized import QuantizedArrays, spread
 
 
@@ -33,3 +34,13 @@ class TorchTensors:
         from tilegate.pytorch import library
 
         return library.call(op_name, inputs, dynamic, options)
+
+    def call_module(self, inputs: Mapping[str, Any], run: Callable[[], Any], works_in_place: bool) -> Any:
+        from tilegate.pytorch import gradients
+
+        gradients.refuse_tangents({name: array for name, array in inputs.items() if is_tensor(array)})
+        if works_in_place:
+            gradients.refuse("a tg.Module that works in place", dict(inputs))
+        if not gradients.are_recorded(inputs.values()):
+            return run()
+        return gradients.run_without("a tg.Module", run, inputs.values())

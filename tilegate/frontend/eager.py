@@ -58,7 +58,7 @@ def run(
     key = (op_name, *names, *chosen.items(), *map(type, chosen.values()), gpu, *shapes, *strides)
     key += tuple(map(arrays.dtype_of, inputs))
     if key not in _programs:
-        _programs[key] = _compile(op_name, names, inputs, shapes, strides, chosen, _target_for(names[0], gpu))
+        _programs[key] = _compile(op_name, names, inputs, shapes, strides, chosen, target_for(names[0], gpu))
     program = _programs[key]
     outputs = program.run(inputs, None) if gpu is None else program.run_on_stream(inputs, gpu)
     returned = program.signature.present(tensors, outputs)
@@ -82,7 +82,7 @@ def _with_strides(key: tuple[Any, ...], tensors: Sequence[Any]) -> tuple[Any, ..
     return *key, *map(_strides_of_tensor, tensors)
 
 
-def _target_for(name: str, gpu: int | None) -> str:
+def target_for(name: str, gpu: int | None) -> str:
     if gpu is None:
         return "cpu"
     gpus = devices.gpus()

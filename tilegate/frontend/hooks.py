@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -19,6 +19,9 @@ class ForeignTensors(Protocol):
         self, op_name: str, inputs: Mapping[str, Any], dynamic: Mapping[str, str], options: Mapping[str, Any]
     ) -> Any:
         """Takes the place of `eager.run`."""
+
+    def call_module(self, inputs: Mapping[str, Any], run: Callable[[], Any], works_in_place: bool) -> Any:
+        """Takes the place of `run`, which calls a compiled module on `inputs`."""
 
 
 FOREIGN_TENSORS: list[ForeignTensors] = []

@@ -1,7 +1,7 @@
 """There is no backward pass, and no gradient may go missing in silence."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -28,6 +28,25 @@ def refuse_tangents(tensors: dict[str, Tensor]) -> None:
     for name, tensor in tensors.items():
         if forward_ad.unpack_dual(tensor).tangent is not None:
             raise InputError(f"{name}: got a tensor with a tangent; tilegate has no forward-mode gradients")
+
+
+def run_without(name: str, run: Callable[[], Any], arrays: Iterable[Any]) -> Any:
+    """The tensors that `run` makes of `arrays`, through which `backward` fails."""
+    return _Missing.apply(name, run, *(array for array in arrays if are_recorded([array])))
+
+
+class _Missing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, name: str, run: Callable[[], Any], *_: Tensor) -> Any:
+        ctx.operator = name
+        return run()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> NoReturn:
+        raise NotImplementedError(
+            f"{ctx.operator} has no gradient: tilegate is for inference. Train with the model itself, "
+            "or detach these arguments"
+        )
 
 
 def register_missing(op: Any, operator: str) -> None:

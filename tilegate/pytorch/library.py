@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_scalar
 
 from tilegate.dialect import graph
 from tilegate.dialect.ir import sizes
@@ -95,7 +95,10 @@ class Operator:
             for axis, extent in zip(dynamic.get(name, "").split(), tensor.shape, strict=False):
                 if line := as_line(sizes.parse(axis)):
                     symbol, slope, offset = line
-                    symbols.setdefault(symbol, (extent - offset) // slope)
+                    value = (extent - offset) // slope
+                    guard_or_false(
+                        symbols.setdefault(symbol, value) == value
+                    )  # tells torch that they are one
         return [
             inputs[0].new_empty(
                 [sizes.evaluate(size, symbols, SYMBOLIC_ARITHMETIC) for size in result.shape],

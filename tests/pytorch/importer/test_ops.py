@@ -354,3 +354,16 @@ def test_a_terminal_is_told_of_each_step(monkeypatch):
     monkeypatch.setenv("TILEGATE_CACHE_DIR", "/dev/null")
     tg.compile(nn.ReLU(), ROWS, target="cpu")
     assert re.search(r"(?s)Compiling.*exporting.*build-host-program.*IREE and LLVM", terminal.getvalue())
+
+
+def test_a_size_that_follows_from_another_is_checked_against_it():
+    class Adding(nn.Module):
+        def forward(self, x, y):
+            return x + y[2:]
+
+    module = tg.compile(Adding(), tg.Spec(("A",), "f32"), tg.Spec(("B",), "f32"), target="cpu")
+    assert module(torch.ones(3), torch.ones(5)).tolist() == [2, 2, 2]
+    with pytest.raises(tg.InputError, match=r"y: got f32\[4\]"):
+        module(torch.ones(3), torch.ones(4))
+    with pytest.raises(tg.CompileError, match=r"tensor a \(A\) must match .* \(B - 2\)"):
+        tg.compile(Adding(), tg.Spec(("A", 1), "f32"), tg.Spec(("B", "AB"), "f32"), target="cpu")

@@ -63,18 +63,25 @@ def _argument_specs(model: nn.Module, arguments: Sequence[Any]) -> dict[str, Spe
     return {name: arrays.spec_of(name, given) for name, given in zip(names, arguments, strict=True)}
 
 
-def export(model: nn.Module, arguments: Sequence[Any]) -> tuple[Exported, LiveWeights]:
+def export(
+    model: nn.Module, arguments: Sequence[Any], sizes: Mapping[str, int] | None = None
+) -> tuple[Exported, LiveWeights]:
     specs = _argument_specs(model, arguments)
     types = list(map(tracing.array_type, specs.values()))
     progress.note("exporting")
     names = sorted({name for array in types for size in array.formulas for name in symbols_in(size)})
     ours, problems = _with_our_operators(model), []
-    for first in _EXAMPLES if names else _EXAMPLES[:1]:
+    attempts = [dict(zip(names, count(first, 2))) for first in (_EXAMPLES if names else _EXAMPLES[:1])]
+    for examples in [sizes] if sizes else attempts:
+        symbols = Symbols(examples)
         try:
-            return _export(model, ours, specs, Symbols(dict(zip(names, count(first, 2)))))
+            exported = _export(model, ours, specs, symbols)
+            if not sizes:
+                symbols.require_free()
+            return exported
         except Exception as problem:
-            problems.append(problem)
-    raise _failure(model, problems[0]) from problems[0]
+            problems.append((problem, symbols))
+    raise _failure(model, *problems[0]) from problems[0][0]
 
 
 def _export(
@@ -93,7 +100,6 @@ def _export(
             _store_assignments(weights, stand_ins)
             leaves = [leaf if isinstance(leaf, Traced) else leaf.clone() for leaf in _leaves(returned)]
             results = [leaf.read() for leaf in leaves]
-    symbols.require_free()
     updates = {node: memory.node for node, memory in tracer.memories.items() if memory.node is not node}
     graph = tracer.recording.finish([*results, *updates.values()])
     held = {node: node.meta.pop(HELD) for node in graph.find_nodes(op="placeholder") if HELD in node.meta}
@@ -195,10 +201,12 @@ def _with_our_operators(model: nn.Module) -> nn.Module:
     return patched
 
 
-def _failure(model: nn.Module, problem: Exception) -> CompileError:
+def _failure(model: nn.Module, problem: Exception, symbols: Symbols) -> CompileError:
     frames = traceback.extract_tb(problem.__traceback__)
     place = users_frame((frame.filename, frame.lineno) for frame in reversed(frames)) or _place_of(model)
-    cause = "\n    ".join(line[:300] for line in str(problem).strip().splitlines()[:4])
+    cause = "\n    ".join(
+        line[:300] for line in symbols.with_our_names(str(problem)).strip().splitlines()[:4]
+    )
     return CompileError(
         f"tracing cannot follow {type(model).__name__}",
         at=place and "{}:{}".format(*place),

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
@@ -22,6 +23,7 @@ HELD = "held"
 """Where a placeholder's `meta` has the tensor that it stands for, unless it is an argument."""
 _PLACE = "place"
 _CALL = torch.nn.Module._call_impl.__code__
+_INTERPRET = torch.fx.Interpreter.run_node.__code__
 _LIBRARIES = (
     f"{Path(torch.__file__).parent}/",
     f"{Path(__file__).parents[2]}/",
@@ -74,12 +76,24 @@ def origin_of(paths: Mapping[int, str]) -> dict[str, Any]:
     while frame:
         if _PLACE not in origin and not frame.f_code.co_filename.startswith(_LIBRARIES):
             origin[_PLACE] = frame.f_code.co_filename, frame.f_lineno
+        if frame.f_code is _INTERPRET and _PLACE not in origin:
+            return _as_noted_by_dynamo(frame.f_locals["n"])
         if frame.f_code is _CALL and id(module := frame.f_locals["self"]) in paths:
             origin.setdefault("nn_module_stack", {"": (paths[id(module)], type(module).__name__)})
             if _PLACE in origin or not paths[id(module)]:
                 break
         frame = frame.f_back
     return origin
+
+
+def _as_noted_by_dynamo(node: Node) -> dict[str, Any]:
+    lines = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    layers = node.meta.get("nn_module_stack", {}).items()
+    stack = {key: (re.sub(r"^L\['\w+'\]\.?", "", path), kind.__name__) for key, (path, kind) in layers}
+    return {
+        _PLACE: users_frame(reversed(lines)),
+        "nn_module_stack": {"": [*stack.values()][-1]} if stack else {},
+    }
 
 
 def place_of(node: Node) -> tuple[str, int] | None:

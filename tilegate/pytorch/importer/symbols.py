@@ -1,6 +1,7 @@
 """torch's symbolic sizes as formulas of the caller's names, and what torch assumed of them."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from functools import reduce
 from typing import Any
 
@@ -45,6 +46,10 @@ class Symbols:
             self._named[theirs] = sympy.Symbol(name, integer=True, positive=True)
         return sizes.evaluate(size, self._extents, SYMBOLIC_ARITHMETIC)
 
+    def with_our_names(self, message: str) -> str:
+        names = {theirs.name: ours.name for theirs, ours in self._named.items()}
+        return re.sub(r"\bs\d+\b", lambda found: names.get(found[0], found[0]), message)
+
     def require_free(self) -> None:
         for name, extent in self._extents.items():
             if extent.node.expr.is_number:
@@ -60,7 +65,7 @@ class Symbols:
                     node, f"{node.target} gives a size that depends on a tensor's values", help=help
                 )
             try:
-                self._formulas[expression] = simplify(_formula(expression.xreplace(self._named)))
+                self._formulas[expression] = simplify(formula_of(expression.xreplace(self._named)))
             except ValueError as problem:
                 raise error_in(node, str(problem)) from None
         return self._formulas[expression]
@@ -77,12 +82,14 @@ class Symbols:
             tuple(self.size(size, node) for size in tensor.shape), dtypes.BY_NAME[dtype_name(tensor.dtype)]
         )
 
-    def conditions(self) -> list[dict[str, str]]:
-        """The fields of each `plan.Condition`."""
-        known = [fact for fact in self._assumptions() if fact.free_symbols <= self._named.keys()]
+    def conditions(self, lost: Collection[str] = ()) -> list[dict[str, str]]:
+        """The fields of each `plan.Condition`, without the `lost` symbols, which torch has replaced."""
+        replaced = {s: self.shape_env.replace(s) for s, ours in self._named.items() if ours.name in lost}
+        assumed = (fact.xreplace(replaced) for fact in self._assumptions())
+        known = [fact for fact in assumed if fact.free_symbols <= self._named.keys()]
         facts = dict.fromkeys(fact.xreplace(self._named) for fact in known)
         try:
-            return [{"formula": str(_formula(f)), "text": _text(f)} for f in facts if f is not sympy.true]
+            return [{"formula": str(formula_of(f)), "text": _text(f)} for f in facts if f is not sympy.true]
         except ValueError as problem:
             raise CompileError(
                 f"the model depends on its sizes in a way that cannot be checked: {problem}"
@@ -103,14 +110,14 @@ def _text(fact: Any) -> str:
     return f"{fact.lhs} {fact.rel_op} {fact.rhs}" if fact.is_Relational else str(fact)
 
 
-def _formula(expression: Any) -> Size:
+def formula_of(expression: Any) -> Size:
     """A truth is 1 or 0."""
     if expression.is_Integer or expression in (sympy.true, sympy.false):
         value = int(expression) if expression.is_Integer else int(bool(expression))
         return value if value >= 0 else Formula(f"(0 - {-value})")
     if expression.is_Symbol:
         return Formula(expression.name)
-    parts: list[Any] = [Formula(f"({_formula(part)})") for part in expression.args]
+    parts: list[Any] = [Formula(f"({formula_of(part)})") for part in expression.args]
     match type(expression).__name__, parts:
         case "Add", _:
             return Formula(" + ".join(map(str, parts)))

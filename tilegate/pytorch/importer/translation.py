@@ -2,7 +2,7 @@
 
 import json
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from tilegate.dialect.graph import builders
 from tilegate.dialect.ir.bytecode import from_bytecode, to_bytecode
 from tilegate.dialect.ir.ops import MAIN, body_of, create, new_context, to_attribute
 from tilegate.dialect.ir.sizes import Size
+from tilegate.dialect.ir.symbolic import are_equal, symbols_in
+from tilegate.dialect.ir.types import ArrayType
 from tilegate.frontend import tracing
 from tilegate.lowering.host.signature import (
     CONDITIONS,
@@ -45,9 +47,14 @@ from tilegate.runtime.spec import NUMPY_DTYPES, dtype_name
 _UPDATE_FIELDS = ("inputs", "arguments", "_all_bases")
 
 
-def import_model(model: nn.Module, arguments: Sequence[Any]) -> tuple[ir.OpView, LiveWeights]:
-    """The "graph" stage, whose last arguments are weights, and where to find those."""
-    exported, weights = exporting.export(model, arguments)
+def import_model(
+    model: nn.Module, arguments: Sequence[Any], sizes: Mapping[str, int] | None = None
+) -> tuple[ir.OpView, LiveWeights]:
+    """The "graph" stage, whose last arguments are weights, and where to find those.
+
+    Given `sizes`, it need hold only for those values of the symbols; its conditions say for which others.
+    """
+    exported, weights = exporting.export(model, arguments, sizes)
     if extensions.definitions():
         return _translate(exported), weights
     (bytecode,) = cache.fetch_parts([transcript_of(exported)], lambda _: [to_bytecode(_translate(exported))])
@@ -92,11 +99,13 @@ class _Translation:
         self._refuse_data_dependence()
         ordinary = Translator(self.symbols)
         given = given_nodes(self.graph, ordinary.can_translate)
-        groups, conditions = partition(self.graph, given), self.symbols.conditions()
+        arrays = list(map(self._parameter_type, self.parameters))
+        kept = {name for array in arrays for size in array.formulas for name in symbols_in(size)}
+        lost = {symbol.name for symbol in self.symbols.names.values()} - kept
+        groups, conditions = partition(self.graph, given), self.symbols.conditions(lost)
         conditions += min_sizes(self.graph, self.symbols, conditions, bool(self.exported.updated))
         main = create("func.func", regions=1, sym_name=MAIN, arg_attrs=list(self.parameters.values()))
-        declared = {node: tracing.array_type(spec) for node, spec in self.specs.items()}
-        types = [(declared.get(node) or self.symbols.type_of(node)).mlir for node in self.parameters]
+        types = [array.mlir for array in arrays]
         body = main.regions[0].blocks.append(*types)
         allow_strides(main, {place: s.strides for place, s in enumerate(self.specs.values()) if s.strides})
         self.values |= zip(self.parameters, body.arguments, strict=True)
@@ -130,6 +139,13 @@ class _Translation:
         with ir.InsertionPoint(main):
             self.functions.write()
 
+    def _parameter_type(self, node: Node) -> ArrayType:
+        """As it was declared, unless the model has shown that two of the names are one size."""
+        traced = self.symbols.type_of(node)
+        declared = tracing.array_type(self.specs[node]) if node in self.specs else traced
+        is_right = not node.users or all(map(are_equal, declared.shape, traced.shape))
+        return declared if is_right else traced
+
     def _refuse_data_dependence(self) -> None:
         for node in self.graph.nodes:
             for size in getattr(value_of(node), "shape", [value_of(node)] if is_size(node) else ()):
@@ -150,7 +166,11 @@ class _Translation:
 
     def _array(self, node: Node) -> ir.Value:
         array = self.symbols.type_of(node)
-        return builders.reshape(self.values[views.source_of(node)], array.shape, array.dtype)
+        try:
+            return builders.reshape(self.values[views.source_of(node)], array.shape, array.dtype)
+        except ValueError as problem:
+            help = 'say what divides each size, as in "T * 2"'
+            raise error_in(node, "this reshape holds only for some sizes", str(problem), help) from None
 
     def _call(self, group: Group) -> ir.Value:
         sizes = {node: str(self.symbols.size(value_of(node), node)) for node in group.inputs if is_size(node)}

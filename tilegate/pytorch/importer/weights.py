@@ -52,12 +52,16 @@ class LiveWeights(Mapping[str, Tensor]):
         return len(self._places)
 
 
+def stored_order(tensor: Tensor) -> list[int]:
+    """The order of its axes that makes it row-major, if there is one, and else their own."""
+    axes = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+    return axes if not tensor.is_contiguous() and tensor.permute(axes).is_contiguous() else sorted(axes)
+
+
 def take_as_stored(placeholder: Node) -> list[int]:
     """Makes the graph take a transposed weight as it lies in memory, and returns the order of its axes."""
-    weight = value_of(placeholder)
-    axes = sorted(range(weight.ndim), key=lambda axis: -weight.stride(axis))
-    if weight.is_contiguous() or not weight.permute(axes).is_contiguous():
-        return list(range(weight.ndim))
+    if (axes := stored_order(value_of(placeholder))) == sorted(axes):
+        return axes
     placeholder.meta["val"] = value_of(placeholder).permute(axes)
     with placeholder.graph.inserting_after(placeholder.graph.find_nodes(op="placeholder")[-1]):
         view = views.permuted(placeholder, views.inverse(axes))
