@@ -47,7 +47,7 @@ class MmaInstruction:
 
 @dataclass(frozen=True)
 class Chip:
-    """The GPU that the cost model takes a target for. Its rates are round ones, below the peaks."""
+    """The GPU that the cost model takes a target for. The H100's figures are fitted, and others round."""
 
     name: str
     cores: int
@@ -60,6 +60,10 @@ class Chip:
     load_seconds: float = 1e-6
     """From asking device memory for a tile until it is there."""
     launch_seconds: float = 2e-6
+    tensor_map_seconds: float = 1.2e-6
+    cluster_seconds: float = 3e-6
+    """What the blocks of a cluster lose by starting and ending together."""
+    subtile_seconds: float = 0.2e-6
 
 
 @dataclass(frozen=True)
@@ -165,7 +169,7 @@ SM_90A = replace(
     has_stmatrix=True,
     has_fp8=True,
     has_dependent_launch=True,
-    chip=Chip("an H100", 132, 750e12, 3e12, 8e12),
+    chip=Chip("an H100", 132, 900e12, 2.8e12, 9e12, core_bandwidth=140e9, launch_seconds=1e-6),
     mma_instructions=(
         *SM_80.mma_instructions,
         _fp8_instruction(WGMMA, 8, lhs="4c4 8r1", accumulator="4c2 8r1"),

@@ -58,8 +58,6 @@ class GroupedGemm(KernelWithRegions, name="kernel.grouped_gemm"):
     y_format = Attribute[str | None](None)
     y_dtype = Attribute[str | None](None)
     """If it is not `dtype`."""
-    reuses_table = Attribute[bool](False)
-    """Whether an earlier GEMM has read its tile table, which is then ready before this one starts."""
     group_rows = Attribute[str | None](None)
     """The rows of each of several equal groups."""
     most_rows = Attribute[int | None](None)

@@ -229,9 +229,18 @@ class Channel:
     def acquire(self, item: Operand) -> None:
         tile.Acquire.build([self.ir, as_value(item).ir])
 
-    def copy(self, item: Operand, source: Matrix, destination: Matrix, *, multicast: bool = False) -> None:
+    def copy(
+        self,
+        item: Operand,
+        source: Matrix,
+        destination: Matrix,
+        *,
+        multicast: bool = False,
+        without_tma: bool = False,
+    ) -> None:
         """See `tile.Copy`."""
-        tile.Copy.build([source.ir, destination.ir, self.ir, as_value(item).ir], multicast=multicast or None)
+        operands = [source.ir, destination.ir, self.ir, as_value(item).ir]
+        tile.Copy.build(operands, multicast=multicast or None, without_tma=without_tma or None)
 
     def commit(self, item: Operand) -> None:
         tile.Commit.build([self.ir, as_value(item).ir])

@@ -16,7 +16,6 @@ from tilegate.passes.kernels.winners import keeps_old_launches
 from tilegate.passes.manager import compiler_pass
 
 MOST_PRODUCTS = 4
-TMA_ROW_BYTES = 16
 
 
 @compiler_pass("merge-products")
@@ -39,10 +38,8 @@ def _can_merge(op: GroupedGemm) -> bool:
 
 
 def _kinship(op: GroupedGemm) -> object:
-    """A product whose rows TMA cannot store would keep the others from the fastest schedules."""
-    y, kinds = op.output_types["y"], [(name, array.dtype) for name, array in op.input_types.items()]
-    is_aligned = y.extent(1) * y.dtype.bytes % TMA_ROW_BYTES == 0
-    return storage_of(op.inputs["x"]), repr((op.input_types["x"], kinds, op.options, is_aligned))
+    kinds = [(name, array.dtype) for name, array in op.input_types.items()]
+    return storage_of(op.inputs["x"]), repr((op.input_types["x"], kinds, op.options))
 
 
 def _pair(gate: GroupedGemm, linear: GroupedGemm) -> bool:

@@ -26,13 +26,16 @@ def estimate(work: Work, chip: Chip) -> Estimate:
     limits = {
         "device memory": work.memory_bytes / chip.memory_bandwidth,
         "L2": work.tiles * (work.loaded_bytes - work.multicast_bytes) / chip.l2_bandwidth,
-        "an SM's loads": waves * work.loaded_bytes / chip.core_bandwidth,
+        "an SM's loads": waves * (work.loaded_bytes + work.padding_bytes) / chip.core_bandwidth,
         "the tensor cores": waves * work.flops * chip.cores / chip.flops,
         "latency": ceil_div(waves, work.resident) * work.round_trips * chip.load_seconds,
     }
     mainloop = sum(seconds**OVERLAP for seconds in limits.values()) ** (1 / OVERLAP)
     epilogue = min(waves, work.resident) * work.stored_bytes / chip.core_bandwidth
-    return Estimate(chip.launch_seconds + mainloop + epilogue, max(limits, key=limits.__getitem__), waves)
+    epilogue += work.subtiles * chip.subtile_seconds
+    start = chip.launch_seconds + (work.cluster > 1) * chip.cluster_seconds
+    start += work.has_tensor_maps * chip.tensor_map_seconds
+    return Estimate(start + mainloop + epilogue, max(limits, key=limits.__getitem__), waves)
 
 
 def candidates(schedule: Schedule[Any]) -> list[Tiling]:

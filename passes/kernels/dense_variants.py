@@ -15,14 +15,14 @@ from tilegate.passes.schedules.gemm.tiling import FEW_ROWS
 from tilegate.passes.schedules.schedule import schedules_for
 from tilegate.passes.schedules.tiling import Tiling
 
-BOUNDS = (FEW_ROWS, 64, 128, 256, 512, 1024)
+BOUNDS = (FEW_ROWS, 32, 64, 128, 256, 512, 1024)
 """The row counts at which variants are compared, and at which one may give way to the next."""
-DECODING_WEIGHT = 3
-"""How many bounds the first counts for, as generation spends most of its steps there."""
+DECODING_ROWS, DECODING_WEIGHT = 32, 8
+"""Each bound up to so many rows counts so many times, as generation spends most of its steps there."""
 SPLITS = (1, 2, 4, 8, 16)
-LEAST_LAUNCHES = 3
-"""A GEMM that is over in the time of so few launches is not worth the search."""
-KERNEL_GAIN = 1.4
+LEAST_SECONDS = 8e-6
+"""A GEMM that is over sooner is not worth the search."""
+KERNEL_GAIN = 1.2
 """A kernel takes time to compile, so its speed-ups at the bounds that it serves must multiply to this."""
 
 
@@ -82,7 +82,7 @@ def dense_variants(op: GroupedGemm, target: Target) -> list[Variant] | None:
     if not (target.chip and default.is_dense) or op.options.keys() & {"x_format", "y_format", "transposed"}:
         return None
     default = default.tiled(candidates(default)[0])
-    if estimate(default.work_at(1), target.chip).seconds < LEAST_LAUNCHES * target.chip.launch_seconds:
+    if estimate(default.work_at(1), target.chip).seconds < LEAST_SECONDS:
         return None
     rows = op.output_types["y"].shape[0]
     bounds = BOUNDS if not isinstance(rows, int) else [rows] if 0 < rows <= BOUNDS[-1] else []
@@ -123,7 +123,7 @@ def _cheapest(
 
 def _cost(launches: Sequence[GemmSchedule], rows: int, chip: Chip) -> float:
     seconds = sum(estimate(launch.work_at(rows), chip).seconds for launch in launches)
-    return log(seconds) * (DECODING_WEIGHT if rows <= FEW_ROWS else 1)
+    return log(seconds) * (DECODING_WEIGHT if rows <= DECODING_ROWS else 1)
 
 
 def _variants(

@@ -10,7 +10,7 @@ from tilegate.passes.layout.footprint import Footprint, footprint
 from tilegate.passes.schedules.schedule import Schedule
 
 _MOST_ANSWERS = 4096
-_NO_BEARING = ("label", "only_if", "tiling", "why", "most_rows", "reuses_table", "groups", "tiles", "live")
+_NO_BEARING = ("label", "only_if", "tiling", "why", "most_rows", "groups", "tiles", "live")
 """Options and routing tables that take no memory in an SM."""
 _answers: dict[tuple[object, ...], Footprint] = {}
 

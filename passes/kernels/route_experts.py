@@ -98,9 +98,9 @@ def _plan_tiles(groups: Arrays, table: Table, *, covers_rest: bool) -> tuple[ir.
 
 
 def _use_table(gemms: list[GroupedGemm], tiles: Arrays) -> None:
-    for number, gemm in enumerate(gemms):
+    for gemm in gemms:
         inputs: Arrays = {}
         for name, array in gemm.inputs.items():
             inputs |= tiles if name == "groups" else {name: array}
         with ir.InsertionPoint(gemm), gemm.location:
-            replace(gemm, gemm.like(inputs, reuses_table=number > 0 or None).results)
+            replace(gemm, gemm.like(inputs).results)

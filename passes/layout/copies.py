@@ -47,7 +47,7 @@ def choose_copy_engines(module: ir.OpView, target: Target) -> None:
             _share_out(hint, kernel, target)
     for scope in scopes(module):
         for copy in find(scope.op, tile.Copy):
-            if target.has_tma and _suits_tma(copy, scope, target):
+            if target.has_tma and not copy.without_tma and _suits_tma(copy, scope, target):
                 copy.engine = "tma"
                 if copy.window.gathered_rows is not None:
                     issuers = shape_of(copy.source)[ROWS] // target.tma_gather_rows

@@ -9,7 +9,7 @@ from iree.compiler import ir
 from tilegate.dialect import tile
 from tilegate.dialect.ir.ops import error_at, find, name_of, parent_of, symbol_name, walk
 from tilegate.dialect.ir.sizes import round_up
-from tilegate.dialect.targets import Target
+from tilegate.dialect.targets import KIB, Target
 from tilegate.passes.layout.scopes import ancestors, scopes_in, smem_reads, smem_writes
 from tilegate.passes.manager import compiler_pass
 
@@ -58,6 +58,9 @@ def plan_shared_memory(module: ir.OpView, target: Target) -> None:
             note = "; ".join(tile.kernel_facts(kernel)["memory"])
             message = f"{symbol_name(kernel)} {excess}"
             raise error_at(kernel, message, note=note, help="use smaller tiles or narrower heads")
+        if target.has_dependent_launch and tile.kernel_facts(kernel).get("per_sm") == 1:
+            # Blocks that start early would otherwise pile up on the SMs that are free first.
+            tile.record_facts(kernel, smem_bytes=max(needed, target.smem_bytes // 2 + KIB))
 
 
 def allocate_smem(kernel: ir.OpView) -> int:

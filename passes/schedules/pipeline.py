@@ -63,7 +63,7 @@ class Stage:
     def get(self, buffer: str) -> tl.Matrix | None:
         return self[buffer] if buffer in self.pipeline.rings else None
 
-    def copy(self, source: tl.Matrix, destination: tl.Matrix | str, *, multicast: bool = False) -> None:
+    def copy(self, source: tl.Matrix, destination: tl.Matrix | str, **hints: bool) -> None:
         """Starts a TMA or cp.async load that consumers of this stage wait for."""
         matrix = self[destination] if isinstance(destination, str) else destination
-        self.pipeline.channel.copy(self.item, source, matrix, multicast=multicast)
+        self.pipeline.channel.copy(self.item, source, matrix, **hints)

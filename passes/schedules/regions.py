@@ -5,7 +5,7 @@ from functools import cache
 
 from iree.compiler import ir
 
-from tilegate.dialect.graph.ordinary import Constant, Reduce
+from tilegate.dialect.graph.ordinary import Constant, Elementwise, Reduce
 from tilegate.dialect.ir.types import dtype_of
 from tilegate.dialect.kernels.regions import PRODUCT, Region
 from tilegate.dialect.tile import language as tl
@@ -23,6 +23,12 @@ def evaluate(
     """A tile of one of the region's values, from the same tile of each `argument` that it needs."""
     names = {given: name for name, given in region.arguments.items()}
 
+    kinds = {op.kind for op in region.ops if isinstance(op, Elementwise)}
+    is_smooth = kinds.isdisjoint(functions.DISCONTINUOUS) and all(
+        dtype_of(op.result).is_float for op in region.ops
+    )
+    is_rough = is_smooth and dtype_of(region.result).bits == 16
+
     @cache
     def tile_of(array: ir.Value) -> tl.Value:
         dtype = dtype_of(array)
@@ -33,9 +39,17 @@ def evaluate(
         if isinstance(op, Reduce):
             assert row_sum
             return row_sum(op)
+        if op.kind == "divide" and is_rough:
+            return _divide_roughly(*map(tile_of, op.operands))
         return functions.call(op.kind, [*map(tile_of, op.operands)], [*map(dtype_of, op.operands)], dtype)
 
     return tile_of(value)
+
+
+def _divide_roughly(a: tl.Value, b: tl.Value) -> tl.Value:
+    """Within two units in f32's last place, and with no branch. The reciprocal must be a normal number."""
+    scale = tl.where(abs(b) > 2.0**126, 0.25, tl.where(abs(b) < 2.0**-126, 2.0**24, 1.0))
+    return a * scale / (b * scale)
 
 
 def load_arguments(region: Region, buffers: Buffers, rows: tl.Span, columns: tl.Span) -> dict[str, tl.Value]:

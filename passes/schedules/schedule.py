@@ -35,7 +35,7 @@ class Schedule(ABC, Generic[OpT]):
     cluster: int = 1
     """Neighbouring blocks that run together and can share loads. It must divide `blocks`."""
     per_sm: int | None = None
-    """Blocks that an SM runs at once. The assembler then spends their share of its registers."""
+    """Blocks that an SM runs at once. They get their share of its registers, and a lone one has it alone."""
     may_not_fit: ClassVar[bool] = False
     """Whether its rules allow tilings that are too large for some GPUs, so that the planner must be asked."""
     occupancy: ClassVar[int] = 1

@@ -11,6 +11,7 @@ from tilegate.passes.graph.fuse_prologues import fuse_prologues
 from tilegate.passes.graph.fuse_routers import fuse_routers
 from tilegate.passes.graph.merge_products import merge_products
 from tilegate.passes.graph.share_launches import share_launches
+from tilegate.passes.graph.split_off_gemvs import split_off_gemvs
 from tilegate.passes.graph.split_rows import split_long_rows
 from tilegate.passes.graph.updates import place_updates
 from tilegate.passes.kernels.apply_schedules import apply_schedules
@@ -20,7 +21,6 @@ from tilegate.passes.kernels.redo_overflows import redo_overflows
 from tilegate.passes.kernels.route_experts import route_experts
 from tilegate.passes.kernels.select_schedules import select_schedules
 from tilegate.passes.kernels.specialize_gemms import specialize_gemms
-from tilegate.passes.kernels.split_off_gemvs import split_off_gemvs
 from tilegate.passes.manager import Pass
 
 PASSES: dict[str, list[Pass | str]] = {

@@ -13,8 +13,8 @@ from tilegate.dialect.kernels.regions import PRODUCT
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.gemm.common import GemmSchedule
 from tilegate.passes.schedules.gemm.epilogue import epilogue, epilogue_arguments, scale_and_shift
-from tilegate.passes.schedules.gemm.prefetching import prefetch_weights, prefetched
-from tilegate.passes.schedules.gemm.prologue import folded_views, prologue
+from tilegate.passes.schedules.gemm.prefetching import prefetch_weights
+from tilegate.passes.schedules.gemm.prologue import Prologue, folded_views
 from tilegate.passes.schedules.gemm.tiles import WorkTile
 from tilegate.passes.schedules.quantization.operands import Operand
 from tilegate.passes.schedules.regions import apply_epilogue
@@ -25,7 +25,9 @@ from tilegate.passes.schedules.tiling import Rule, Rules, one_of, power_of_two_a
 
 LOADS_IN_FLIGHT = 8
 """Vectors of weights that a lane asks for before it needs the first."""
-MOST_PREFETCHED_CHOICES = 16
+BATCH_LOADS = 12
+"""The same, over a batch of a token's experts."""
+SM_THREADS = 512
 
 KTiles = Callable[[tl.Value], tl.Value]
 """Gives a K tile of the row of x, by its number."""
@@ -39,13 +41,20 @@ class PortableGemv(GemmSchedule):
     per_sm: int
 
     def rules(self) -> Rules:
-        warps = [threads // self.target.lanes for threads in (256, 128, 512)]
+        """Blocks that usually find nothing to do should be small. Others share a prologue, and are large."""
+        threads = (128, 256) if "overflows" in self.types else (512, 256)
         return {
-            "warps": one_of(warps, "a block has 128 to 512 threads"),
+            "warps": one_of(
+                [size // self.target.lanes for size in threads], "a block has 128 to 512 threads"
+            ),
             "columns": lambda warps: Rule([warps, 2 * warps], "a warp takes one or two rows of each matrix"),
             "depth": self._depth,
-            "per_sm": one_of([2, 1, 3, 4, 8], "an SM has registers for so many blocks"),
+            "per_sm": self._per_sm,
         }
+
+    def _per_sm(self, warps: int, **_: int) -> Rule:
+        threads = 2 * SM_THREADS if "overflows" in self.types else SM_THREADS
+        return Rule([threads // (warps * self.target.lanes)], "an SM has registers for so many blocks")
 
     @property
     def step(self) -> int:
@@ -78,25 +87,32 @@ class PortableGemv(GemmSchedule):
         blocks = tl.block_count() // tl.maximum(buffers["y"].size(0), 1)
         return tl.block_id() // blocks, tl.block_id() % blocks, blocks
 
-    def own_columns(self, buffers: Buffers, most: int | None = None) -> Iterator[tuple[tl.Value, tl.Value]]:
+    def own_columns(self, buffers: Buffers) -> Iterator[tuple[tl.Value, tl.Value]]:
         """A loop over where this block's tiles start, each with whether it is the last."""
-        (row, first, blocks), count = self.place(buffers), self.column_tiles(self.columns)
-        stop = tl.minimum(count, blocks * most) if most else count
+        row, first, blocks = self.place(buffers)
+        count: tl.Operand = self.column_tiles(self.columns)
         if overflows := buffers.get("overflows"):
-            marks = reduce(or_, table_row(overflows, row // self.op.top_k))
-            stop = tl.where(marks > 0, stop, 0)
-        for tile in tl.loop(first, stop, blocks):
+            count = tl.where(reduce(or_, table_row(overflows, row // self.op.top_k)) > 0, count, 0)
+        for tile in tl.loop(first, count, blocks):
             yield tile * self.columns, tile + blocks >= count
 
+    def prefetch(self, buffers: Buffers, group: tl.Value) -> None:
+        if "overflows" not in buffers:
+            row, first, _ = self.place(buffers)
+            prefetch_weights(self, buffers, self.tile(group, row, first * self.columns))
+
     def program(self, **buffers: tl.Buffer) -> None:
-        row = self.place(buffers)[0]
-        for name in region.arguments if (region := self.op.prologue) else ():
+        row, region, is_routed = self.place(buffers)[0], self.op.prologue, "ids" in buffers
+        for name in region.arguments if region else ():
             if self.types[name].shape[0] == 1:
                 tl.prefetch(buffers[name][0, tl.Span(0, self.types[name].extent(1))])
-        group, (count, depth) = self.group(buffers, row), prefetched(self, self.per_sm)
-        for column, _ in self.own_columns(buffers, count):
-            prefetch_weights(self, buffers, self.tile(group, row, column), depth)
-        x = self.row_of_x(buffers, row // self.op.top_k)
+        if not is_routed:
+            self.prefetch(buffers, tl.as_value(0))
+        prologue = region and Prologue(self, region, buffers, row // self.op.top_k)
+        group = self.group(buffers, row)
+        if is_routed and prologue:
+            self.prefetch(buffers, group)
+        x = _from_ring(prologue.finish()) if prologue else self.row_of_x(buffers, row // self.op.top_k)
         for column, is_last in self.own_columns(buffers):
             for own, work in self.products(buffers, self.tile(group, row, column)):
                 arguments, weights = epilogue_arguments(self, own, work), self.weights(own, work)
@@ -131,10 +147,11 @@ class PortableGemv(GemmSchedule):
         return (w.decoded(stored, k_tile, self.dtype) if w.format else stored).to(f32)
 
     def row_of_x(self, buffers: Buffers, row: tl.Value) -> KTiles:
-        if (region := self.op.prologue) is None:
-            return lambda k_tile: buffers["x"][row, tl.Span(k_tile * self.depth, self.depth)].load().to(f32)
-        ring = prologue(self, region, buffers, row)
-        return lambda k_tile: ring[k_tile].load().to(f32)
+        return lambda k_tile: buffers["x"][row, tl.Span(k_tile * self.depth, self.depth)].load().to(f32)
+
+
+def _from_ring(ring: tl.Ring) -> KTiles:
+    return lambda k_tile: ring[k_tile].load().to(f32)
 
 
 class PortableRoutingGemv(PortableGemv):
@@ -166,27 +183,23 @@ class PortableCombiningGemv(PortableGemv):
 
     def _together(self, warps: int, columns: int, depth: int, **_: int) -> Rule:
         loads = depth * columns // (warps * self.step)
-        counts = [count for count in (1, 2, 3, 4, 5, 8) if self.choices % count == 0]
-        counts.sort(key=lambda count: abs(count * loads - LOADS_IN_FLIGHT))
+        counts = [count for count in (1, 2, 3, 4, 5) if self.choices % count == 0]
+        counts.sort(key=lambda count: abs(count * loads - BATCH_LOADS))
         return Rule(counts, "a token's choices are loaded in equal batches")
 
     def program(self, **buffers: tl.Buffer) -> None:
-        token, early = self.place(buffers)[0], min(self.choices, MOST_PREFETCHED_CHOICES)
-
-        def tile_of(ids: tl.Buffer, choice: tl.Operand, column: tl.Value) -> WorkTile:
-            return self.tile(self.matrix_of(ids.read(token, choice)), token * self.choices + choice, column)
-
-        count, depth = prefetched(self, self.per_sm * early)
-        for column, _ in self.own_columns(buffers, count):
-            for work in [tile_of(buffers["ids"].peeked, choice, column) for choice in range(early)]:
-                prefetch_weights(self, buffers, work, depth)
+        token, ids = self.place(buffers)[0], buffers["ids"]
+        self.prefetch(buffers, self.matrix_of(ids.peeked.read(token, 0)))
         for column, is_last in self.own_columns(buffers):
             own = self.tile(tl.as_value(0), token, column)
             columns, arguments = tl.Span(column, self.columns), epilogue_arguments(self, buffers, own)
             shared, total = shared_term(buffers, token, columns), tl.Variable(tl.zeros((1, self.columns)))
             for start in tl.loop(0, self.choices, self.together):
                 batch = [start + offset for offset in range(self.together)]
-                works = [tile_of(buffers["ids"], choice, column) for choice in batch]
+                groups = [self.matrix_of(ids.read(token, choice)) for choice in batch]
+                works = [
+                    self.tile(g, token * self.choices + c, column) for g, c in zip(groups, batch, strict=True)
+                ]
                 shares = [buffers["weights"].read(token, c) if "weights" in buffers else None for c in batch]
                 weights = [self.weights(buffers, work)[0] for work in works]
                 rows = [self.row_of_x(buffers, work.start) for work in works]

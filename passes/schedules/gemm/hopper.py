@@ -10,7 +10,7 @@ from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.layout import Shape
 from tilegate.passes.schedules.gemm.common import GemmSchedule
 from tilegate.passes.schedules.gemm.epilogue import DeferredStore, epilogue
-from tilegate.passes.schedules.gemm.prefetching import peeked, prefetch_weights, prefetched
+from tilegate.passes.schedules.gemm.prefetching import prefetch_weights
 from tilegate.passes.schedules.gemm.tiles import WorkTile
 from tilegate.passes.schedules.pipeline import Pipeline, Stage
 from tilegate.passes.schedules.quantization.operands import Operand
@@ -52,7 +52,7 @@ class HopperGemm(GemmSchedule):
     staged: int
     """Stored columns of the epilogue's subtile."""
     COLUMNS: tuple[int, ...] = (256, 192, 128, 64)
-    DENSE_COLUMNS: tuple[int, ...] = (224, 160, 96, 48, 32, 16)
+    DENSE_COLUMNS: tuple[int, ...] = (224, 96, 48, 32, 16)
     """More widths, with which a variant for a known number of rows can give each SM one tile."""
     STAGED: tuple[int, ...] = (128, 64, 256)
     PRODUCER_REGISTERS: int | None = None
@@ -67,7 +67,8 @@ class HopperGemm(GemmSchedule):
     def why_not_this_shape(self) -> str | None:
         if self.wanted_rows % WGMMA_ROWS:
             return f"tiles of {self.wanted_rows} rows do not fill wgmma's {WGMMA_ROWS}"
-        row_bytes = [self.types[name].extent(-1) * self.types[name].dtype.bytes for name in ("x", "y")]
+        x, y = self.types["x"], self.types["y"]
+        row_bytes = [x.extent(-1) * x.dtype.bytes, max([y.extent(-1), *self.widths[1:]]) * y.dtype.bytes]
         if any(size % 16 for size in row_bytes):
             return "rows of {} and {} bytes are not both multiples of 16".format(*row_bytes)
         return None
@@ -138,8 +139,16 @@ class HopperGemm(GemmSchedule):
         multicast = work.loaded_bytes * shared_rows // (weight_rows + live_rows) // 2
         # A narrow wgmma waits for its rows of tokens from shared memory.
         flops = work.flops * max(2 * weight_rows, self.rows_read(weight_rows)) // (2 * weight_rows)
+        padding = (self.rows - live_rows) * self.k_tiles * self.depth * self.dtype.bytes
         return work._replace(
-            flops=flops, multicast_bytes=multicast * (self.cluster - 1), round_trips=1, resident=1
+            padding_bytes=padding,
+            flops=flops,
+            multicast_bytes=multicast * (self.cluster - 1),
+            round_trips=1,
+            resident=1,
+            subtiles=self.stored_columns(self.columns) // self.tiling.get("staged", self.columns),
+            cluster=self.cluster,
+            has_tensor_maps=True,
         )
 
     def blocks(self) -> Size:
@@ -159,18 +168,13 @@ class HopperGemm(GemmSchedule):
     def program(self, **buffers: tl.Buffer) -> None:
         operands = Pipeline("operands", self.stages, self.stage_buffers())
         queue = TileQueue(self.rows, self.columns)
-        if self.op.most_rows and (self.is_dense or self.op.reuses_table) and not self.op.transposed:
-            self.prefetch(peeked(buffers))
+        if self.is_small_variant and not self.op.transposed:
+            prefetch_weights(self, buffers, self.tiles(buffers)[tl.block_id()])
         with tl.role("producer", warps=4, registers=self.PRODUCER_REGISTERS):
             self.produce(buffers, operands, queue)
             tl.launch_dependents()
         with tl.role("consumer", warps=self.consumer_warps):
             self.consume(buffers, operands, queue)
-
-    def prefetch(self, buffers: Buffers) -> None:
-        tiles, (count, depth) = self.tiles(buffers), prefetched(self)
-        for number, _ in round_robin(tl.minimum(tiles.count(), tl.block_count() * count)):
-            prefetch_weights(self, buffers, tiles[number], depth)
 
     def produce(self, buffers: Buffers, operands: Pipeline, queue: TileQueue) -> None:
         tiles = self.tiles(buffers)
@@ -230,8 +234,11 @@ class HopperGemm(GemmSchedule):
     ) -> None:
         for w, part in zip(self.weights(buffers, work), self.slices(self.columns), strict=True):
             rows = w.k_major(w.k_major(stage["weights"])[part, :])
-            stage.copy(w.window(k_tile, self.depth), rows, multicast=multicast and not self.shares_tokens)
-        stage.copy(x.window(k_tile, self.depth), "tokens", multicast=multicast and self.shares_tokens)
+            self.copy(stage, w.window(k_tile, self.depth), rows, multicast and not self.shares_tokens)
+        self.copy(stage, x.window(k_tile, self.depth), stage["tokens"], multicast and self.shares_tokens)
+
+    def copy(self, stage: Stage, source: tl.Matrix, destination: tl.Matrix, multicast: bool) -> None:
+        stage.copy(source, destination, multicast=multicast)
 
     def mainloop(
         self, operands: Pipeline, queue: TileQueue, iteration: tl.Value, output: DeferredStore

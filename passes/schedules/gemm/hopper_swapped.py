@@ -1,4 +1,4 @@
-"""Few rows on Hopper: the TMA producer streams the weights, which are the A operand as in `swapped`."""
+"""Few rows on Hopper: a producer streams the weights by cp.async, and they are the A operand of `swapped`."""
 
 from functools import reduce
 from operator import add
@@ -9,55 +9,66 @@ from tilegate.passes.schedules.gemm.common import GemmSchedule
 from tilegate.passes.schedules.gemm.epilogue import epilogue, epilogue_arguments
 from tilegate.passes.schedules.gemm.hopper import SWIZZLE_BYTES, HopperGemm, TileQueue
 from tilegate.passes.schedules.gemm.tiling import FEW_ROWS
-from tilegate.passes.schedules.pipeline import Pipeline
+from tilegate.passes.schedules.pipeline import Pipeline, Stage
 from tilegate.passes.schedules.schedule import WGMMA_ROWS, Buffers
 from tilegate.passes.schedules.tile_scheduler import round_robin
 from tilegate.passes.schedules.tiling import Rule, Rules, Stages, one_of
 from tilegate.passes.schedules.work import Work
 
 STAGE_BYTES = 40 * 1024
+PIPELINE_BYTES = 128 * 1024
+"""More would gain nothing, and would leave too little L1 to a GEMV that starts before this SM is idle."""
+LEAST_MMA = 64 * 54
+"""An MMA of fewer weights times tokens takes no less time."""
 
 
 class HopperSwappedGemm(HopperGemm):
     name = "hopper_swapped"
     ranked = ("rows", "columns")
-    ROWS = (FEW_ROWS, 32, 64)
+    per_sm = 1
 
     def why_not_this_shape(self) -> str | None:
         if self.op.transposed or self.format_of("y"):
             return "it takes weights with K last, and does not quantise"
-        return None if self.wanted_rows in self.ROWS else f"tiles of {self.wanted_rows} rows are not few"
-
-    @property
-    def wanted_rows(self) -> int:
-        is_open = self.is_small_variant and "rows" not in self.op.tiling
-        return FEW_ROWS if is_open else super().wanted_rows
+        row_bytes = self.full_depth * self.dtype.bytes
+        return f"rows of {row_bytes} bytes are no multiple of 16" if row_bytes % 16 else None
 
     def why_it_should_not_run(self) -> str | None:
         return None if self.is_small_variant else "only the cost model chooses it, for a dense GEMM"
 
     def rules(self) -> Rules:
         return {
-            "rows": self._rows,
-            "columns": one_of([64, 32, 16, 48, 128], "a tile is whole MMAs of 16 weights, or wgmmas of 64"),
+            "rows": one_of([FEW_ROWS, 2 * FEW_ROWS], "the tokens are the narrow side of an MMA"),
+            "columns": one_of(
+                [64, 32, 16], "a tile is one wgmma, or few enough weights to give each SM some"
+            ),
             "depth": self._depth,
-            "stages": lambda **_: Stages(),
+            "stages": self._stages,
         }
 
-    def _rows(self) -> Rule:
-        rule = self.row_rule()
-        return rule._replace(values=sorted(rows for rows in rule.values if rows in self.ROWS))
+    def _column_bytes(self, rows: int, columns: int) -> int:
+        return (rows + self.parts * columns) * self.dtype.bytes
 
     def _depth(self, rows: int, columns: int) -> Rule:
         step = SWIZZLE_BYTES // self.dtype.bytes
-        room = STAGE_BYTES // ((rows + self.parts * columns) * SWIZZLE_BYTES)
-        depths = [count * step for count in (8, 4, 2, 1) if count <= room or count == 1]
+        depths = [
+            n * step for n in (8, 4, 2, 1) if n * step * self._column_bytes(rows, columns) <= STAGE_BYTES
+        ]
         depths.sort(key=lambda depth: ceil_div(self.full_depth, depth) * (depth + step // 4))
         because = f"a K tile is whole swizzled rows of {SWIZZLE_BYTES} B, and a stage at most {STAGE_BYTES} B"
         return Rule(depths, because)
 
+    def _stages(self, rows: int, columns: int, depth: int) -> Stages:
+        return Stages(enough=PIPELINE_BYTES // (depth * self._column_bytes(rows, columns)))
+
     def work_at(self, rows: int) -> Work:
-        return GemmSchedule.work_at(self, rows)._replace(round_trips=1, resident=1)
+        """cp.async feeds an SM half as fast as TMA."""
+        work = GemmSchedule.work_at(self, rows)
+        flops = 2 * self.parts * max(self.rows * self.columns, LEAST_MMA) * self.k_tiles * self.depth
+        return work._replace(flops=flops, padding_bytes=work.loaded_bytes, round_trips=1, resident=1)
+
+    def copy(self, stage: Stage, source: tl.Matrix, destination: tl.Matrix, multicast: bool) -> None:
+        stage.copy(source, destination, without_tma=True)
 
     @property
     def consumer_warps(self) -> int:

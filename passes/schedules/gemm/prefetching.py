@@ -10,24 +10,16 @@ from tilegate.passes.schedules.gemm.common import GemmSchedule
 from tilegate.passes.schedules.gemm.tiles import WorkTile
 from tilegate.passes.schedules.schedule import Buffers
 
-SM_BYTES = 96 * 1024
-"""What an SM would have loaded in the time between two launches."""
+SM_BYTES = 32 * 1024
+"""About what device memory has in flight for each SM. More would hold up the loads that are due first."""
 DEPTH_STEP = 256
 
 
-def peeked(buffers: Buffers) -> Buffers:
-    return {name: buffer.peeked for name, buffer in buffers.items()}
-
-
-def prefetched(gemm: GemmSchedule, shares: int = 1) -> tuple[int, int]:
-    """How many tiles make up one of so many `shares` of an SM's bytes, and how much of their K."""
+def prefetch_weights(gemm: GemmSchedule, buffers: Buffers, work: WorkTile) -> None:
+    """The first columns of a tile's rows."""
     w = gemm.types["w"]
-    tile_bytes = gemm.parts * gemm.columns * w.extent(2) * w.dtype.bytes
-    depth = round_up(ceil_div(gemm.full_depth * SM_BYTES, shares * tile_bytes), DEPTH_STEP)
-    return max(1, depth // gemm.full_depth), min(depth, gemm.full_depth)
-
-
-def prefetch_weights(gemm: GemmSchedule, buffers: Buffers, work: WorkTile, depth: int) -> None:
+    all_bytes = (gemm.per_sm or 1) * gemm.parts * gemm.columns * w.extent(2) * w.dtype.bytes
+    depth = min(round_up(ceil_div(gemm.full_depth * SM_BYTES, all_bytes), DEPTH_STEP), gemm.full_depth)
     for own, place in gemm.products(buffers, work):
-        for w in gemm.weights(own, place):
-            tl.prefetch(w.window(0, depth))
+        for operand in gemm.weights(own, place):
+            tl.prefetch(operand.window(0, depth))

@@ -28,27 +28,35 @@ def folded_views(gemm: GemmSchedule, region: Region) -> dict[str, tuple[str, Arr
     }
 
 
-def prologue(gemm: GemmSchedule, region: Region, buffers: Buffers, row: tl.Value) -> tl.Ring:
-    """A slot for each K tile. All loads start before the first sum, so that they take one round trip."""
+class Prologue:
+    """Making one starts all its loads, so that they take one round trip, beside whatever follows."""
 
-    @cache
-    def folded(name: str) -> tl.Value:
-        own = 0 if gemm.types[name].shape[0] == 1 else row
-        if (view := buffers.get(name + FOLDED)) is None:
-            return buffers[name].read(own, 0)
-        return view[own, tl.Span(0, view.extent(1)), tl.Span(0, view.extent(2))].load()
+    def __init__(self, gemm: GemmSchedule, region: Region, buffers: Buffers, row: tl.Value) -> None:
+        self.gemm, self.region = gemm, region
+        spans = [tl.Span(k_tile * gemm.depth, gemm.depth) for k_tile in range(gemm.k_tiles)]
+        self.summed = {name: _folded(gemm, buffers, name, row) for name in region.arguments}
+        self.k_tiles = [load_arguments(region, buffers, tl.Span(row, 1), span) for span in spans]
 
-    @cache
-    def row_sum(op: Reduce) -> tl.Value:
-        terms = evaluate(region, op.source, folded, row_sum)
-        return tl.scalar(tl.reduce("sum", tl.reduce("sum", terms, tl.COLUMNS), tl.ROWS))
+    def finish(self) -> tl.Ring:
+        """A slot for each K tile."""
+        gemm, region = self.gemm, self.region
 
-    depth, ring = gemm.depth, tl.Ring("x", gemm.k_tiles, (1, gemm.depth), gemm.dtype)
-    spans = [tl.Span(k_tile * depth, depth) for k_tile in range(gemm.k_tiles)]
-    loaded = [load_arguments(region, buffers, tl.Span(row, 1), span) for span in spans]
-    for k_tile, arguments in enumerate(loaded):
-        values = evaluate(region, region.result, arguments.__getitem__, row_sum)
-        if (left := gemm.full_depth - k_tile * depth) < depth:
-            values = tl.where(tl.iota(depth, tl.COLUMNS) < left, values, 0.0)
-        ring[k_tile].store(values)
-    return ring
+        @cache
+        def row_sum(op: Reduce) -> tl.Value:
+            terms = evaluate(region, op.source, self.summed.__getitem__, row_sum)
+            return tl.scalar(tl.reduce("sum", tl.reduce("sum", terms, tl.COLUMNS), tl.ROWS))
+
+        ring = tl.Ring("x", gemm.k_tiles, (1, gemm.depth), gemm.dtype)
+        for k_tile, arguments in enumerate(self.k_tiles):
+            values = evaluate(region, region.result, arguments.__getitem__, row_sum)
+            if (left := gemm.full_depth - k_tile * gemm.depth) < gemm.depth:
+                values = tl.where(tl.iota(gemm.depth, tl.COLUMNS) < left, values, 0.0)
+            ring[k_tile].store(values)
+        return ring
+
+
+def _folded(gemm: GemmSchedule, buffers: Buffers, name: str, row: tl.Value) -> tl.Value:
+    own = 0 if gemm.types[name].shape[0] == 1 else row
+    if (view := buffers.get(name + FOLDED)) is None:
+        return buffers[name].read(own, 0)
+    return view[own, tl.Span(0, view.extent(1)), tl.Span(0, view.extent(2))].load()

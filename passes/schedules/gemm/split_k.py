@@ -84,11 +84,12 @@ class PortableReduce(PortableGemm):
 
     def work_at(self, rows: int) -> Work:
         elements = min(rows, self.rows) * self.columns
+        element_bytes = self.parts * self.types["partials"].extent(1) * f32.bytes
         return Work(
             sizes=f"{rows} rows",
             tiles=ceil_div(rows, self.rows) * ceil_div(self.width, self.columns),
-            memory_bytes=0,
-            loaded_bytes=elements * self.parts * self.types["partials"].extent(1) * f32.bytes,
+            memory_bytes=2 * rows * self.width * element_bytes,  # written, and then read
+            loaded_bytes=elements * element_bytes,
             stored_bytes=elements * self.types["y"].dtype.bytes,
             resident=REDUCE_BLOCKS_PER_SM,
         )

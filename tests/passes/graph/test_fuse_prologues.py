@@ -24,8 +24,8 @@ SPARSE = Layer(sparse_block, "T 128, 128, 32 128, 32 80 128, 32 128 40", f32)
 
 
 def test_a_norm_is_launched_only_where_no_gemv_does_its_work():
-    assert RMS.launches(32) == ["merged_linear_gemv"]
-    assert len(RMS.launches(33)) == 2
+    assert RMS.launches(16) == ["merged_linear_gemv"]
+    assert len(RMS.launches(17)) == 2
 
 
 def test_a_norm_that_is_returned_is_always_launched():
@@ -47,5 +47,5 @@ def test_a_norm_is_right_on_either_side_of_its_guard(layer, where):
 
 @pytest.mark.parametrize("where", [*PLACES, *THREADS])
 def test_a_sparse_block_is_right_on_either_side_of_its_guards(where):
-    for tokens in (2,) if "simulated" in where else (0, 1, 2, 3, 33):
+    for tokens in (2,) if "simulated" in where else (0, 1, 3, 16, 17):
         SPARSE.check(where, tokens, lambda *arrays: sparse_block(*arrays, operators=tg.reference))

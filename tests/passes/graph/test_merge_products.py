@@ -28,9 +28,11 @@ def test_a_product_waits_for_weights_that_another_makes():
     assert layer.launches(0, "cpu") == ["linear", "linear"]
 
 
-def test_a_product_with_unaligned_rows_stays_apart():
-    layer = Layer(QKV.function, "T 64, 64 64, 1 64, 32 64")
-    assert layer.launches(100) == ["merged_linear", "linear"]
+@pytest.mark.parametrize("where", [*PLACES, "simulated sm_90a"])
+def test_a_product_of_one_column_joins_the_others(where):
+    layer = Layer(QKV.function, "T 64, 1 64, 64 64, 32 64")
+    assert layer.launches(100) == ["merged_linear"]
+    layer.check(where, 100)
 
 
 @pytest.mark.parametrize("where", PLACES)

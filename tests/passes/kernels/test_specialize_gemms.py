@@ -7,7 +7,7 @@ from tilegate.compiling import lower
 
 
 def linear(rows, dtype="bf16", target="sm_90a"):
-    specs = tg.Spec((rows, 64), dtype), tg.Spec((32, 64), dtype)
+    specs = tg.Spec((rows, 64), dtype), tg.Spec((16, 64), dtype)
     return run_pass("specialize-gemms", lower(lambda x, w: x @ w.T, *specs, target=target, stage="graph"))
 
 

@@ -29,9 +29,10 @@ class Projections(Case):
         return {"x": self._normal(self.rows, self.depth), "weights": weights}
 
     def ours(self, arguments: Arguments) -> Call:
-        """Compiled for any number of rows."""
-        x, weights = arguments["x"], arguments["weights"]
-        return as_eager_call(_project, [tg.Spec(("T", self.depth), x.dtype), *weights], [x, *weights])
+        """Compiled for any number of rows. Each layer is given x anew, or they would share a launch."""
+        x, weights, count = arguments["x"], arguments["weights"], self.layers
+        specs = [tg.Spec(("T", self.depth), x.dtype)] * count
+        return as_eager_call(_project, [*specs, *weights], [*[x] * count, *weights])
 
     def expected(self, arguments: Arguments) -> list[Expected]:
         rows = spread(self.rows)
@@ -45,8 +46,9 @@ class Projections(Case):
         return 2e-12 * weights * self.rows, "TFLOP/s"
 
 
-def _project(x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
-    return tuple(x @ w.T for w in weights)
+def _project(*arrays: Tensor) -> tuple[Tensor, ...]:
+    layers = len(arrays) // 2
+    return tuple(x @ w.T for x, w in zip(arrays[:layers], arrays[layers:], strict=True))
 
 
 def cublas(x: Tensor, weights: list[Tensor]) -> Call:
@@ -63,6 +65,6 @@ WEIGHTS = {
 GPU_CASES: dict[str, Case] = {
     f"{name}-{rows}": Projections(rows, *shape)
     for name, shape in WEIGHTS.items()
-    for rows in (1, 64, 256, 1024)
+    for rows in (1, 8, 32, 64, 256, 1024)
 }
 GPU_PEERS: Peers = {"projections": {"cuBLAS": cublas}}

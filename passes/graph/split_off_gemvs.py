@@ -2,11 +2,13 @@
 
 from iree.compiler import ir
 
+from tilegate.dialect.formats import FORMATS
 from tilegate.dialect.graph.arrays import storage_of
 from tilegate.dialect.graph.moe import Route
 from tilegate.dialect.ir import sizes
 from tilegate.dialect.ir.ops import find, producer, replace
-from tilegate.dialect.kernels.gemm import Gemv, GroupedGemm
+from tilegate.dialect.kernels.fused import Fused
+from tilegate.dialect.kernels.gemm import Gemv, GroupedGemm, count_products, numbered
 from tilegate.dialect.kernels.kernel import KernelOp, kernel_of
 from tilegate.dialect.kernels.routing import Combine
 from tilegate.dialect.targets import Target
@@ -18,20 +20,26 @@ from tilegate.passes.kernels.winners import keeps_old_launches
 from tilegate.passes.manager import compiler_pass
 
 REREAD_BYTES = 16 * 2**20
-"""What the rows may read of a small matrix together, from L2, in the time that a GEMM would take."""
-MOST_ROWS = 32
-EXPERTS_TO_A_PAIR = 8
-"""With so many, few pairs choose the same, and sorting them would cost more than it saves."""
+"""What the rows of a GEMV may read together, from L2, in the time that a GEMM would take."""
+FUSED_REREAD_BYTES = 42 * 2**20
+"""The same, where a prologue can save a launch."""
+EXPERTS_TO_A_PAIR = 2
+"""With so many, few pairs choose the same, and those find its weights in L2."""
+PAIR_BYTES = 256 * 2**20
+"""With fewer experts, what all pairs may read in the time that sorting them would take."""
+DECODED_WEIGHTS_A_BIT = 8 * 10**6
+"""Every row decodes quantised weights for itself, and narrow ones take longest."""
+MOST_ROWS = 16
 MOST_RANKED = 512
 """The logits of a token that every block of a GEMV can afford to rank."""
-LEAST_WEIGHTS = 4096
+LEAST_BYTES = 8192
 """A smaller matrix is not worth a kernel more."""
 
 
 @compiler_pass("split-off-gemvs")
 def split_off_gemvs(module: ir.OpView, target: Target) -> None:
     """Multiply one token, or a few, as vectors: with no tiles to fill, and no sort by expert."""
-    if not target.is_gpu or keeps_old_launches(module):
+    if not target.chip or keeps_old_launches(module):
         return
     layers = [experts for combine in find(module, Combine) if (experts := Experts.of(combine))]
     taken = {op for experts in layers for op in experts.gemms}
@@ -40,24 +48,51 @@ def split_off_gemvs(module: ir.OpView, target: Target) -> None:
     ]
     for experts in layers:
         if all(map(_suits_gemv, experts.gemms)):
-            _split_experts(experts)
+            _split_experts(experts, target.chip.cores)
     for op in filter(_suits_gemv, dense):
         _split_dense(op)
     erase_unused(module)
 
 
 def _suits_gemv(op: GroupedGemm) -> bool:
-    if op.tiling or op.x_format or op.y_format:
-        return False
-    _, rows, depth = op.input_types["w"].shape
-    return isinstance(rows, int) and isinstance(depth, int) and rows * depth >= LEAST_WEIGHTS
+    is_fixed = all(isinstance(size, int) for size in op.input_types["w"].shape)
+    return is_fixed and not (op.tiling or op.x_format or op.y_format) and _weight_bytes(op) >= LEAST_BYTES
+
+
+def _weight_bytes(op: GroupedGemm) -> int:
+    """Of one matrix for each of its products."""
+    matrices = [op.input_types[numbered("w", n)] for n in range(count_products(op.input_types))]
+    return sum(w.extent(1) * w.extent(2) * w.dtype.bytes for w in matrices)
+
+
+def _decodable_rows(op: GroupedGemm, rows: int) -> int:
+    """At most `rows`, and perhaps none."""
+    if (format := FORMATS.get(op.options.get("w_format", ""))) is None:
+        return rows
+    return min(rows, DECODED_WEIGHTS_A_BIT * 8 // (_weight_bytes(op) * format.per_byte**2))
+
+
+def _most_rows(op: GroupedGemm) -> int:
+    """Of a dense GEMV. Decoding steps are padded to powers of two."""
+    reread = FUSED_REREAD_BYTES if isinstance(producer(storage_of(op.inputs["x"])), Fused) else REREAD_BYTES
+    rows = min(max(reread // _weight_bytes(op), 1), MOST_ROWS)
+    return _decodable_rows(op, 1 << rows.bit_length() - 1)
+
+
+def _most_tokens(experts: Experts, cores: int) -> int:
+    """Each pair needs an SM."""
+    sort, up, down, shared, _ = experts
+    pairs = max(
+        sort.options["experts"] // EXPERTS_TO_A_PAIR,
+        PAIR_BYTES // (_weight_bytes(up) + _weight_bytes(down)),
+        up.top_k,
+    )
+    return min([_decodable_rows(up, min(pairs, cores)) // up.top_k, MOST_ROWS, *map(_most_rows, shared)])
 
 
 def _split_dense(op: GroupedGemm) -> None:
-    matrices = [array for name, array in op.input_types.items() if name.rstrip("_0123456789") == "w"]
-    weight_bytes = sum(w.extent(1) * w.extent(2) * w.dtype.bytes for w in matrices)
-    most = 1 << (min(max(REREAD_BYTES // weight_bytes, 1), MOST_ROWS).bit_length() - 1)
-    if (is_few := sizes.at_most(op.output_types["y"].shape[0], most)) == 0:
+    most = _most_rows(op)
+    if not most or (is_few := sizes.at_most(op.output_types["y"].shape[0], most)) == 0:
         return
     with ir.InsertionPoint(op), op.location:
         options = {"label": f"{op.label}_gemv", "most_rows": most, "only_if": guard_of(is_few)}
@@ -65,10 +100,9 @@ def _split_dense(op: GroupedGemm) -> None:
         replace(op, Gemv.apply(op.inputs | results_of(under(op, 1 - is_few)), **options).results)
 
 
-def _split_experts(experts: Experts) -> None:
-    sort, up, _, shared, combine = experts
-    most = min(max(sort.options["experts"] // (EXPERTS_TO_A_PAIR * up.top_k), 1), MOST_ROWS)
-    if (is_few := sizes.at_most(experts.tokens, most)) == 0:
+def _split_experts(experts: Experts, cores: int) -> None:
+    (_, up, _, shared, combine), most = experts, _most_tokens(experts, cores)
+    if not most or (is_few := sizes.at_most(experts.tokens, most)) == 0:
         return
     gemvs, route = ExpertGemvs(experts, "gemv", _why(most), guard_of(is_few), most), _router_of(experts)
     with ir.InsertionPoint(up), up.location:
