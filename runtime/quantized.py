@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-_COMPANIONS = ("scales", "tensor_scale", "metadata")
+_COMPANIONS = ("scales", "tensor_scale", "metadata", "zero_points")
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,6 +14,7 @@ class QuantizedArrays:
     scales: Any
     tensor_scale: Any = None
     metadata: Any = None
+    zero_points: Any = None
 
     def _named(self, name: str) -> dict[str, Any]:
         companions = {f"{name}_{part}": getattr(self, part) for part in _COMPANIONS}

@@ -1,11 +1,17 @@
 """Quantised matrices as arguments of operators, and the operators that make and undo them."""
 
+from dataclasses import replace
+from math import gcd
+from typing import cast
+
 from tilegate.dialect.formats import (
     BLOCK_ROWS,
     FP8_ELEMENTS,
+    LEAST_GROUP,
     Format,
     check_depth,
     format_named,
+    is_group_size,
     logical_shape,
 )
 from tilegate.dialect.graph.arguments import FLOATS, Axes, Inputs, Options, Results, choice, flag
@@ -31,7 +37,7 @@ def encoded(
     *rows, depth = shape
     stored = depth // (format.per_byte * (2 if is_sparse else 1))
     arrays = {
-        name: ArrayType((*rows, stored), BY_NAME[FP8_ELEMENTS[element]] if format.per_byte == 1 else i8)
+        name: ArrayType((*rows, stored), BY_NAME[FP8_ELEMENTS[element]] if format.element == "fp8" else i8)
     }
     if format.block:
         blocks = ceil_div(depth, format.block_size(is_sparse))
@@ -41,13 +47,39 @@ def encoded(
     return arrays
 
 
+def in_groups(name: str, x: ArrayType, format: Format, options: Options) -> Results:
+    """The arrays that hold x in groups. Integers have scales of x's type, by which they decode fastest."""
+    grid = (*x.shape[:-1], x.extent(-1) // options["group_size"])
+    arrays = encoded(name, x.shape, replace(format, block=0), options["element"])
+    arrays[f"{name}_scales"] = ArrayType(grid, x.dtype if format.integers else f32)
+    return arrays | ({f"{name}_zero_points": ArrayType(grid, i8)} if options.get("zero_points") else {})
+
+
+def group_size(format: Format, depth: int, given: object) -> int:
+    """-1 means whole rows, and so does None if no other size divides them."""
+    usual = gcd(depth, format.block)
+    size = (
+        depth if given == -1 or (given is None and usual < LEAST_GROUP) else usual if given is None else given
+    )
+    expected = f"-1 for whole rows, or a power of two from {LEAST_GROUP} that divides {depth}"
+    require(
+        isinstance(size, int) and is_group_size(size, depth),
+        f"group_size: got {given!r}; expected {expected}",
+    )
+    return cast(int, size)
+
+
 class Quantize(ArrayOp, name="tg.quantize"):
-    """w -> q, q_scales, [q_tensor_scale], [q_metadata]. Options: format, element, sparse, [scale_rule]."""
+    """w -> q, q_scales, [q_tensor_scale], [q_metadata], [q_zero_points].
+
+    Options: format, element, sparse, [scale_rule, group_size, zero_points].
+    """
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
         format = format_named("format", options.get("format"))
-        element = choice(options, "element", list(FP8_ELEMENTS) if format.scale == "f32" else ["e4m3"])
+        has_choice = format.element == "fp8" and format.scale != "i8"
+        element = choice(options, "element", list(FP8_ELEMENTS) if has_choice else ["e4m3"])
         choice(
             {"scale_rule": "ceil", **options}, "scale_rule", ["ceil", "floor"][: 1 + (format.scale == "i8")]
         )
@@ -57,6 +89,15 @@ class Quantize(ArrayOp, name="tg.quantize"):
         axes = Axes(inputs, dynamic=[])
         axes.match("w", "W K" if len(inputs["w"].shape) == 2 else "E W K", FLOATS)
         check_depth("w", format, axes["K"], is_sparse)
+        flag({"zero_points": False, **options}, "zero_points")
+        has_none = f"zero_points: got True; expected False for {format.name!r}"
+        require(format.takes_zero_points or not options.get("zero_points"), has_none)
+        if format.is_grouped:
+            size = group_size(format, axes["K"], options.get("group_size"))
+            return in_groups("q", inputs["w"], format, {**options, "group_size": size})
+        require(
+            "group_size" not in options, f"group_size: expected None, since that of {format.name!r} is fixed"
+        )
 
         stack = inputs["w"].shape[:-2]
         arrays = encoded("q", inputs["w"].shape, format, element, is_sparse)

@@ -15,7 +15,7 @@ from tilegate.dialect.kernels.regions import KernelWithRegions
 from tilegate.dialect.kernels.routing import PlanTiles, SortPairs
 
 T = TypeVar("T")
-PRODUCT_ARRAYS = ("w", "w_scales", "w_row_scales", "w_metadata", "bias", "y")
+PRODUCT_ARRAYS = ("w", "w_scales", "w_row_scales", "w_metadata", "w_zero_points", "bias", "y")
 """Those of which a GEMM with several products has one for each."""
 
 

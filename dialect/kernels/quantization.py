@@ -1,12 +1,13 @@
 """The launches that quantise matrices [E, W, K], and that decode them again.
 
 In every kernel op a quantised input `w` has the option `w_format` and these companions, each of
-w's rank: `w_scales` for blocks within rows, `w_row_scales` for whole rows, and `w_metadata`.
+w's rank: `w_scales` for blocks within rows, `w_row_scales` for whole rows, `w_metadata` and
+`w_zero_points`.
 """
 
 from tilegate.dialect.formats import FORMATS
 from tilegate.dialect.graph.arguments import Inputs, Options, Results
-from tilegate.dialect.graph.quantization import encoded
+from tilegate.dialect.graph.quantization import encoded, in_groups
 from tilegate.dialect.ir.dtypes import f32
 from tilegate.dialect.ir.ops import Attribute
 from tilegate.dialect.ir.sizes import ceil_div
@@ -42,6 +43,19 @@ class Encode(KernelOp, name="kernel.encode"):
     def infer(cls, inputs: Inputs, options: Options) -> Results:
         element, is_sparse = options.get("element", "e4m3"), options.get("sparse", False)
         return encoded("y", inputs["x"].shape, FORMATS[options["format"]], element, is_sparse)
+
+
+class EncodeGroups(KernelOp, name="kernel.encode_groups"):
+    """x -> y, y_scales, [y_zero_points], in a format whose groups may have any size."""
+
+    format = Attribute[str]()
+    element = Attribute[str]()
+    group_size = Attribute[int]()
+    zero_points = Attribute[bool](False)
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        return in_groups("y", inputs["x"], FORMATS[options["format"]], options)
 
 
 class Decode(KernelOp, name="kernel.decode"):

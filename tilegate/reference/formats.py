@@ -53,11 +53,14 @@ def dequantize(w: Any, index: Any = ...) -> np.ndarray:
     is_fp8 = "fp8" in w.format
     stored = as_array(part(w.values)) if is_fp8 else _bytes(part(w.values))
     stored = stored.reshape(
-        *shape[:-1], shape[-1] // (1 if is_fp8 else 2) // (1 if w.metadata is None else 2)
+        *shape[:-1], shape[-1] // (2 if "4" in w.format else 1) // (1 if w.metadata is None else 2)
     )
     if w.metadata is not None:
         stored = _with_zeros(stored, _bytes(part(w.metadata)))
-    numbers = stored if is_fp8 else (_INT4 if w.format == "mxint4" else _E2M1)[_nibbles(stored)]
+    if "4" in w.format:
+        numbers = (_INT4 if "int" in w.format else _E2M1)[_nibbles(stored)]
+    else:
+        numbers = stored if is_fp8 else stored.view(np.int8).astype(np.float64)
     if w.format in ("fp8", "fp8_row"):
         return numbers * _per_row(part(w.scales), shape)
     are_exponents = w.format != "nvfp4" and w.scales.itemsize == 1
@@ -65,6 +68,8 @@ def dequantize(w: Any, index: Any = ...) -> np.ndarray:
     if scales.shape[-2] != shape[-2]:
         scales = scales.repeat(128, axis=-2)[..., : shape[-2], :]
     block = 128 if w.format == "fp8_block" else shape[-1] // scales.shape[-1]
+    if w.zero_points is not None:
+        numbers = numbers - _bytes(part(w.zero_points)).view(np.int8).repeat(block, axis=-1)
     numbers = numbers * scales.repeat(block, axis=-1)[..., : shape[-1]]
     return numbers if w.tensor_scale is None else numbers * _per_row(part(w.tensor_scale), shape)
 

@@ -8,11 +8,11 @@ from iree.compiler import ir
 
 from tilegate.dialect.formats import BLOCK_ROWS, E2M1_LARGEST, FORMATS, FP8_ELEMENTS, logical_shape
 from tilegate.dialect.graph.builders import reshape
-from tilegate.dialect.graph.quantization import Dequantize, Quantize
+from tilegate.dialect.graph.quantization import Dequantize, Quantize, group_size
 from tilegate.dialect.ir.dtypes import BY_NAME, LARGEST, e4m3
 from tilegate.dialect.ir.ops import ArrayOp
 from tilegate.dialect.ir.types import ArrayType
-from tilegate.dialect.kernels.quantization import Decode, Encode, FindScales
+from tilegate.dialect.kernels.quantization import Decode, Encode, EncodeGroups, FindScales
 from tilegate.dialect.targets import Target
 from tilegate.passes.kernels.decompose.rules import launches
 
@@ -32,7 +32,9 @@ class Stored:
             return Stored(given[name])
         *stack, rows, depth = logical_shape(name, format, op.input_types)
         companions = {
-            part: given[key] for part in ("scales", "metadata") if (key := f"{name}_{part}") in given
+            part: given[key]
+            for part in ("scales", "metadata", "zero_points")
+            if (key := f"{name}_{part}") in given
         }
         if format.name == "fp8_row":
             companions["row_scales"] = reshape(companions.pop("scales"), (*stack, rows, 1))
@@ -72,6 +74,13 @@ def quantize_rows(x: ir.Value, format: str | None, rows: ir.Value | None = None)
 def _quantize(op: Quantize, target: Target) -> Sequence[ir.Value]:
     w, format = _stacked(op.inputs["w"]), FORMATS[op.options["format"]]
     _, rows, depth = ArrayType.of(w).shape
+    if format.is_grouped:
+        options = {key: op.options.get(key) for key in ("format", "element", "zero_points")}
+        size = group_size(format, ArrayType.of(w).extent(2), op.options.get("group_size"))
+        results = EncodeGroups.apply({"x": w}, group_size=size, **options).results
+        return [
+            reshape(array, kind.shape) for array, kind in zip(results, op.output_types.values(), strict=True)
+        ]
     largest = LARGEST[BY_NAME[FP8_ELEMENTS[op.options["element"]]]]
     region, largest, result = {
         "fp8": ([rows, depth], largest, "q_scales"),

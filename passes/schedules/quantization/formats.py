@@ -1,6 +1,5 @@
 """Quantised formats as functions on tiles. One entry here serves every schedule and target."""
 
-from collections.abc import Callable
 from functools import reduce
 from math import frexp
 from operator import add
@@ -16,11 +15,26 @@ _UNITS = 1.5 * 2**MANTISSA_BITS
 """Added to a small number, it leaves the nearest integer in the low bits."""
 
 
-def decode(format: Format, stored: tl.Value, scales: tl.Value | None, dtype: DType) -> tl.Value:
-    """Dense stored elements times their blocks' scales, as `dtype`."""
-    numbers = _DECODERS[format.element](stored, dtype)
+def decode(
+    format: Format,
+    stored: tl.Value,
+    scales: tl.Value | None,
+    dtype: DType,
+    zero_points: tl.Value | None = None,
+) -> tl.Value:
+    """Dense stored elements, less their blocks' zero points and times their scales, as `dtype`."""
+    if format.integers:
+        assert scales is not None
+        is_paired = format.element == "int4" and scales.dtype == dtype != f32
+        numbers, offset = _offset_pairs(stored, dtype) if is_paired else _offset_integers(format, stored)
+        if zero_points is not None:
+            offset = tl.broadcast((zero_points.to(f32) + offset).to(numbers.dtype), numbers.shape)
+        numbers = numbers - offset
+    else:
+        numbers = _decode_e2m1(stored, dtype) if format.element == "e2m1" else stored.to(f32)
     if scales is not None:
-        numbers = numbers * tl.broadcast(decode_scales(scales).to(numbers.dtype), numbers.shape)
+        scales = scales if scales.dtype == numbers.dtype else decode_scales(scales).to(numbers.dtype)
+        numbers = numbers * tl.broadcast(scales, numbers.shape)
     return numbers.to(dtype)
 
 
@@ -32,21 +46,27 @@ def _decode_e2m1(stored: tl.Value, dtype: DType) -> tl.Value:
     """A code's bits, put at the low end of a wider type's exponent, are its value over a power of two."""
     if dtype == bf16:  # both codes of a byte at once, in the halves of a word
         byte = _unsigned(stored)
-        pair = tl.unsigned(byte * (1 << 6 | 1 << 18) & 0x01C0_01C0 | byte * (1 << 12 | 1 << 24) & 0x8000_8000)
-        return tl.interleave([pair.to(i16), (pair >> 16).to(i16)], tl.COLUMNS).bitcast(bf16) * 2.0**126
+        pair = byte * (1 << 6 | 1 << 18) & 0x01C0_01C0 | byte * (1 << 12 | 1 << 24) & 0x8000_8000
+        return _halves(pair, bf16) * 2.0**126
     code = _unpack_nibbles(stored)
     return ((code & 8) << 4 | (code & 7) << 2).to(i8).bitcast(e4m3).to(f32) * 2.0**6
 
 
-def _decode_int4(stored: tl.Value, dtype: DType) -> tl.Value:
-    return (_unpack_nibbles(stored) ^ tl.as_value(_UNITS + 8).bitcast(i32)).bitcast(f32) - (_UNITS + 8)
+def _offset_integers(format: Format, stored: tl.Value) -> tuple[tl.Value, tl.Operand]:
+    """Each plus a constant, and that constant. Put into its mantissa, they need no conversion."""
+    codes, sign = (_unpack_nibbles(stored), 8) if format.element == "int4" else (_unsigned(stored), 128)
+    return (codes ^ tl.as_value(_UNITS + sign).bitcast(i32)).bitcast(f32), _UNITS + sign
 
 
-_DECODERS: dict[str, Callable[[tl.Value, DType], tl.Value]] = {
-    "fp8": lambda stored, _: stored.to(f32),
-    "e2m1": _decode_e2m1,
-    "int4": _decode_int4,
-}
+def _offset_pairs(stored: tl.Value, dtype: DType) -> tuple[tl.Value, tl.Operand]:
+    """The same for both nibbles of a byte at once, in the 16-bit halves of a word."""
+    bits, offset = (0x4308, 128.0 + 8) if dtype == bf16 else (0x6408, 1024.0 + 8)
+    return _halves(_unsigned(stored) * (1 | 1 << 12) & 0x000F_000F ^ bits * 0x0001_0001, dtype), offset
+
+
+def _halves(words: tl.Value, dtype: DType) -> tl.Value:
+    words = tl.unsigned(words)
+    return tl.interleave([words.to(i16), (words >> 16).to(i16)], tl.COLUMNS).bitcast(dtype)
 
 
 def encode(
@@ -62,16 +82,20 @@ def encode(
     stored_scale = (
         tl.maximum(needed, LEAST_SCALE) if format.scale == "f32" else needed.to(BY_NAME[format.scale])
     )
-    scale = decode_scales(stored_scale)
-    return round_to(format, block * tl.where(scale >= LEAST_SCALE, 1.0 / scale, 0.0), dtype), stored_scale
+    return round_to(format, block * inverse(decode_scales(stored_scale)), dtype), stored_scale
+
+
+def inverse(scale: tl.Value) -> tl.Value:
+    return tl.where(scale >= LEAST_SCALE, 1.0 / scale, 0.0)
 
 
 def round_to(format: Format, numbers: tl.Value, dtype: DType) -> tl.Value:
     """To the nearest element, with ties to even. What is too large saturates."""
     if format.element == "fp8":
         return numbers.to(dtype)
-    if format.element == "int4":
-        return _pack_nibbles((tl.clamp(numbers, -8.0, 7.0) + _UNITS).bitcast(i32) & 15)
+    if integers := format.integers:
+        nearest = (tl.clamp(numbers, float(integers[0]), float(integers[-1])) + _UNITS).bitcast(i32)
+        return _pack_nibbles(nearest & 15) if format.element == "int4" else nearest.to(i8)
     # As a function of the size, the code is the least of three lines, which end at 7.
     size = tl.clamp(abs(numbers), 0.0, E2M1_LARGEST)
     codes = reduce(tl.minimum, (size * slope + (_UNITS + start) for slope, start in _E2M1_LINES))

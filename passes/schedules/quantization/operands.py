@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
-from tilegate.dialect.formats import BLOCK_ROWS, FORMATS, Format
+from tilegate.dialect.formats import BLOCK_ROWS, FORMATS, LEAST_GROUP, Format
 from tilegate.dialect.ir.dtypes import DType, f32
 from tilegate.dialect.kernels import KernelOp
 from tilegate.dialect.tile import language as tl
@@ -24,6 +24,7 @@ class Operand:
     scales: tl.Buffer | None
     row_scales: tl.Buffer | None
     metadata: tl.Buffer | None
+    zero_points: tl.Buffer | None
     matrix: tuple[tl.Operand, ...]
     """Its index, if the buffers hold a stack."""
     rows: Rows
@@ -34,12 +35,14 @@ class Operand:
     def of(
         op: KernelOp, buffers: Mapping[str, tl.Buffer], name: str, *matrix: tl.Operand, rows: Rows
     ) -> "Operand":
-        scales, row_scales, metadata = (
-            buffers.get(f"{name}_{part}") for part in ("scales", "row_scales", "metadata")
+        scales, row_scales, metadata, zero_points = (
+            buffers.get(f"{name}_{part}") for part in ("scales", "row_scales", "metadata", "zero_points")
         )
         format = FORMATS.get(op.options.get(f"{name}_format", ""))
         is_transposed = name == "w" and op.options.get("transposed", False)
-        return Operand(format, buffers[name], scales, row_scales, metadata, matrix, rows, is_transposed)
+        return Operand(
+            format, buffers[name], scales, row_scales, metadata, zero_points, matrix, rows, is_transposed
+        )
 
     def window(self, k_tile: tl.Operand, depth: int) -> tl.Matrix:
         """What is stored of the K tile of `depth` columns."""
@@ -68,25 +71,39 @@ class Operand:
             count = stored.shape[tl.COLUMNS] // 4
             places = self.metadata[(*self.matrix, self.rows, tl.Span(k_tile * count, count))].load()
             stored = formats.expand(stored, places)
-        return formats.decode(self.format, stored, self.block_scales(k_tile, depth), dtype)
+        zero_points = self._of_blocks(self.zero_points, k_tile, depth).load() if self.zero_points else None
+        numbers = formats.decode(self.format, stored, self.block_scales(k_tile, depth), dtype, zero_points)
+        if (
+            self.zero_points and _width(self.zero_points) == 1 and self._block % depth
+        ):  # its one scale has no end
+            return tl.where(tl.iota(depth, tl.COLUMNS) + k_tile * depth < self._block, numbers, 0.0)
+        return numbers
 
     def block_scales(self, k_tile: tl.Operand, depth: int) -> tl.Value | None:
         window = self.scale_window(k_tile, depth)
         return None if window is None else window.load()
 
     def scale_window(self, k_tile: tl.Operand, depth: int) -> tl.Matrix | None:
-        if not (self.format and self.scales):
-            return None
-        block = self.format.block_size(self.metadata is not None)
-        columns = (
-            tl.Span(k_tile * (depth // block), depth // block)
-            if depth >= block
-            else k_tile // (block // depth)
-        )
-        rows = (
-            self.rows if _height(self.scales) == _height(self.values) else self._row_numbers() // BLOCK_ROWS
-        )
-        return self.scales[(*self.matrix, rows, columns)]
+        return self._of_blocks(self.scales, k_tile, depth) if self.format and self.scales else None
+
+    def _of_blocks(self, buffer: tl.Buffer, k_tile: tl.Operand, depth: int) -> tl.Matrix:
+        """The window of a K tile in a buffer with an entry for each block."""
+        block, columns = self._block, cast(tl.Span | tl.Operand, 0)
+        if depth % block == 0 and block >= LEAST_GROUP:
+            columns = tl.Span(k_tile * (depth // block), depth // block)
+        elif block % depth == 0:
+            columns = k_tile // (block // depth)
+        else:
+            assert _width(buffer) == 1, "a K tile lies in one block, or holds whole ones"
+        rows = self.rows if _height(buffer) == _height(self.values) else self._row_numbers() // BLOCK_ROWS
+        return buffer[(*self.matrix, rows, columns)]
+
+    @property
+    def _block(self) -> int:
+        assert self.format and self.scales
+        if self.format.is_grouped:
+            return _width(self.values) * self.format.per_byte // _width(self.scales)
+        return self.format.block_size(self.metadata is not None)
 
     def row_scale(self) -> tl.Value | None:
         """A column of scales, or one for all rows. The matrices of a stack may share them."""
@@ -113,3 +130,7 @@ class Operand:
 
 def _height(buffer: tl.Buffer) -> int | None:
     return MemoryType.of(buffer.ir).extents[-2]
+
+
+def _width(buffer: tl.Buffer) -> int:
+    return buffer.extent(len(MemoryType.of(buffer.ir).extents) - 1)

@@ -1,9 +1,9 @@
 """The kernels that quantise whole matrices, and the one that decodes them."""
 
-from tilegate.dialect.formats import FORMATS
-from tilegate.dialect.ir.dtypes import f32
+from tilegate.dialect.formats import FORMATS, LEAST_GROUP
+from tilegate.dialect.ir.dtypes import LARGEST, f32, i8
 from tilegate.dialect.ir.sizes import Size, ceil_div
-from tilegate.dialect.kernels.quantization import Decode, Encode, FindScales
+from tilegate.dialect.kernels.quantization import Decode, Encode, EncodeGroups, FindScales
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.quantization import formats
 from tilegate.passes.schedules.quantization.operands import Operand
@@ -100,6 +100,47 @@ class PortableEncode(Regions[Encode]):
         store(y, stored)
 
 
+class PortableEncodeGroups(Regions[EncodeGroups]):
+    """A block reads one group of each of its rows twice: for their range, and to round them."""
+
+    def column_rule(self, **_: int) -> Rule:
+        return Rule([self.op.group_size], "a block takes one group of each row")
+
+    def program(
+        self, x: tl.Buffer, y: tl.Buffer, y_scales: tl.Buffer, y_zero_points: tl.Buffer | None = None
+    ) -> None:
+        matrix, down, across = self.place(x)
+        format, rows = FORMATS[self.op.format], tl.Span(down * self.rows, self.rows)
+        width = min(COLUMNS, power_of_two_above(max(self.columns, LEAST_GROUP)))
+        steps = ceil_div(self.columns, width)
+
+        def window(buffer: tl.Buffer, step: tl.Value, size: int) -> tl.Matrix:
+            return buffer[matrix, rows, tl.Span((across * steps + step) * size, size)]
+
+        below, above = tl.Variable(tl.zeros((self.rows, 1))), tl.Variable(tl.zeros((self.rows, 1)))
+        for step in tl.loop(0, steps):
+            numbers = window(x, step, width).load().to(f32)
+            below.set(tl.maximum(below, tl.reduce("max", -numbers, tl.COLUMNS)))
+            above.set(tl.maximum(above, tl.reduce("max", numbers, tl.COLUMNS)))
+        least, largest = (
+            (codes[0], codes[-1]) if (codes := format.integers) else (-LARGEST[y.dtype], LARGEST[y.dtype])
+        )
+        needed = (
+            (below + above) * (1 / (largest - least))
+            if y_zero_points
+            else tl.maximum(above * (1 / largest), below * (-1 / least))
+        )
+        y_scales[matrix, rows, across].store(scale := needed.to(y_scales.dtype))
+        inverse, zero = formats.inverse(scale.to(f32)), None
+        if y_zero_points:
+            zero = formats.round_to(FORMATS["int8"], tl.minimum(below * inverse + least, float(largest)), i8)
+            y_zero_points[matrix, rows, across].store(zero)
+        for step in tl.loop(0, steps):
+            numbers = window(x, step, width).load().to(f32) * inverse
+            stored = formats.round_to(format, numbers if zero is None else numbers + zero.to(f32), y.dtype)
+            window(y, step, width // format.per_byte).store(stored)
+
+
 class PortableDecode(Regions[Decode]):
     matrices = "y"
 
@@ -115,4 +156,5 @@ class PortableDecode(Regions[Decode]):
 
 register_schedules(FindScales, PortableFindScales)
 register_schedules(Encode, PortableEncode)
+register_schedules(EncodeGroups, PortableEncodeGroups)
 register_schedules(Decode, PortableDecode)

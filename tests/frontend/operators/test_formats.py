@@ -39,7 +39,8 @@ without_cpu = pytest.mark.parametrize("run", PLACES[1:])
 
 def quantize(w, format, run=Interpreter(), **options):  # noqa: B008
     values, scales, *others = run("quantize", w=w, format=format, **options)
-    return tg.Quantized(format, values, scales, *([None] * (format != "nvfp4")), *others)
+    skipped = 2 if options.get("zero_points") else format != "nvfp4"
+    return tg.Quantized(format, values, scales, *[None] * skipped, *others)
 
 
 def quantized(inputs, format, **options):
@@ -265,8 +266,8 @@ def test_one_scale_may_have_no_axes():
     ("arguments", "message"),
     [
         (
-            ("int8", np.zeros((4, 16), np.uint8), np.zeros((4, 1), np.uint8)),
-            "format: got 'int8'; expected one of",
+            ("int7", np.zeros((4, 16), np.uint8), np.zeros((4, 1), np.uint8)),
+            "format: got 'int7'; expected one of",
         ),
         (
             ("mxfp4", np.zeros((4, 16), f32), np.zeros((4, 1), np.uint8)),

@@ -117,7 +117,7 @@ def gated_gemm(
     constants, options = _gemm_options(activation, alpha, beta, limit, interleaved, tiling)
     dynamic = {"x": "T", "route_map": "P", "token_scales": "T", "row_bias": "T" if route_map is None else "P"}
     if isinstance(x, Quantized) and x.format != "fp8" and x.scales.shape[0] == x.shape[0]:
-        dynamic |= {"x_scales": "T", "x_metadata": "T"}
+        dynamic |= {"x_scales": "T", "x_metadata": "T", "x_zero_points": "T"}
     elif isinstance(x, Quantized) and (x.format != "fp8" or x.metadata is not None):
         dynamic = {"route_map": "P"} | ({} if route_map is None else {"row_bias": "P"})
     h = call(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tilegate.dialect.formats import format_named, logical_shape
-from tilegate.frontend.dispatch import Array, as_flag, as_name, call
+from tilegate.frontend.dispatch import Array, as_flag, as_integer, as_name, call
 from tilegate.frontend.hooks import Transposed
 from tilegate.runtime.arrays import spec_of
 from tilegate.runtime.errors import InputError
@@ -17,8 +17,8 @@ class Quantized(QuantizedArrays):
     """Matrices [E, W, K] or [W, K] in a quantised format, accepted wherever a weight is.
 
     `Quantized(format, values, scales)` wraps a checkpoint's tensors as they are stored, without a
-    copy. "nvfp4" may have a `tensor_scale`, and `metadata` makes the matrices sparse. For
-    `tilegate.compile`, each may be a `Spec`.
+    copy. "nvfp4" may have a `tensor_scale`, and `metadata` makes the matrices sparse. "int4" and "int8"
+    may have `zero_points`. For `tilegate.compile`, each may be a `Spec`.
     """
 
     def __post_init__(self) -> None:
@@ -49,20 +49,29 @@ class Quantized(QuantizedArrays):
 
 
 def quantize(
-    w: Array, format: str, *, element: str = "e4m3", sparse: bool = False, scale_rule: str = "ceil"
+    w: Array,
+    format: str,
+    *,
+    element: str = "e4m3",
+    sparse: bool = False,
+    scale_rule: str = "ceil",
+    group_size: int | None = None,
+    zero_points: bool = False,
 ) -> Quantized:
     """w [E, W, K] or [W, K], rounded to `format` on its own device.
 
-    The formats are "fp8" (a scale for each matrix), "fp8_row", "fp8_block" (128 x 128), "mxfp8",
-    "mxfp4", "nvfp4" and "mxint4". The first three may have the `element` "e5m2". `sparse` keeps the
-    larger half of every four FP8 elements, or of every four pairs of FP4 elements. The scales of
-    "mxfp8" and "mxfp4" are the least at which nothing saturates, or, if `scale_rule` is "floor",
-    those of the OCP standard.
+    The formats are "fp8" (a scale for each matrix), "fp8_row", "fp8_block" (128 x 128), "fp8_group",
+    "mxfp8", "mxfp4", "nvfp4", "mxint4", "int4" and "int8". The first four may have the `element`
+    "e5m2". `sparse` keeps the larger half of every four FP8 elements, or of every four pairs of FP4
+    elements. The scales of "mxfp8" and "mxfp4" are the least at which nothing saturates, or, if
+    `scale_rule` is "floor", those of the OCP standard. "int4", "int8" and "fp8_group" have a scale for
+    each `group_size` columns of a row (-1 for all), and the integers may have `zero_points`.
     """
     options = {"format": as_name(format), "element": as_name(element), "sparse": as_flag(sparse)}
+    options |= {"group_size": as_integer(group_size), "zero_points": as_flag(zero_points) or None}
     values, scales, *others = call("Quantize", {"w": w}, {}, {}, **options, scale_rule=as_name(scale_rule))
-    metadata = others.pop() if sparse else None
-    return Quantized(format, values, scales, others[0] if others else None, metadata)
+    last = {"metadata" if sparse else "zero_points": others.pop()} if sparse or zero_points else {}
+    return Quantized(format, values, scales, *others, **last)
 
 
 class _Type(NamedTuple):

@@ -37,7 +37,8 @@ def from_trtllm(
     _expect(layout in _RANKS, "layout", layout, "'MajorK', 'MajorMn' or 'BlockMajorK'")
     _expect(scale_layout in _SCALE_TILE_ROWS, "scale_layout", scale_layout, "'Linear', 'R8c4' or 'R128c4'")
     _expect(shuffle in (None, 16, 32), "shuffle", shuffle, "None, 16 or 32")
-    _expect(format is None or format in FORMATS, "format", format, f"None or one of {', '.join(FORMATS)}")
+    known = [name for name, each in FORMATS.items() if not each.is_grouped]
+    _expect(format is None or format in known, "format", format, f"None or one of {', '.join(known)}")
     _expect((format is None) == (scales is None), "format", format, "a format and scales, or neither")
     _expect(
         values.ndim in _RANKS[layout],
