@@ -4,7 +4,7 @@ import pytest
 
 from tests.lowering.programs import gram_matrix, to_threads, whole
 from tests.support.passes import filecheck
-from tilegate.dialect.ir.dtypes import bf16
+from tilegate.dialect.ir.dtypes import bf16, f32, i32
 from tilegate.dialect.tile import language as tl
 
 
@@ -72,3 +72,14 @@ def test_an_operand_is_disguised_if_a_branch_may_leave_constants_in_it(before, c
             whole(y).store(tl.mma(lhs, rhs.T))
 
     assert ("%ctaid.y" in to_threads(program, "sm_90a").get_asm()) == may_be_constant
+
+
+def test_a_warp_reduces_integers_in_one_instruction_and_loads_narrow_rows_in_whole_vectors():
+    def program(x, y):
+        rows = x[tl.Span(0, 4), tl.Span(0, 256)].load().to(f32)
+        y[tl.Span(0, 4), 0].store(tl.reduce("max", rows.to(i32), tl.COLUMNS))
+        y[tl.Span(4, 4), 0].store(tl.reduce("sum", rows, tl.COLUMNS))
+        y[tl.Span(8, 56), 0].store(0.0)
+        y[tl.Span(0, 64), tl.Span(1, 64)].store(0.0)
+
+    filecheck(to_threads(program, "sm_80"), "CHECK: llvm.load{{.*}}vector<8xbf16>\nCHECK: redux.sync.max.s32")

@@ -1,5 +1,7 @@
 import pytest
+import torch
 
+import tilegate as tg
 from tests.passes.graph.layers import PLACES, THREADS, Layer, silu
 from tests.support.passes import filecheck
 
@@ -46,3 +48,23 @@ def test_every_variant_is_right(layer, where):
 def test_every_thread_finds_its_product(where):
     for tokens in (2, 33):
         QKV.check(where, tokens)
+
+
+class Biased(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.gate, self.up = (torch.nn.Linear(72, width) for width in (136, 24, 64, 64))
+
+    def forward(self, x, h):
+        return self.q(x), self.k(x), self.gate(h).relu() * self.up(h)
+
+
+@pytest.mark.slow
+def test_each_product_keeps_its_own_bias():
+    torch.manual_seed(0)
+    model, spec = Biased().bfloat16().requires_grad_(False), tg.Spec(("T", 72), "bf16")
+    module = tg.compile(model, spec, spec, target="sm_90a")
+    for tokens in (1, 17):
+        x, h = torch.randn(2, tokens, 72).bfloat16()
+        for actual, wanted in zip(tg.simulate(module, x, h), model(x, h), strict=True):
+            torch.testing.assert_close(actual, wanted, atol=2e-2, rtol=2e-2)

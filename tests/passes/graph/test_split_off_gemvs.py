@@ -6,6 +6,8 @@ from tests.frontend.operators import test_moe
 from tests.passes.graph.layers import PLACES, Layer
 from tests.support.checks import bf16, f32, normal
 from tests.support.places import GPUS, Interpreter
+from tilegate.dialect import tile
+from tilegate.dialect.targets import TARGETS
 
 SHAPES = "T 64, T 64, 64, 64 128 64, 64 64 64"
 
@@ -42,7 +44,7 @@ def test_a_gemv_chooses_as_the_router_does(layer, where):
 
 
 @pytest.mark.parametrize("run", [Interpreter(), *GPUS])
-@pytest.mark.parametrize("format", [None, "mxfp4", "fp8_block"])
+@pytest.mark.parametrize("format", [None, "mxfp4", pytest.param("fp8_block", marks=pytest.mark.slow)])
 def test_gemvs_take_every_option_of_the_layer(run, format):
     rng, inputs = np.random.default_rng(0), test_moe.Layer(32, 2, 128, 128, bf16).inputs(2)
     inputs["ids"] = np.array([[4, -1], [35, 36]], np.int64)
@@ -51,3 +53,12 @@ def test_gemvs_take_every_option_of_the_layer(run, format):
     if format:
         inputs |= {name: tg.quantize(inputs[name], format) for name in ("w_gate_up", "w_down")}
     test_moe.check(run, inputs, expert_offset=4, interleaved=True, weights_on_input=True, limit=3.0)
+
+
+def test_a_gemv_has_its_sm_to_itself_where_launches_overlap():
+    def shared_bytes(target):
+        module = Layer(lambda x, w: x @ w.T, "1 128, 128 128").after("plan-shared-memory", target)
+        with module.context:
+            return tile.kernel_facts(*tile.kernels(module))["smem_bytes"]
+
+    assert shared_bytes("sm_80") == 0 < TARGETS["sm_90a"].smem_bytes / 2 < shared_bytes("sm_90a")

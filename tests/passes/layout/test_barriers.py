@@ -163,3 +163,17 @@ def test_a_channel_orders_its_own_copies():
     module = after("insert-barriers", program)
     filecheck(module, "CHECK-NOT: tile.barrier")
     assert_meaning_survives(module, program)
+
+
+def test_a_loop_that_only_reads_has_its_barrier_in_front():
+    def program(x, y):
+        scratch = tl.smem("scratch", (64, 64), f32)
+        scratch.store(x[SQUARE].load())
+        total = tl.Variable(tl.zeros((64, 64)))
+        for _ in tl.loop(0, 3):
+            total += scratch.T.load()
+        y[SQUARE].store(total)
+
+    module = after("insert-barriers", program)
+    filecheck(module, "CHECK: tile.barrier\nCHECK: scf.for\nCHECK-NOT: tile.barrier")
+    assert_meaning_survives(module, program)
