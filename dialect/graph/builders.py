@@ -201,7 +201,18 @@ def row_major_strides(shape: Sequence[Size]) -> list[Size]:
 def _index_map(x: ir.Value) -> tuple[ir.Value, list[Size], Size]:
     if isinstance(view := producer(x), View):
         return view.source, view.strides, view.offset
+    if isinstance(view, Reshape) and _without_ones(x) == _without_ones(inner := view.operands[0]):
+        source, strides, offset = _index_map(inner)
+        if source != inner:
+            kept = iter(
+                stride for extent, stride in zip(shape_of(inner), strides, strict=True) if extent != 1
+            )
+            return source, [0 if extent == 1 else next(kept) for extent in shape_of(x)], offset
     return x, row_major_strides(shape_of(x)), 0
+
+
+def _without_ones(x: ir.Value) -> ArrayType:
+    return ArrayType(tuple(extent for extent in shape_of(x) if extent != 1), dtype_of(x))
 
 
 def _view(source: ir.Value, shape: Sequence[Size], strides: Sequence[Size], offset: Size) -> ir.Value:
