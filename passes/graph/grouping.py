@@ -28,7 +28,7 @@ from tilegate.dialect.graph.ordinary import (
 )
 from tilegate.dialect.ir.ops import ArrayOp, producer, users
 from tilegate.dialect.ir.sizes import Size
-from tilegate.dialect.ir.symbolic import are_equal, element_count
+from tilegate.dialect.ir.symbolic import are_equal, as_line, element_count
 from tilegate.dialect.ir.types import ArrayType, dtype_of
 from tilegate.passes.schedules.fused.indices import Extent
 from tilegate.passes.schedules.fused.nest import Nest
@@ -38,6 +38,7 @@ MOST_ARRAYS, MOST_RESULTS = 11, 4
 """With the workspace, they make the 16 that IREE can bind to a GPU kernel."""
 MOST_EVALUATIONS = 4
 """Of one op within a kernel, each at other offsets."""
+NARROW_ROW = 128
 NORM_STEPS, INDEX_STEPS = 10, 32
 
 
@@ -119,7 +120,7 @@ class Grouping:
         if any(_is_gathered_repeatedly(op, use) for use in uses):
             return "its readers would gather it element by element, and more than once"
         is_costly = isinstance(op, Elementwise) and op.kind in COSTLY
-        if is_costly and any(use.moves and not _is_once(use, op) for use in uses):
+        if is_costly and any(use.moves and not (_is_once(use, op) or _is_narrow(use)) for use in uses):
             return "a broadcast would repeat its work"
         return None
 
@@ -182,6 +183,12 @@ def _count(array: ir.Value) -> Size:
 
 def _is_once(use: Use, op: OrdinaryOp) -> bool:
     return are_equal(use.elements, _count(op.result))
+
+
+def _is_narrow(use: Use) -> bool:
+    """Whether it is a few numbers for each token, such as a gate for each head. A launch would cost more."""
+    line = as_line(use.elements)
+    return line is not None and line[1] <= NARROW_ROW
 
 
 def _is_free(op: OrdinaryOp) -> bool:

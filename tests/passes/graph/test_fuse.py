@@ -103,3 +103,7 @@ def test_a_column_that_every_row_reads_is_stored_as_a_row():
 
     explanation = tg.compile(scaled, ROWS, tg.Spec((64, 4), "f32"), target="cpu").explain()
     assert "would gather it element by element" in explanation
+
+
+def test_a_gate_for_each_head_takes_one_launch():
+    assert len(reasons(lambda x, rates: x * np.exp(rates), ROWS, tg.Spec((64,), "f32"))) == 1
