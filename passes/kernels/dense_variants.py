@@ -95,8 +95,8 @@ def dense_variants(op: GroupedGemm, target: Target) -> list[Variant] | None:
 
 def rows_of_gemv(op: GroupedGemm) -> int:
     """Up to so many, a GEMV runs in its place."""
-    gemvs = [user for user in users(op.results[0]) if isinstance(user, Gemv)]
-    return max((gemv.most_rows or 0 for gemv in gemvs if gemv.inputs.get("y") == op.results[0]), default=0)
+    gemvs = [user for user in users(op.results[0]) if isinstance(user, Gemv) and "y" in user.inputs]
+    return max((gemv.most_rows or 0 for gemv in gemvs if gemv.inputs["y"] == op.results[0]), default=0)
 
 
 def _cheapest(

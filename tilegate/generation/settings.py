@@ -62,6 +62,9 @@ def token_ids(name: str, ids: Any, vocabulary: int) -> list[int]:
     listed = ids.tolist() if hasattr(ids, "tolist") else ids
     if isinstance(listed, str | bytes) or not isinstance(listed, Iterable):
         raise InputError(f"{name}: got a {type(ids).__name__}; expected a list of token ids")
+    listed = list(listed)
+    if set(map(type, listed)) == {int} and min(listed) >= 0 and max(listed) < vocabulary:  # at C's speed
+        return listed
     checked = []
     for place, token in enumerate(listed):
         if isinstance(token, bool) or not isinstance(token, int | np.integer) or not 0 <= token < vocabulary:

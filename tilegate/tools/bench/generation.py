@@ -38,7 +38,15 @@ class Generation:
         config = AutoConfig.for_model(self.model_type, **self.config)
         torch.manual_seed(0)
         with torch.device(device):
-            return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
+            model = (
+                AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
+            )
+        for name, weight in model.named_parameters():
+            if name.endswith(
+                "A_log"
+            ):  # a state that forgets at once makes the norm after it amplify roundings
+                weight.fill_(-4)
+        return model
 
 
 @dataclass
