@@ -45,9 +45,10 @@ class Attention(ArrayOp, name="tg.attention"):
 
 
 class PagedAttention(ArrayOp, name="tg.paged_attention"):
-    """q, k, k_cache, block_table, cu_seqlens, seq_lens, [v, v_cache, sinks, cos, sin] -> out and the caches.
+    """q, k, k_cache, block_table, cu_seqlens, seq_lens, [v, v_cache, sinks] -> out, k_cache, [v_cache].
 
-    Options: [scale, window, softcap, value_width].
+    Options: [scale, window, softcap, value_width]. With cos and sin it applies RoPE, and with q_norm, k_norm
+    and the option norm_eps an RMS norm before that.
     """
 
     @classmethod
@@ -63,11 +64,16 @@ class PagedAttention(ArrayOp, name="tg.paged_attention"):
         else:
             axes.match("v", "T Hkv dv", "q")
             axes.match("v_cache", "P page Hkv dv", "q")
-        if inputs.keys() & {"cos", "sin"}:
+        if inputs.keys() & {"cos", "sin", "q_norm", "k_norm"}:
             axes.match("cos", "T r", FLOATS)
             axes.match("sin", "T r", FLOATS)
             axes.limit("r", axes["d"] - options.get("value_width", 0))
             require(axes["r"] % 2 == 0, f"cos: got {inputs['cos']}; expected an even r")
+        if inputs.keys() & {"q_norm", "k_norm"}:
+            require("v" in inputs, "value_width: got a number; expected None, as the keys are normalised")
+            axes.match("q_norm", "d", FLOATS)
+            axes.match("k_norm", "d", FLOATS)
+            number(options, "norm_eps")
         axes.match("block_table", "N M", INDICES)
         axes.match("seq_lens", "N", INDICES)
         match_offsets(axes)

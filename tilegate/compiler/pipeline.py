@@ -8,6 +8,7 @@ from tilegate.passes import layout, tile
 from tilegate.passes.graph.fuse import fuse_ordinary_ops
 from tilegate.passes.graph.fuse_epilogues import fuse_epilogues
 from tilegate.passes.graph.fuse_prologues import fuse_prologues
+from tilegate.passes.graph.fuse_rope import fuse_rope
 from tilegate.passes.graph.fuse_routers import fuse_routers
 from tilegate.passes.graph.merge_products import merge_products
 from tilegate.passes.graph.share_launches import share_launches
@@ -26,6 +27,7 @@ from tilegate.passes.manager import Pass
 PASSES: dict[str, list[Pass | str]] = {
     "kernels": [
         fuse_routers,
+        fuse_rope,
         decompose_operators,
         place_updates,
         merge_products,

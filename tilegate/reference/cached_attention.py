@@ -23,10 +23,18 @@ def paged_attention(
     value_width: int | None = None,
     cos: Any = None,
     sin: Any = None,
+    q_norm: Any = None,
+    k_norm: Any = None,
+    norm_eps: float = 1e-6,
     **softmax: Any,
 ) -> tuple[np.ndarray, ...]:
     """The result, and copies of the caches with the new tokens in them."""
     q, tokens = as_array(q), [as_array(x) for x in (k, v) if x is not None]
+    if q_norm is not None:
+        q, tokens[0] = (
+            x * as_array(weights) / np.sqrt(np.mean(x * x, axis=2, keepdims=True) + norm_eps)
+            for x, weights in ((q, q_norm), (tokens[0], k_norm))
+        )
     if cos is not None:
         first = q.shape[2] - cos.shape[1] if value_width else 0
         q, tokens[0] = (_rotated(x, as_array(cos), as_array(sin), first) for x in (q, tokens[0]))

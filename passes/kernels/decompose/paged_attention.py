@@ -14,7 +14,7 @@ from tilegate.dialect.targets import Target
 from tilegate.passes.kernels.decompose.rules import launches
 
 TABLES = ("block_table", "cu_seqlens", "seq_lens")
-CACHES, ROPE = ("k_cache", "v_cache"), ("cos", "sin")
+QUERIES, KEYS, ROPE, CACHES = ("q", "q_norm"), ("k", "k_norm", "v"), ("cos", "sin"), ("k_cache", "v_cache")
 BLOCKS_PER_CORE = 2
 """While one multiplies, the loads of the other keep memory busy."""
 
@@ -24,7 +24,8 @@ def _paged_attention(op: PagedAttention, target: Target) -> Sequence[ir.Value]:
     """Either pair of launches is right for any input. With a token to a sequence, split-KV is the faster."""
     arrays, types = op.inputs, op.input_types
     tokens, heads, width = types["q"].shape[0], types["q"].extent(1), op.output_types["out"].extent(2)
-    softmax = {name: op.options.get(name) for name in ("scale", "window", "softcap")} | {"causal": True}
+    eps = {"norm_eps": op.options.get("norm_eps")}
+    softmax = {name: op.options.get(name) for name in ("scale", "window", "softcap")} | {"causal": True} | eps
 
     def launch(kind: type[ArrayOp], guard: Size, *names: str, **options: object) -> None:
         kernel = kind.apply(
@@ -33,15 +34,15 @@ def _paged_attention(op: PagedAttention, target: Target) -> Sequence[ir.Value]:
         arrays.update(zip(kernel.output_types, kernel.results, strict=True))
 
     is_decoding = sizes.at_most(tokens, types["seq_lens"].shape[0])
-    launch(AppendKv, 1 - is_decoding, "k", "v", *ROPE, *CACHES, heads=heads, value_width=width)
+    launch(AppendKv, 1 - is_decoding, *KEYS, *ROPE, *CACHES, heads=heads, value_width=width, **eps)
     if is_decoding != 1:
-        launch(PagedPrefill, 1 - is_decoding, "q", *ROPE, *CACHES, "sinks", "out", **softmax)
+        launch(PagedPrefill, 1 - is_decoding, *QUERIES, *ROPE, *CACHES, "sinks", "out", **softmax)
     if is_decoding != 0:
         kv_heads = types["k"].extent(1)
         tiles = kv_heads * ceil_div(heads // kv_heads, GPU_SPLIT_ROWS) * ceil_div(width, WIDEST_PART)
         partitions = sizes.maximum(sizes.CORES * BLOCKS_PER_CORE // tiles, 1)
         room = {"splits": str((partitions + tokens - 1) * is_decoding), "value_width": width}
-        launch(PagedDecode, is_decoding, "q", "k", "v", *ROPE, *CACHES, **room, **softmax)
+        launch(PagedDecode, is_decoding, *QUERIES, *KEYS, *ROPE, *CACHES, **room, **softmax)
         plan = {"window": softmax["window"], "page_size": types["k_cache"].extent(1)}
         launch(CombinePaged, is_decoding, "partial_out", "row_max", "row_sum", "sinks", "out", **plan)
     return [arrays[name] for name in op.output_types]

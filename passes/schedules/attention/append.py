@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from tilegate.dialect.ir.sizes import Size, ceil_div
+from tilegate.dialect.kernels.attention import AttentionKernel
 from tilegate.dialect.kernels.paged_attention import AppendKv
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.attention.pages import PagedSequences, by_slots
@@ -39,15 +40,17 @@ class PortableAppend(Schedule[AppendKv]):
                 position = sequences.history(sequence, count) + (token - start)
                 slot = sequences.slot(sequence, position, buffers["k_cache"])
                 for heads in _some_heads(buffers["k"]):
-                    store_rows(buffers, new_rows(buffers, token, heads), slot, heads)
+                    store_rows(buffers, new_rows(self.op, buffers, token, heads), slot, heads)
             with tl.when(count == 0):
                 for heads in _some_heads(out):
                     out[token, heads, _all_columns(out)].store(0.0)
 
 
-def new_rows(buffers: Buffers, token: tl.Value, heads: tl.Span | tl.Value) -> dict[str, tl.Value]:
+def new_rows(
+    op: AttentionKernel | AppendKv, buffers: Buffers, token: tl.Value, heads: tl.Span | tl.Value
+) -> dict[str, tl.Value]:
     """What some heads of a token add to each cache."""
-    keys = Heads(buffers, lambda columns: buffers["k"][token, heads, columns], token)
+    keys = Heads(op, buffers, "k", lambda columns: buffers["k"][token, heads, columns], token)
     rows = {"k_cache": keys.load(_all_columns(buffers["k"]))}
     if v := buffers.get("v"):
         rows["v_cache"] = v[token, heads, _all_columns(v)].load()

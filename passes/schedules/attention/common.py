@@ -58,7 +58,10 @@ class Queries(ABC):
 
     @property
     def q(self) -> Heads:
-        return Heads(self.buffers, partial(self.window, "q"), self._tokens)
+        return Heads(self.op, self.buffers, "q", partial(self.window, "q"), self._tokens)
+
+    def stage(self, q: tl.Matrix) -> None:
+        self.q.copy_to(q)
 
     def out(self, width: int) -> tl.Matrix:
         return self.window("out", tl.Span(self.column, width))

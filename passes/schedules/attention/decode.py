@@ -10,6 +10,7 @@ from functools import partial
 from tilegate.dialect.ir.dtypes import DType
 from tilegate.dialect.ir.sizes import Size, ceil_div
 from tilegate.dialect.tile import language as tl
+from tilegate.dialect.tile.layout import SmemLayout
 from tilegate.passes.schedules.attention.append import new_rows, store_rows
 from tilegate.passes.schedules.attention.common import NEVER, first_seen
 from tilegate.passes.schedules.attention.pages import PagedQueries
@@ -32,6 +33,14 @@ class TokenQueries(PagedQueries):
 
     def position(self, number: tl.Value) -> tl.Value:
         return self.first_position
+
+    def stage(self, q: tl.Matrix) -> None:
+        """Only the rows that are not padding are worth rotating."""
+        rows = max(power_of_two_above(self.group), SmemLayout.PERIOD_ROWS)
+        if self.q.are_plain or rows >= self.rows:
+            return super().stage(q)
+        q.store(0.0)
+        self.part(0, rows).stage(q[:rows, :])
 
     def key_range(self, tile_keys: int) -> tuple[tl.Value, tl.Value]:
         return self.split.start, self.split.stop
@@ -63,9 +72,8 @@ class NewKeys(TokenQueries):
         if name == "v":
             return super().staged(name, keys, width, dtype)
         destination = tl.smem("keys", (keys.size, width), dtype)
-        Heads(self.buffers, partial(self.key_rows, name, keys), self._tokens_of(keys)).copy_to(
-            destination, first
-        )
+        heads = Heads(self.op, self.buffers, name, partial(self.key_rows, name, keys), self._tokens_of(keys))
+        heads.copy_to(destination, first)
         return destination
 
     def _tokens_of(self, keys: tl.Span) -> tl.Span:
@@ -113,14 +121,15 @@ class PortableDecode(PagedTiles, PortableAttention):
         slot = tl.where(queries.split.is_last & (queries.first + queries.column == 0), slot, -1)
         self.prefetch(queries)
         with tl.when(queries.tokens > 0):
-            rows = new_rows(buffers, queries.token, queries.kv_head)
             q, softmax, acc = self.start(queries)
             # A head's rows lie too far apart for a CPU's own prefetcher.
             attend(queries, q, softmax, acc, self.keys, prefetches=not self.target.is_gpu)
             new_keys = replace(NewKeys(**vars(queries)), cached=queries.first_position + 1)
             attend(new_keys, q, softmax, acc, MMA_STEP)
             queries.store(softmax, acc)
-            store_rows(buffers, rows, slot, queries.kv_head)
+            with tl.when(slot >= 0):
+                rows = new_rows(self.op, buffers, queries.token, queries.kv_head)
+                store_rows(buffers, rows, slot, queries.kv_head)
 
     def prefetch(self, queries: TokenQueries) -> None:
         """All up to here reads only tables, and so can run beside the launch before."""

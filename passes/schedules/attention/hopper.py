@@ -103,7 +103,7 @@ class HopperAttention(AttentionSchedule):
 
         for tile, start, first, count in self.own_tiles(buffers):
             queries = tile.part(consumer, WGMMA_ROWS)
-            queries.q.copy_to(q)
+            queries.stage(q)
             softmax, acc = OnlineSoftmax(WGMMA_ROWS), tl.Variable(tl.zeros((WGMMA_ROWS, self.v_width)))
 
             may_start.wait(first)

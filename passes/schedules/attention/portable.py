@@ -51,7 +51,7 @@ class PortableAttention(AttentionSchedule):
 
     def start(self, queries: Queries) -> tuple[tl.Matrix, OnlineSoftmax, tl.Variable]:
         q = tl.smem("queries", (self.rows, self.qk_width), self.target.operand_dtype(self.types["q"].dtype))
-        queries.q.copy_to(q)
+        queries.stage(q)
         return q, OnlineSoftmax(self.rows), tl.Variable(tl.zeros((self.rows, self.v_width)))
 
 

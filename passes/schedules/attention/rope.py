@@ -1,46 +1,80 @@
-"""Rotary position embedding, applied to queries and keys as they are loaded."""
+"""RMS norm and rotary position embedding, applied to heads of q and k as they are loaded."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 
 from tilegate.dialect.ir.dtypes import f32
+from tilegate.dialect.kernels.attention import AttentionKernel
+from tilegate.dialect.kernels.paged_attention import AppendKv
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.schedule import Buffers
+from tilegate.passes.schedules.tiling import power_of_two_above
 
-COLUMNS_AT_ONCE = 64
+ELEMENTS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
 class Heads:
-    """Rows of q or k. If the kernel has `cos` and `sin`, those rotate them."""
+    """Rows of the array `name`. They are normalised and rotated if the kernel has the arrays for that."""
 
+    op: AttentionKernel | AppendKv
     buffers: Buffers
+    name: str
     window: Callable[[tl.Span], tl.Matrix]
     """Some columns of them, as they are in memory."""
     tokens: tl.Value | tl.Span
 
+    @property
+    def are_plain(self) -> bool:
+        return "cos" not in self.buffers
+
     def load(self, columns: tl.Span) -> tl.Value:
-        x = self.window(columns).load()
-        if "cos" not in self.buffers:
-            return x
+        if self.are_plain:
+            return self.window(columns).load()
+        return self._scaled(self._rotated(columns))[0].to(self.buffers[self.name].dtype)
+
+    def copy_to(self, destination: tl.Matrix, first: int = 0) -> None:
+        if self.are_plain:
+            return tl.copy(self.window(tl.Span(first, destination.shape[tl.COLUMNS])), destination)
+        runs = self._runs(destination.shape[tl.COLUMNS])
+        parts = self._scaled(*(self._rotated(tl.Span(first + start, size)) for start, size in runs))
+        for (start, size), part in zip(runs, parts, strict=True):
+            destination[:, start : start + size].store(part.to(self.buffers[self.name].dtype))
+
+    def _rotated(self, columns: tl.Span) -> tl.Value:
         width = self.buffers["cos"].extent(1)
         # Latent attention's values come first in a key, and are not rotated.
-        start = columns.start - (
-            0 if "v_cache" in self.buffers else self.buffers["k_cache"].extent(-1) - width
-        )
+        start = columns.start - (0 if "v_cache" in self.buffers else self._width - width)
         cos, sin = (self.buffers[n][self.tokens, tl.Span(start, columns.size)].load() for n in ("cos", "sin"))
-        before, after = (
-            self.window(tl.Span(columns.start + shift, columns.size)).load().to(f32)
-            for shift in (-width // 2, width // 2)
+        before, x, after = (
+            self._weighted(tl.Span(columns.start + shift, columns.size))
+            for shift in (-width // 2, 0, width // 2)
         )
         number = tl.iota(columns.size, tl.COLUMNS) + start
-        turned = x.to(f32) * cos.to(f32) + tl.where(number < width // 2, -after, before) * sin.to(f32)
-        return tl.where((number >= 0) & (number < width), turned.to(x.dtype), x)
+        turned = x * cos.to(f32) + tl.where(number < width // 2, -after, before) * sin.to(f32)
+        return tl.where((number >= 0) & (number < width), turned, x)
 
-    def copy_to(self, destination: tl.Matrix, first: tl.Operand = 0) -> None:
-        width = destination.shape[tl.COLUMNS]
-        if "cos" not in self.buffers:
-            return tl.copy(self.window(tl.Span(first, width)), destination)
-        for column in range(0, width, COLUMNS_AT_ONCE):
-            part = destination[:, column : column + COLUMNS_AT_ONCE]
-            part.store(self.load(tl.Span(first + column, part.shape[tl.COLUMNS])))
+    def _weighted(self, columns: tl.Span) -> tl.Value:
+        x, weights = self.window(columns).load().to(f32), self.buffers.get(f"{self.name}_norm")
+        return x * weights[columns].load().to(f32) if weights else x
+
+    def _scaled(self, *parts: tl.Value) -> tuple[tl.Value, ...]:
+        """The norm's factor commutes with the rotation, so no load has to wait for the sum."""
+        if f"{self.name}_norm" not in self.buffers:
+            return parts
+        runs = (
+            self.window(tl.Span(*run)).load().to(f32) for run in self._runs(power_of_two_above(self._width))
+        )
+        squares = tl.reduce("sum", reduce(add, (x * x for x in runs)), tl.COLUMNS)
+        factor = tl.rsqrt(squares * (1 / self._width) + self.op.options["norm_eps"])
+        return tuple(part * factor for part in parts)
+
+    def _runs(self, width: int) -> list[tuple[int, int]]:
+        step = ELEMENTS_AT_ONCE // power_of_two_above(self.window(tl.Span(0, 1)).shape[tl.ROWS])
+        return [(start, min(step, width - start)) for start in range(0, width, step)]
+
+    @property
+    def _width(self) -> int:
+        return self.op.input_types[self.name].extent(-1)

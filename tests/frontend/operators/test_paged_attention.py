@@ -108,11 +108,15 @@ def test_a_chunk_among_more_sequences_than_tokens(run, layer):
 
 
 @pytest.mark.parametrize(("layer", "rotated"), [(ODD, 10), (QWEN, 128), (LATENT, 64)], ids=str)
-def test_rope_turns_the_queries_and_the_keys_that_are_cached(run, layer, rotated):
+def test_a_norm_and_rope_apply_to_the_queries_and_the_keys_that_are_cached(run, layer, rotated):
     for sequences in [(70, 20), (3, 1)], [(70, 1), (0, 0), (3, 2)]:
         inputs = layer.inputs(sequences)
         angles = np.tile(normal(np.random.default_rng(0), (len(inputs["q"]), rotated // 2), f32, 3), 2)
         inputs |= {"cos": np.cos(angles), "sin": np.sin(angles)}
+        if not layer.is_latent:
+            inputs["q_norm"], inputs["k_norm"] = normal(
+                np.random.default_rng(1), (2, layer.d), layer.dtype, 0.7
+            )
         expected = reference.paged_attention(**inputs)
         for actual, wanted in zip(run("paged_attention", **inputs), expected, strict=True):
             assert_close_but_for_nan(actual, wanted)

@@ -51,6 +51,9 @@ def paged_attention(
     value_width: int | None = None,
     cos: Array | None = None,
     sin: Array | None = None,
+    q_norm: Array | None = None,
+    k_norm: Array | None = None,
+    norm_eps: float = 1e-6,
 ) -> tuple[Array, ...]:
     """Appends new tokens to paged caches, and attends causally: out [T, Hq, dv], k_cache and v_cache.
 
@@ -61,17 +64,27 @@ def paged_attention(
 
     With `value_width`, v and v_cache are None, the values are the keys' first so many columns, and only
     out and k_cache are returned. cos and sin [T, r] apply RoPE to the first r columns of q and k, as
-    Transformers does, or with `value_width` to the last. The other options are those of `attention`.
+    Transformers does, or with `value_width` to the last. q_norm and k_norm [d] are the weights of an RMS
+    norm of each head before that. The other options are those of `attention`.
     """
     tables = {"block_table": block_table, "cu_seqlens": cu_seqlens, "seq_lens": seq_lens}
     dynamic = dict.fromkeys(("q", "k", "v", "cos", "sin"), "T") | {"k_cache": "P", "v_cache": "P"}
     return call(
         "PagedAttention",
         {"q": q, "k": k, "k_cache": k_cache, **tables},
-        {"v": v, "v_cache": v_cache, "sinks": sinks, "cos": cos, "sin": sin},
+        {
+            "v": v,
+            "v_cache": v_cache,
+            "sinks": sinks,
+            "cos": cos,
+            "sin": sin,
+            "q_norm": q_norm,
+            "k_norm": k_norm,
+        },
         dynamic | {"block_table": "N M", "cu_seqlens": "N+1", "seq_lens": "N"},
         scale=as_real(scale),
         window=as_integer(window),
         softcap=as_real(softcap),
+        norm_eps=None if q_norm is None else as_real(norm_eps),
         value_width=as_integer(value_width),
     )
