@@ -1,5 +1,6 @@
 """An NVIDIA kernel's prologue, which under programmatic dependent launch overlaps the kernel before."""
 
+from functools import partial
 from itertools import takewhile
 
 from iree.compiler import ir
@@ -7,6 +8,7 @@ from iree.compiler import ir
 from tilegate.dialect import tile
 from tilegate.dialect.ir.ops import body_of, find, name_of, walk
 from tilegate.dialect.ir.types import dtype_of
+from tilegate.dialect.tile.types import space_of
 from tilegate.lowering.gpu import llvm
 from tilegate.lowering.gpu.addresses import locate
 from tilegate.lowering.gpu.thread import Thread
@@ -18,9 +20,10 @@ from tilegate.passes.layout.registers import launch_registers
 def body(kernel: ir.OpView, common: Thread) -> None:
     thread = NvidiaThread(**vars(common), launch_registers=launch_registers(common.warps, common.target))
     ops = list(body_of(kernel).operations)
-    prologue = list(takewhile(_is_independent, ops))
-    while prologue and not _gains_by_starting_early(prologue[-1]):
-        prologue.pop()
+    settled = {body_of(kernel).arguments[place] for place in tile.kernel_facts(kernel).get("settled", ())}
+    prologue = list(takewhile(partial(_is_independent, settled=settled), ops))
+    if not any(map(_gains_by_starting_early, prologue)):
+        prologue = []
     thread.lower(prologue)
     if thread.target.has_dependent_launch:
         inline_ptx.emit("griddepcontrol.wait;")
@@ -43,11 +46,20 @@ def peek(op: tile.Peek, thread: Thread) -> ir.Value:
 
 
 def _gains_by_starting_early(op: ir.OpView) -> bool:
-    set_up = tile.MakeTensorMap | tile.TmemReserve | tile.Channel | tile.Prefetch
-    return any(isinstance(each, set_up) for each in (op, *walk(op)))
+    set_up = tile.MakeTensorMap | tile.TmemReserve | tile.Channel | tile.LaunchDependents
+    return any(isinstance(each, set_up | tile.Prefetch | tile.Read | tile.Load) for each in (op, *walk(op)))
 
 
-def _is_independent(op: ir.OpView) -> bool:
+def _is_independent(op: ir.OpView, settled: set[ir.Value]) -> bool:
     """Of the kernel before. A prefetch is, whatever that writes, since L2 is coherent."""
-    accesses = (tile.Read, tile.Load, tile.Store, tile.Copy, tile.Role, tile.LaunchDependents)
-    return not any(type(each) in accesses for each in (op, *walk(op))) and name_of(op) != "func.return"
+    match op:
+        case tile.Peek():
+            return True
+        case tile.Read():
+            return op.buffer in settled
+        case tile.Load():
+            return space_of(op.source) == "window" and tile.window_of(op.source).buffer in settled
+        case tile.Store() | tile.Copy() | tile.Role():
+            return False
+    inner = (each for region in op.regions for block in region.blocks for each in block.operations)
+    return name_of(op) != "func.return" and all(_is_independent(each, settled) for each in inner)

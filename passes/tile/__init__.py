@@ -5,6 +5,7 @@ from tilegate.passes.manager import Pass
 from tilegate.passes.tile.duplicates import merge_duplicates
 from tilegate.passes.tile.folding import fold_constants
 from tilegate.passes.tile.mma_waits import remove_mma_waits
+from tilegate.passes.tile.settled import find_settled_buffers
 from tilegate.passes.tile.strides import propagate_strides
 
 PASSES: list[Pass | str] = [
@@ -13,4 +14,5 @@ PASSES: list[Pass | str] = [
     remove_dead_code,
     merge_duplicates,
     propagate_strides,
+    find_settled_buffers,
 ]

@@ -40,7 +40,8 @@ def kernel_facts(kernel: ir.OpView) -> dict[str, Any]:
 
     From the schedule: `warps` of a block, blocks in a `cluster`, `buffers` (the arguments' names),
     `outputs` (how many of the last ones it writes), `schedule`, `tiling` and `why`. Derived: `threads`,
-    `smem_bytes`, and notes on its `roles`, its `memory` and its `conversions` of layout.
+    `smem_bytes`, the places of the `settled` buffers that no launch writes,
+    and notes on its `roles`, its `memory` and its `conversions` of layout.
     """
     return dict(_facts_in(kernel.attributes[KERNEL_ATTRIBUTE]))
 
@@ -149,4 +150,4 @@ def launches_by_kernel(module: ir.OpView) -> dict[str, list[Launch]]:
 
 
 class LaunchDependents(Op, name="tile.launch_dependents"):
-    """A hint that this block is about to end, so that the next launch should start and prefetch."""
+    """A hint that the next launch should start and prefetch, as this block has little left to load."""

@@ -43,6 +43,8 @@ class PortableCombine(Schedule[CombineAttention]):
         return sequences * rows * self.column_tiles
 
     def program(self, out: tl.Buffer, **buffers: tl.Buffer) -> None:
+        # Attention over a short context leaves memory idle, and the next launch may as well use it.
+        tl.launch_dependents()
         number = tl.block_id() // self.column_tiles
         query = number // out.size(1), number % out.size(1)
         columns = tl.Span(tl.block_id() % self.column_tiles * self.columns, self.columns)

@@ -48,6 +48,8 @@ class GlobalMemory:
     allocations: list[Allocation] = field(default_factory=list)
     visible: list[Allocation] = field(default_factory=list)
     """The arrays of the running launch."""
+    settled: set[int] = field(default_factory=set)
+    """The addresses of those that its kernel takes for settled, and that indeed no launch writes."""
     launch: int = 0
     is_early: bool = False
 
@@ -118,7 +120,7 @@ class GlobalMemory:
         allocation = next((a for a in self.visible if a.address == _nearest(low)), None)
         if allocation is None:
             raise SimulationError("out of bounds", f"{verb} address {low:#x}, which is in none of its arrays")
-        if self.is_early and allocation.writer != self.launch:
+        if self.is_early and allocation.writer != self.launch and allocation.address not in self.settled:
             raise SimulationError("race", f"{verb} {allocation.name} before griddepcontrol.wait")
         offsets = addresses - allocation.address
         if low < allocation.address or high + width > allocation.address + allocation.size:

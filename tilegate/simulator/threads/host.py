@@ -126,6 +126,8 @@ class Simulation:
             blocks, *extents = _evaluate([dispatch.blocks, *dispatch.constants], symbols)
             memory.launch, memory.visible = launch, [held[number] for number in dispatch.buffers]
             kernel = self.kernels[dispatch.kernel]
+            claimed = (dispatch.buffers[place] for place in kernel.settled)
+            memory.settled = {held[number].address for number in claimed if number not in self._writers}
             for allocation in memory.visible[-kernel.outputs :]:
                 allocation.is_writable = True
             kernel.launch(blocks, memory, extents, bank_conflicts)
@@ -134,13 +136,13 @@ class Simulation:
         declared, written = plan.buffers, (*plan.updated, *range(len(inputs), plan.own))
         return {number: _download(held[number], *type_at(declared[number], symbols)) for number in written}
 
-    def _only_writers(self) -> dict[int, int]:
-        """For each buffer that just one launch writes, that launch."""
+    def _only_writers(self) -> dict[int, int | None]:
+        """For each buffer that is written, the launch that does it, if there is just one."""
         writers = defaultdict(set)
         for launch, dispatch in enumerate(self.plan.dispatches):
             for buffer in dispatch.buffers[-self.kernels[dispatch.kernel].outputs :]:
                 writers[buffer].add(launch)
-        return {buffer: launches.pop() for buffer, launches in writers.items() if len(launches) == 1}
+        return {buffer: min(each) if len(each) == 1 else None for buffer, each in writers.items()}
 
 
 def type_at(array: DeclaredArray, symbols: dict[str, int]) -> tuple[list[int], np.dtype[Any]]:

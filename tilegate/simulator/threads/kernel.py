@@ -29,6 +29,7 @@ class Kernel:
             tile.kernel_facts(function),
             function.attributes,
         )
+        self.settled = facts.get("settled", ())
         self.outputs = facts.get("outputs", 1)
         cluster = attributes["nvvm.cluster_dim"][0] if "nvvm.cluster_dim" in attributes else 1
         self.shape = BlockShape(facts["threads"], backend.WARP_SIZE, facts.get("smem_bytes", 0), cluster)
