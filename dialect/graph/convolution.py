@@ -2,16 +2,13 @@
 
 from tilegate.dialect.graph.arguments import FLOATS, INDICES, Axes, Inputs, Options, Results, choice
 from tilegate.dialect.graph.sequences import match_offsets, packing_promises
-from tilegate.dialect.ir.ops import ArrayOp, Attribute, Promise, require
+from tilegate.dialect.ir.ops import ArrayOp, Promise, require
 
 WIDEST_KERNEL = 32
 
 
 class CausalConv(ArrayOp, name="tg.causal_conv"):
-    """x, weight, cu_seqlens, pool, slots, [bias] -> y, pool."""
-
-    is_primitive = True
-    activation = Attribute[str | None](None)
+    """x, weight, cu_seqlens, pool, slots, [bias] -> y, pool. Options: [activation]."""
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:

@@ -9,6 +9,8 @@ from tilegate.dialect.ir.types import ArrayType
 from tilegate.dialect.kernels.attention import AttentionKernel
 from tilegate.dialect.kernels.kernel import KernelOp
 
+FEW_SPLITS = 8
+
 
 class AppendKv(KernelOp, name="kernel.append_kv"):
     """Writes the new tokens into the caches. It also starts `out`, with zeros for the padding."""
@@ -55,6 +57,8 @@ class CombinePaged(KernelOp, name="kernel.combine_paged"):
 
     window = Attribute[int | None](None)
     page_size = Attribute[int]()
+    has_few_splits = Attribute[bool](False)
+    """Whether tokens of like lengths have at most `FEW_SPLITS` each. Any other number is only slower."""
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:

@@ -9,11 +9,11 @@ from iree.compiler import ir
 from tilegate.dialect.graph.attention import PagedAttention
 from tilegate.dialect.graph.builders import reshape, shape_of
 from tilegate.dialect.graph.ordinary import Concatenate, OrdinaryOp
+from tilegate.dialect.graph.terms import COLUMNS, HEADS, TOKENS, Term
 from tilegate.dialect.ir.ops import find, producer, replace
 from tilegate.dialect.ir.types import dtype_of
 from tilegate.dialect.targets import Target
 from tilegate.passes.dead_code import erase_unused
-from tilegate.passes.graph.terms import COLUMNS, HEADS, TOKENS, Term
 from tilegate.passes.manager import compiler_pass
 
 

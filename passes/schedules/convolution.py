@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping
 from functools import reduce
 from operator import add
 
-from tilegate.dialect.graph.convolution import CausalConv
 from tilegate.dialect.ir.dtypes import f32, i32
 from tilegate.dialect.ir.sizes import Size, ceil_div
+from tilegate.dialect.kernels.convolution import CausalConvKernel
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.activations import activate
 from tilegate.passes.schedules.schedule import Buffers, Schedule, register_schedules
@@ -18,7 +18,25 @@ from tilegate.passes.schedules.sequences import Sequences, entry
 from tilegate.passes.schedules.tiling import Rules, halving, one_of, power_of_two_above
 
 
-class PortableConv(Schedule[CausalConv]):
+class Channels:
+    """Some columns of the convolution, with their weights in registers."""
+
+    def __init__(self, op: CausalConvKernel, buffers: Buffers, columns: tl.Span) -> None:
+        self.op, self.buffers, self.columns, taps = op, buffers, columns, buffers["pool"].extent(1) + 1
+        weights = buffers["weight"][tl.Span(columns.start * taps, columns.size * taps)].load()
+        self.weights = tl.deinterleave(weights, taps, tl.COLUMNS)
+        self.biases = [buffers["bias"][columns].load().to(f32)] if "bias" in buffers else []
+
+    def x(self, rows: tl.Span) -> tl.Value:
+        columns = tl.Span(self.columns.start + self.op.first_column, self.columns.size)
+        return self.buffers["x"][rows, columns].load().to(f32)
+
+    def convolved(self, rows_at: Callable[[int], tl.Value]) -> tl.Value:
+        terms = [rows_at(tap) * weights.to(f32) for tap, weights in enumerate(self.weights)]
+        return activate(self.op.activation, reduce(add, terms + self.biases))
+
+
+class PortableConv(Schedule[CausalConvKernel]):
     rows: int
     columns: int
 
@@ -28,14 +46,14 @@ class PortableConv(Schedule[CausalConv]):
 
     @property
     def column_tiles(self) -> int:
-        return ceil_div(self.types["x"].extent(1), self.columns)
+        return ceil_div(self.types["y"].extent(1), self.columns)
 
     def views(self) -> Mapping[str, tuple[Size, ...]]:
         weight = self.types["weight"]
         return {"weight": (weight.extent(0) * weight.extent(1),)}
 
     def rules(self) -> Rules:
-        widest = min(256, power_of_two_above(self.types["x"].extent(1)))
+        widest = min(256, power_of_two_above(self.types["y"].extent(1)))
         return {
             "rows": one_of([16, 32, 8], "a block holds their sums in registers"),
             "columns": one_of(halving(widest, widest // 2), "a warp reads a row with one instruction"),
@@ -46,51 +64,41 @@ class PortableConv(Schedule[CausalConv]):
         return (self.types["slots"].shape[0] + tiles) * self.column_tiles
 
     def program(self, **buffers: tl.Buffer) -> None:
+        """It reads tables and weights first, as those need not wait for the launch before."""
         number, count = tl.block_id() // self.column_tiles, buffers["slots"].size(0)
         columns = tl.Span(tl.block_id() % self.column_tiles * self.columns, self.columns)
-        sequences = Sequences(buffers["cu_seqlens"], buffers["x"].size(0))
-        with tl.when(number < count):
-            self.first_tokens(buffers, sequences, number, columns)
+        sequences, first = (
+            Sequences(buffers["cu_seqlens"], buffers["x"].size(0)),
+            (number - count) * self.rows,
+        )
+        channels = Channels(self.op, buffers, columns)
+        bounds, slot = sequences.bounds(number), entry(buffers["slots"], number)
+        sees_tail = tl.Variable(tl.full((self.rows, 1), 0))
+        tokens = tl.iota(self.rows, tl.ROWS) + first
+        is_live = (tokens >= sequences.offset(0)) & (tokens < sequences.offset(sequences.count))
         with tl.when(number >= count):
-            self.other_tokens(buffers, sequences, (number - count) * self.rows, columns)
+            for each in tl.loop(sequences.holding(first), sequences.holding(first + (self.rows - 1)) + 1):
+                start = sequences.offset(each)
+                sees_tail.set(sees_tail | ((tokens >= start) & (tokens < start + self.tail)).to(i32))
+        with tl.when(number < count):
+            self.first_tokens(channels, *bounds, slot)
+        with tl.when(number >= count):
+            y = channels.convolved(lambda tap: channels.x(tl.Span(first + (tap - self.tail), self.rows)))
+            rows = tl.where(is_live & (sees_tail != 0), -1, tokens)
+            buffers["y"][rows, columns].store(tl.where(is_live, y, 0.0))
 
-    def first_tokens(
-        self, buffers: Buffers, sequences: Sequences, number: tl.Value, columns: tl.Span
-    ) -> None:
-        (start, length), slot = sequences.bounds(number), entry(buffers["slots"], number)
-        rows = power_of_two_above(self.tail)
+    def first_tokens(self, channels: Channels, start: tl.Value, length: tl.Value, slot: tl.Value) -> None:
+        rows, columns, pool = power_of_two_above(self.tail), channels.columns, channels.buffers["pool"]
 
         def after_tail(first: tl.Operand) -> tl.Value:
             """Rows of the old tail with the tokens after it."""
-            old = buffers["pool"][slot, tl.Span(first, rows), columns].load().to(f32)
-            new = buffers["x"][tl.Span(start + first - self.tail, rows, start + length), columns].load()
-            return tl.where(tl.iota(rows, tl.ROWS) + first < self.tail, old, new.to(f32))
+            old = pool[slot, tl.Span(first, rows), columns].load().to(f32)
+            new = channels.x(tl.Span(start + first - self.tail, rows, start + length))
+            return tl.where(tl.iota(rows, tl.ROWS) + first < self.tail, old, new)
 
-        y, tail = self.convolved(buffers, after_tail, columns), after_tail(length)
-        buffers["y"][tl.Span(start, rows, start + tl.minimum(length, self.tail)), columns].store(y)
-        buffers["pool"][tl.where(length > 0, slot, -1), tl.Span(0, rows), columns].store(tail)
-
-    def other_tokens(self, buffers: Buffers, sequences: Sequences, first: tl.Value, columns: tl.Span) -> None:
-        def shifted(tap: int) -> tl.Value:
-            return buffers["x"][tl.Span(first + (tap - self.tail), self.rows), columns].load().to(f32)
-
-        y, tokens = self.convolved(buffers, shifted, columns), tl.iota(self.rows, tl.ROWS) + first
-        sees_tail = tl.Variable(tl.full((self.rows, 1), 0))
-        for number in tl.loop(sequences.holding(first), sequences.holding(first + (self.rows - 1)) + 1):
-            start = sequences.offset(number)
-            sees_tail.set(sees_tail | ((tokens >= start) & (tokens < start + self.tail)).to(i32))
-        is_live = (tokens >= sequences.offset(0)) & (tokens < sequences.offset(sequences.count))
-        buffers["y"][tl.where(is_live & (sees_tail != 0), -1, tokens), columns].store(
-            tl.where(is_live, y, 0.0)
-        )
-
-    def convolved(self, buffers: Buffers, rows_at: Callable[[int], tl.Value], columns: tl.Span) -> tl.Value:
-        taps = self.tail + 1
-        weights = buffers["weight"][tl.Span(columns.start * taps, columns.size * taps)].load()
-        terms = [rows_at(tap) * w.to(f32) for tap, w in enumerate(tl.deinterleave(weights, taps, tl.COLUMNS))]
-        if bias := buffers.get("bias"):
-            terms.append(bias[columns].load().to(f32))
-        return activate(self.op.activation, reduce(add, terms))
+        y, tail = channels.convolved(after_tail), after_tail(length)
+        channels.buffers["y"][tl.Span(start, rows, start + tl.minimum(length, self.tail)), columns].store(y)
+        pool[tl.where(length > 0, slot, -1), tl.Span(0, rows), columns].store(tail)
 
 
-register_schedules(CausalConv, PortableConv)
+register_schedules(CausalConvKernel, PortableConv)

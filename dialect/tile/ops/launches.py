@@ -150,4 +150,4 @@ def launches_by_kernel(module: ir.OpView) -> dict[str, list[Launch]]:
 
 
 class LaunchDependents(Op, name="tile.launch_dependents"):
-    """A hint that the next launch should start and prefetch, as this block has little left to load."""
+    """A hint that this block is about to end, so that the next launch should start and prefetch."""

@@ -3,7 +3,7 @@
 from tilegate.dialect.kernels.attention import AttentionKernel, CombineAttention, SplitKvAttention
 from tilegate.dialect.kernels.paged_attention import AppendKv, CombinePaged, PagedDecode, PagedPrefill
 from tilegate.passes.schedules.attention.append import PortableAppend
-from tilegate.passes.schedules.attention.combine import PortableCombine, PortableCombinePaged
+from tilegate.passes.schedules.attention.combine import CombineByHead, CombineByToken, PortableCombine
 from tilegate.passes.schedules.attention.decode import PortableDecode
 from tilegate.passes.schedules.attention.dense import HopperDense, PortableDense
 from tilegate.passes.schedules.attention.prefill import HopperPrefill, PortablePrefill
@@ -15,4 +15,4 @@ register_schedules(CombineAttention, PortableCombine)
 register_schedules(AppendKv, PortableAppend)
 register_schedules(PagedPrefill, HopperPrefill, PortablePrefill)
 register_schedules(PagedDecode, PortableDecode)
-register_schedules(CombinePaged, PortableCombinePaged)
+register_schedules(CombinePaged, CombineByHead, CombineByToken)

@@ -1,31 +1,26 @@
 """The second launch of split-KV, which goes on with the online softmax over the splits' states."""
 
 from collections.abc import Mapping
+from functools import reduce
+from operator import mul
 
 from tilegate.dialect.ir.dtypes import f32
 from tilegate.dialect.ir.sizes import Size, ceil_div
 from tilegate.dialect.kernels.attention import CombineAttention
-from tilegate.dialect.kernels.paged_attention import CombinePaged
+from tilegate.dialect.kernels.paged_attention import FEW_SPLITS, CombinePaged
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.attention.pages import PagedSequences
 from tilegate.passes.schedules.attention.splits import SplitPlan
-from tilegate.passes.schedules.schedule import Buffers, Schedule
+from tilegate.passes.schedules.schedule import Buffers, OpT, Schedule
 from tilegate.passes.schedules.softmax import NO_MAX, OnlineSoftmax, exponentials
 from tilegate.passes.schedules.tiling import Rules, one_of
 
-Splits = tuple[tuple[tl.Value, ...], tl.Operand, tl.Operand]
-"""Where a query's states lie in `row_max`: the leading indices, and a start and a stop on the last axis."""
 
-
-class PortableCombine(Schedule[CombineAttention]):
-    """A block takes some `columns` of one query's output, and loads `splits` states at once."""
+class Combine(Schedule[OpT]):
+    """A block takes some `columns` of the output, and loads `splits` states of each query at once."""
 
     splits: int
     columns: int
-
-    def views(self) -> Mapping[str, tuple[Size, ...]]:
-        sequences, queries, heads, width = self.types["out"].shape
-        return {"out": (sequences, queries * heads, width)}
 
     def rules(self) -> Rules:
         rules = {
@@ -39,16 +34,18 @@ class PortableCombine(Schedule[CombineAttention]):
         return ceil_div(self.types["out"].extent(2), self.columns)
 
     def blocks(self) -> Size:
-        sequences, rows, _ = self.types["out"].shape
-        return sequences * rows * self.column_tiles
+        return self.types["out"].shape[0] * self.types["out"].shape[1] * self.column_tiles
 
-    def program(self, out: tl.Buffer, **buffers: tl.Buffer) -> None:
-        # Attention over a short context leaves memory idle, and the next launch may as well use it.
-        tl.launch_dependents()
-        number = tl.block_id() // self.column_tiles
-        query = number // out.size(1), number % out.size(1)
-        columns = tl.Span(tl.block_id() % self.column_tiles * self.columns, self.columns)
-        state, start, stop = self.splits_of(buffers, *query, out.size(0))
+    def place(self) -> tuple[tl.Value, tl.Span]:
+        """The number of the block's queries, and its columns of them."""
+        number, column_tile = tl.block_id() // self.column_tiles, tl.block_id() % self.column_tiles
+        return number, tl.Span(column_tile * self.columns, self.columns)
+
+    def one_query(
+        self, buffers: Buffers, state: tuple[tl.Value, ...], start: tl.Operand, stop: tl.Value
+    ) -> tl.Value:
+        """Its output, with its splits as the rows of a tile. They lie at `row_max[*state, start:stop]`."""
+        number, columns = self.place()
         softmax, acc = OnlineSoftmax(1), tl.Variable(tl.zeros((1, self.columns)))
         for first in tl.loop(start, stop, self.splits):
             some = tl.iota(self.splits, tl.ROWS) + first
@@ -62,20 +59,79 @@ class PortableCombine(Schedule[CombineAttention]):
             softmax.row_sum.set(softmax.row_sum * rescale + tl.reduce("sum", sums * weights, tl.ROWS))
             softmax.row_max.set(new_max)
         sinks = buffers.get("sinks")
-        sink = sinks.read(number % sinks.extent(0)).to(f32) if sinks else None
-        out[*query, columns].store(acc * softmax.normalizer(sink))
-
-    def splits_of(self, buffers: Buffers, outer: tl.Value, row: tl.Value, outers: tl.Value) -> Splits:
-        """For row `row` of matrix `outer` of the `outers` that `out` has."""
-        return (outer, row), 0, buffers["row_max"].size(2)
+        return acc * softmax.normalizer(sinks.read(number % sinks.extent(0)).to(f32) if sinks else None)
 
 
-class PortableCombinePaged(PortableCombine):
-    op: CombinePaged  # type: ignore[assignment]
-
+class PortableCombine(Combine[CombineAttention]):
     def views(self) -> Mapping[str, tuple[Size, ...]]:
-        return {}
+        sequences, queries, heads, width = self.types["out"].shape
+        return {"out": (sequences, queries * heads, width)}
 
-    def splits_of(self, buffers: Buffers, outer: tl.Value, row: tl.Value, outers: tl.Value) -> Splits:
-        plan = SplitPlan(PagedSequences.of(buffers, outers, self.op.page_size), self.op.window, buffers)
-        return (row,), *plan.splits_of(outer)
+    def program(self, out: tl.Buffer, **buffers: tl.Buffer) -> None:
+        number, columns = self.place()
+        query = number // out.size(1), number % out.size(1)
+        out[*query, columns].store(self.one_query(buffers, query, 0, buffers["row_max"].size(2)))
+
+
+class CombineByHead(Combine[CombinePaged]):
+    """For a few tokens with many splits each."""
+
+    name = "by_head"
+
+    def why_it_should_not_run(self) -> str | None:
+        return "its blocks would be many, and find few splits each" if self.op.has_few_splits else None
+
+    def splits_of(self, buffers: Buffers, token: tl.Value) -> tuple[tl.Value, tl.Value]:
+        sequences = PagedSequences.of(buffers, buffers["out"].size(0), self.op.page_size)
+        return SplitPlan(sequences, self.op.window, buffers).splits_of(token)
+
+    def program(self, **buffers: tl.Buffer) -> None:
+        (number, columns), out = self.place(), buffers["out"]
+        token, head = number // out.extent(1), number % out.extent(1)
+        out[token, head, columns].store(self.one_query(buffers, (head,), *self.splits_of(buffers, token)))
+
+
+class CombineByToken(CombineByHead):
+    """The rows of a tile are some `heads` of a token, and each thread goes through the splits by itself."""
+
+    name = "portable"
+    heads: int
+
+    def why_it_should_not_run(self) -> None:
+        return None
+
+    def rules(self) -> Rules:
+        return {
+            "splits": one_of([FEW_SPLITS, 4], "a thread holds so many states in registers"),
+            "columns": one_of([128, 64], "a warp reads a row with one instruction"),
+            "heads": one_of([4, 8], "each warp takes one or two"),
+        }
+
+    @property
+    def head_tiles(self) -> int:
+        return ceil_div(self.types["out"].extent(1), self.heads)
+
+    def blocks(self) -> Size:
+        return self.types["out"].shape[0] * (self.head_tiles * self.column_tiles)
+
+    def program(self, **buffers: tl.Buffer) -> None:
+        number, columns = self.place()
+        token, heads = (
+            number // self.head_tiles,
+            tl.iota(self.heads, tl.ROWS) + number % self.head_tiles * self.heads,
+        )
+        start, stop = self.splits_of(buffers, token)
+        softmax, acc = OnlineSoftmax(self.heads), tl.Variable(tl.zeros((self.heads, self.columns)))
+        for first in tl.loop(start, stop, self.splits):
+            some = [tl.where(first + i < stop, first + i, -1) for i in range(self.splits)]
+            values = [buffers["partial_out"][heads, split, columns].load() for split in some]
+            sums, maxima = ([buffers[name][heads, s].load() for s in some] for name in ("row_sum", "row_max"))
+            maxima = [tl.where(split >= 0, each, NO_MAX) for split, each in zip(some, maxima, strict=True)]
+            new_max = reduce(tl.maximum, maxima, softmax.row_max.get())
+            rescale, *weights = (tl.exp2(each - new_max) for each in (softmax.row_max, *maxima))
+            acc.set(sum(map(mul, values, weights), acc * rescale))
+            softmax.row_sum.set(sum(map(mul, sums, weights), softmax.row_sum * rescale))
+            softmax.row_max.set(new_max)
+        sinks = buffers.get("sinks")
+        normalizer = softmax.normalizer(sinks[heads].load().to(f32) if sinks else None)
+        buffers["out"][token, heads, columns].store(acc * normalizer)

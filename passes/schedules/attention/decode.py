@@ -9,6 +9,7 @@ from functools import partial
 
 from tilegate.dialect.ir.dtypes import DType
 from tilegate.dialect.ir.sizes import Size, ceil_div
+from tilegate.dialect.kernels.attention import WIDEST_PART
 from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.layout import SmemLayout
 from tilegate.passes.schedules.attention.append import new_rows, store_rows
@@ -84,10 +85,15 @@ class PortableDecode(PagedTiles, PortableAttention):
     def rules(self) -> Rules:
         if not self.target.is_gpu:
             return {**super().rules(), "rows": one_of([min(self.group, 64)], "a CPU needs no padding")}
-        has_wgmma = not why_not_hopper(self.target, self.types["q"].dtype.bits)
-        most = WGMMA_ROWS if has_wgmma else max(power_of_two_above(self.group), MMA_STEP)
-        because = "a warp takes 16 of a group's heads, and wgmma gains even if it multiplies mostly padding"
-        return {**super().rules(), "rows": one_of([rows for rows in (64, 32, 16) if rows <= most], because)}
+        if why_not_hopper(self.target, self.types["q"].dtype.bits):
+            rows = [rows for rows in (64, 32, 16) if rows <= max(power_of_two_above(self.group), MMA_STEP)]
+            return {**super().rules(), "rows": one_of(rows, "a warp takes 16 of a group's heads")}
+        keys = [keys for keys in (64, 32, 16) if self.qk_width <= WIDEST_PART or keys < 64]
+        return {
+            **super().rules(),
+            "rows": one_of([WGMMA_ROWS], "wgmma gains even where most rows are padding"),
+            "keys": one_of(keys, "two tiles of them lie in shared memory"),
+        }
 
     @property
     def row_tiles(self) -> int:

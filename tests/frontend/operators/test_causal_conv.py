@@ -58,19 +58,27 @@ def test_a_slice_of_a_wider_array_and_int64_give_the_same_bits():
     assert_same_bits(tg.causal_conv(**again), tg.causal_conv(**inputs))
 
 
-def test_a_model_updates_its_pool_in_place():
+def test_a_model_reads_a_slice_and_updates_its_pool_in_place():
     inputs = inputs_of([5, 20], [1, 0])
     weight, bias = (torch.from_numpy(inputs[name]) for name in ("weight", "bias"))
 
     class Model(torch.nn.Module):
         def forward(self, wide, cu_seqlens, pool, slots):
-            return tg.causal_conv(wide[:, 24:48], weight, bias, cu_seqlens, pool, slots, "silu")[0] * 2
+            return tg.causal_conv(
+                wide[None, :, 25:49].mT[0].T, weight, bias, cu_seqlens, pool, slots, "silu"
+            )[0]
 
     specs = (("T", 72), f32), (("N+1",), np.int32), (("S", 3, 24), f32), (("N",), np.int32)
     module = tg.compile(Model(), *(tg.Spec(*spec) for spec in specs))
     expected, pool = reference.causal_conv(**inputs)
-    y = module(np.tile(inputs["x"], 3), inputs["cu_seqlens"], inputs["pool"], inputs["slots"])
-    assert_close(y, expected * 2, 1e-5)
+    assert "kernel.fused" not in module.ir("kernels")
+    y = module(
+        np.pad(inputs["x"], [(0, 0), (25, 23)], constant_values=np.nan),
+        inputs["cu_seqlens"],
+        inputs["pool"],
+        inputs["slots"],
+    )
+    assert_close(y, expected, 1e-5)
     np.testing.assert_array_equal(inputs["pool"], pool)
 
 

@@ -29,7 +29,7 @@ class Term:
     array: ir.Value
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
-    offset: int = 0
+    offset: Size = 0
 
     @staticmethod
     def of(array: ir.Value) -> Term:
@@ -48,7 +48,8 @@ class Term:
         return op.value if isinstance(op, Constant) and isinstance(op.value, float) else None
 
     def columns(self, first: int, count: int) -> Term:
-        offset = self.offset + (first if self.strides[COLUMNS] else 0)
+        stride = self.strides[COLUMNS]
+        offset = simplify(self.offset + first * stride) if first and stride else self.offset
         return replace(self, shape=(*self.shape[:COLUMNS], count), offset=offset)._traced()
 
     def is_whole(self, axes: Sequence[int]) -> bool:
@@ -95,7 +96,7 @@ class Term:
                 for part in op.operands:
                     if not isinstance(width := shape_of(part)[-1], int):
                         break
-                    if first <= term.offset <= first + width - term.width:
+                    if term.lies_within(first + width, first):
                         return term._in(part, _dense_strides(shape_of(part)), -first) or term
                     first += width
         return term
@@ -106,19 +107,27 @@ class Term:
 
     def _moved(self, source: ir.Value, strides: Sequence[Size], offset: int = 0) -> Term | None:
         """A step along an axis of its array is one of `strides` in `source`. None unless it follows axes."""
-        shape = shape_of(self.array)
-        steps, moved = _dense_strides(shape), list[Size]()
-        for extent, stride in zip(self.shape[:COLUMNS], self.strides, strict=False):
-            axes = [axis for axis, step in enumerate(steps) if step == stride and shape[axis] == extent]
-            if stride and not axes:
+        shape, moved = shape_of(self.array), list[Size]()
+        steps = _dense_strides(shape)
+        for own, (extent, stride) in enumerate(zip(self.shape, self.strides, strict=True)):
+            if stride and stride not in steps:
                 return None
-            moved.append(stride and simplify(strides[axes[0]]))
-        if not self.strides[COLUMNS]:
-            return None if self.offset else Term(source, self.shape, (*moved, 0), offset)
-        is_in_row = isinstance(shape[-1], int) and 0 <= self.offset <= shape[-1] - self.width
-        if not is_in_row or strides[-1] not in (0, 1):
+            axis = steps.index(stride) if stride else None
+            moved.append(0 if axis is None else simplify(strides[axis]))
+            if axis is not None and not (
+                self.lies_within(shape[axis]) if own == COLUMNS else shape[axis] == extent
+            ):
+                return None
+        if self.offset and not (self.strides[COLUMNS] == 1 and moved[COLUMNS] in (0, 1)):
             return None
-        return Term(source, self.shape, (*moved, strides[-1]), offset + (strides[-1] == 1) * self.offset)
+        return Term(source, self.shape, tuple(moved), offset + (self.offset if moved[COLUMNS] else 0))
+
+    def lies_within(self, stop: Size, start: int = 0) -> bool:
+        return (
+            isinstance(stop, int)
+            and isinstance(self.offset, int)
+            and start <= self.offset <= stop - self.width
+        )
 
 
 def _dense_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
