@@ -140,7 +140,7 @@ GPU_CASES: dict[str, Case] = {
         "long": PagedLayers(1, 32768, *heads, layers=4),
         "prefill": PagedLayers(1, 8192, *heads, new=8192, layers=1),
     }.items()
-} | {"C1": ShortConvolution(1, 8192, 8192), "C2": ShortConvolution(32, 1, 8192)}
+} | {"C1": ShortConvolution(1, 8192, 8192)}
 CPU_SHAPES: dict[str, Case] = {
     "paged-decode": PagedLayers(1, 1024, 16, 8, 64, layers=24),
     "paged-prefill": PagedLayers(1, 1024, 16, 8, 64, new=1024, layers=1),
