@@ -35,7 +35,7 @@ from tilegate.passes.schedules.fused.nest import Nest
 
 MOST_OPS = 64
 MOST_ARRAYS, MOST_RESULTS = 11, 4
-"""With the workspace, they make the 16 that IREE can bind to a GPU kernel."""
+"""With the workspace, they make the 16 that IREE binds to a GPU kernel without a table of pointers."""
 MOST_EVALUATIONS = 4
 """Of one op within a kernel, each at other offsets."""
 NARROW_ROW = 128

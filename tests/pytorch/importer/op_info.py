@@ -129,6 +129,8 @@ def outcome(sample):
 
 def _more_precisely(sample, expected):
     """We round less often than torch, and so may be nearer to its result in a wider type."""
+    if re.search("upsample|interpolate", sample.op.full_name) and expected[0].dtype == torch.uint8:
+        return [y.round().clamp(0, 255).byte() for y in sample(*(x.float() for x in sample.tensors))]
     narrow = any(x.dtype in (torch.bfloat16, torch.float16) for x in sample.tensors)
     wide = torch.float32 if narrow else torch.float64
     with suppress(RuntimeError):

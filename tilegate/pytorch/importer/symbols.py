@@ -61,9 +61,7 @@ class Symbols:
         if (expression := size.node.expr) not in self._formulas:
             if not expression.free_symbols <= self._named.keys():
                 help = "keep sizes independent of them, as with a mask and torch.where"
-                raise error_in(
-                    node, f"{node.target} gives a size that depends on a tensor's values", help=help
-                )
+                raise error_in(node, "a size here depends on a tensor's values", help=help)
             try:
                 self._formulas[expression] = simplify(formula_of(expression.xreplace(self._named)))
             except ValueError as problem:

@@ -3,7 +3,7 @@
 registry     how a decomposition is declared
 matmuls      products, attention and convolutions
 mathematics  elementwise functions
-norms        norms and distances
+norms        norms, distances and losses
 ordering     sorts, searches and running results
 pooling      windows over images
 lookups      rarer gathers and scatters, and views

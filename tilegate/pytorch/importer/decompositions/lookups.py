@@ -69,6 +69,15 @@ def _index_reduce(
     return x.scatter_reduce(dim, along.expand(source.shape), source, reduce, include_self=include_self)
 
 
+@replaces("embedding_renorm")
+def _renormalised(table: Tensor, ids: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    norms = torch.linalg.vector_norm(widened(table), norm_type, 1, keepdim=True)
+    is_used = torch.zeros_like(norms, dtype=torch.bool).index_fill(0, ids.flatten().long(), True)
+    return torch.where(is_used & (norms > max_norm), table * (max_norm / (norms + 1e-7)), table).to(
+        table.dtype
+    )
+
+
 @replaces("_embedding_bag _embedding_bag_forward_only")
 def _embedding_bag(
     table: Tensor,

@@ -1,10 +1,11 @@
-"""Norms and distances."""
+"""Norms, distances and losses."""
 
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decompositions
 
 from tilegate.pytorch.importer.decompositions.registry import replaces, widened
 
@@ -62,6 +63,12 @@ def _batch_norm(
     return tuple(each.to(x.dtype) for each in (y, *((mean, scale) if training else (mean[:0], scale[:0]))))
 
 
+@replaces("_batch_norm_with_update")
+def _batch_norm_in_training(*arguments: Any) -> tuple[Tensor, ...]:
+    *arrays, momentum, eps = arguments
+    return *partial(_batch_norm, *arrays)(True, momentum, eps), arrays[0].new_empty(0, dtype=torch.uint8)
+
+
 @replaces("_native_batch_norm_legit_no_training")
 def _batch_norm_in_evaluation(*arguments: Any) -> tuple[Tensor, ...]:
     *arrays, momentum, eps = arguments
@@ -73,6 +80,12 @@ def _var_mean(
     x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
     return x.var(dim, correction=correction, keepdim=keepdim), x.mean(dim, keepdim)
+
+
+@replaces("binary_cross_entropy_with_logits")
+def _cross_entropy(x: Tensor, target: Tensor, *options: Any) -> Tensor:
+    """torch's decomposition subtracts numbers that it has rounded to 16 bits."""
+    return decompositions.binary_cross_entropy_with_logits(widened(x), widened(target), *options).to(x.dtype)
 
 
 @replaces("_cdist_forward")

@@ -109,10 +109,10 @@ def _mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]
     return _ranked(x, dim, keepdim, last_of_commonest)
 
 
-@replaces("searchsorted.Tensor")
+@replaces("searchsorted.Tensor searchsorted.Scalar")
 def _searchsorted(
     ordered: Tensor,
-    x: Tensor,
+    x: Tensor | float,
     *,
     out_int32: bool = False,
     right: bool = False,
@@ -121,17 +121,19 @@ def _searchsorted(
 ) -> Tensor:
     """A binary search, over as many bits as the length can have."""
     ordered, length = ordered if sorter is None else ordered.gather(-1, sorter), ordered.shape[-1]
-    found = torch.zeros_like(x, dtype=torch.int64)
+    found = ordered.new_zeros(getattr(x, "shape", ()), dtype=torch.int64)
     for bit in reversed(_bits(length)):
         further = found + (1 << bit)
         place = (further - 1).clamp(0, length - 1)
-        last = ordered[place] if ordered.ndim == 1 else ordered.gather(-1, place)
+        last = ordered.take(place) if ordered.ndim == 1 else ordered.gather(-1, place)
         is_before = ~(last > x if right or side == "right" else last >= x)
         found = torch.where(is_before & (further <= length), further, found)
     return found.int() if out_int32 else found
 
 
-replaces("bucketize.Tensor")(lambda x, ordered, **options: _searchsorted(ordered, x, **options))
+replaces("bucketize.Tensor bucketize.Scalar")(
+    lambda x, ordered, **options: _searchsorted(ordered, x, **options)
+)
 
 
 def _running(combine: Callable[..., Sequence[Tensor]], *rows: Tensor) -> Sequence[Tensor]:
