@@ -41,11 +41,8 @@ class Generation:
             model = (
                 AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
             )
-        for name, weight in model.named_parameters():
-            if name.endswith(
-                "A_log"
-            ):  # a state that forgets at once makes the norm after it amplify roundings
-                weight.fill_(-4)
+        # Beside the default's 0.02, each layer would replace the residual stream, and amplify roundings.
+        model.get_input_embeddings().weight.normal_()
         return model
 
 
