@@ -246,7 +246,7 @@ def test_nothing_to_replace():
 
 
 def test_a_module_that_cannot_be_replaced_says_why():
-    with pytest.raises(tg.InputError, match="MixtralExperts stays as it is: its activation is Tanh"):
-        patch(build("mixtral", hidden_act="tanh"))
-    with pytest.warns(UserWarning, match="Qwen3NextExperts stays as it is: its activation is Tanh"):
-        assert patch(build("qwen3_next", hidden_act="tanh")) == ["model.layers.0.linear_attn"]
+    with pytest.raises(tg.InputError, match="MixtralExperts stays as it is: its gate cannot be traced"):
+        patch(build("mixtral", hidden_act="mish"))
+    with pytest.warns(UserWarning, match="Qwen3NextExperts stays as it is: its gate cannot be traced"):
+        assert patch(build("qwen3_next", hidden_act="mish")) == ["model.layers.0.linear_attn"]

@@ -7,13 +7,10 @@ from collections.abc import Callable
 
 from torch import distributed, nn
 
-from tilegate.pytorch.patching import delta_rule, experts, forwards, sparse_attention
+from tilegate.pytorch.patching import experts, forwards, indexer, recurrences, sparse_attention
 from tilegate.runtime.errors import InputError
 
-_EXPECTED = (
-    "expected one with mixture-of-experts layers, the gated delta rule of Qwen3-Next or Qwen3.5, "
-    "or the sparse attention of DeepSeek-V3.2 or GLM-5"
-)
+_EXPECTED = "expected one with mixture-of-experts layers, linear attention or sparse latent attention"
 
 
 def patch(model: nn.Module, *, expert_group: distributed.ProcessGroup | None = None) -> list[str]:
@@ -48,10 +45,22 @@ def _prepare(module: nn.Module, group: distributed.ProcessGroup | None) -> Calla
     """What would change the module, if it is of a kind that we know. This changes nothing yet."""
     change = (
         experts.prepare(module, group)
-        or delta_rule.prepare(module)
-        or sparse_attention.prepare_attention(module)
-        or sparse_attention.prepare_indexer(module)
+        or recurrences.prepare(module)
+        or sparse_attention.prepare(module)
+        or indexer.prepare(module)
     )
+    if not change and (kind := _kind_of(module)):
+        raise forwards.Unsupported(f"it is {kind} of a form that we do not know")
     if change and not forwards.has_own_forward(module):
         raise forwards.Unsupported("something else has replaced its forward")
     return change
+
+
+def _kind_of(module: nn.Module) -> str | None:
+    """By its looks alone, so that no such layer is left behind without a word."""
+    name, own = type(module).__name__, dict(module.named_parameters(recurse=False))
+    if name.endswith("Experts") and (own or isinstance(module, nn.ModuleList)):
+        return "a mixture of experts"
+    if "A_log" in own and not name.endswith("Gate"):
+        return "a recurrence"
+    return "an indexer" if name.endswith("Indexer") else None

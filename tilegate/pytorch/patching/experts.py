@@ -14,11 +14,9 @@ from tilegate.frontend.operators.moe import moe
 from tilegate.pytorch.parallel import expert_parallel_moe, local_experts
 from tilegate.pytorch.patching import forwards
 from tilegate.pytorch.patching.forwards import Unsupported
+from tilegate.pytorch.patching.gates import Gate
 from tilegate.pytorch.quantization.packed import Packed
 from tilegate.runtime.errors import InputError
-
-_GATED = {"SiLU": "swiglu", "SiLUActivation": "swiglu", "GELUTanh": "geglu", "NewGELUActivation": "geglu"}
-_PLAIN = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu", "ReLUSquaredActivation": "relu2"}
 
 
 def prepare(module: nn.Module, group: distributed.ProcessGroup | None) -> Callable[[], None] | None:
@@ -26,8 +24,7 @@ def prepare(module: nn.Module, group: distributed.ProcessGroup | None) -> Callab
         return None
     if "use_experts_implementation" not in type(module).forward.__code__.co_qualname:
         raise Unsupported("it has a forward of its own")
-    gate = type(module)._apply_gate.__qualname__  # torch.compile cannot read this
-    if isinstance(obstacle := _activation(module, gate), str):
+    if isinstance(obstacle := (gate := Gate(module)).options(module), str):
         raise Unsupported(obstacle)
     if group is not None and parametrize.is_parametrized(module):
         raise Unsupported("its parametrised weights cannot be shared out")
@@ -51,24 +48,26 @@ def prepare(module: nn.Module, group: distributed.ProcessGroup | None) -> Callab
 
 def _forward(
     module: nn.Module,
-    gate: str,
+    gate: Gate,
     operator: Callable[..., Tensor],
     hidden_states: Tensor,
     top_k_index: Tensor,
     top_k_weights: Tensor,
 ) -> Tensor:
-    if isinstance(options := _activation(module, gate), str):
+    if isinstance(options := gate.options(module), str):
         if operator is not moe:
             raise InputError(
                 f"{type(module).__name__} has changed since its experts were shared out: {options}"
             )
         output: Tensor = type(module).forward(module, hidden_states, top_k_index, top_k_weights)
         return output
-    options["interleaved"] = module.has_gate and not module.is_concatenated
     first = "gate_up_proj" if module.has_gate else "up_proj"
     w_gate_up, w_down = _operand(module, first), _operand(module, "down_proj")
     if module.has_bias:
-        options |= {"gate_up_bias": getattr(module, f"{first}_bias"), "down_bias": module.down_proj_bias}
+        options = options | {
+            "gate_up_bias": getattr(module, f"{first}_bias"),
+            "down_bias": module.down_proj_bias,
+        }
     x = hidden_states.to(module.down_proj.dtype)
     return operator(x, w_gate_up, w_down, top_k_index, top_k_weights, **options).to(hidden_states.dtype)
 
@@ -76,24 +75,6 @@ def _forward(
 def _operand(module: nn.Module, name: str) -> Any:
     weight = getattr(module, name)
     return weight.rows() if isinstance(weight, Packed) else _as_rows(module, weight)
-
-
-def _activation(module: nn.Module, gate: str) -> dict[str, Any] | str:
-    """The arguments of `tg.moe` that describe it as it is now, or else why there are none."""
-    if getattr(module, "has_post_expert_norm", False):
-        return "it normalises each expert's output"
-    if "_apply_gate" in module.__dict__:
-        return "its gate has been replaced"
-    if gate == "GptOssExperts._apply_gate":
-        return {"activation": "swiglu", "alpha": module.alpha, "beta": 1.0, "limit": module.limit}
-    if module.has_gate and gate != "_default_apply_gate":
-        return "it has a gate of its own"
-    known, name = _GATED if module.has_gate else _PLAIN, type(getattr(module, "act_fn", None)).__name__
-    if name not in known:
-        return f"its activation is {name}"
-    return (
-        {"activation": known[name]} if forwards.runs_as_written(module.act_fn) else "its activation is hooked"
-    )
 
 
 def _rearrange(module: nn.Module, kept: slice | None) -> None:

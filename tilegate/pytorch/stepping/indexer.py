@@ -1,5 +1,6 @@
 """The indexer of sparse attention, with a paged cache of its keys."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -7,27 +8,21 @@ import torch
 from torch import Tensor, nn
 
 from tilegate.frontend.operators.sparse_mla import lightning_indexer, write_mla_cache
-from tilegate.pytorch.patching import forwards, sparse_attention
+from tilegate.pytorch.patching import forwards, indexer
 from tilegate.pytorch.stepping import batch
 
 
 def bind(model: nn.Module) -> None:
     for module in model.modules():
-        if rotate := sparse_attention.rotation_of(module):
-            forwards.install(module, partial(_choose_positions, module, rotate))
+        if terms := indexer.terms_of(module):
+            forwards.install(module, partial(_choose_positions, module, terms))
 
 
 def _choose_positions(
-    module: nn.Module,
-    rotate: Any,
-    hidden_states: Tensor,
-    q_resid: Tensor,
-    position_embeddings: tuple[Tensor, Tensor],
-    *_: Any,
-    **__: Any,
+    module: nn.Module, terms: Callable[..., indexer.Terms], *arguments: Any, **keywords: Any
 ) -> Tensor:
     """[1, T, k] positions within each token's own sequence, filled up with -1."""
-    q, keys, weights = sparse_attention.project(module, rotate, hidden_states, q_resid, position_embeddings)
+    q, keys, weights, budget = terms(*arguments, **keywords)
     step, width = batch.current(), keys.shape[-1]
     cache = step.pages(module, "keys", (1, width), keys.dtype)
     write_mla_cache(cache, keys[0], step.cache_rows(step.positions[:, None])[:, 0])
@@ -36,5 +31,5 @@ def _choose_positions(
     in_order = cache[table.clamp(0, cache.shape[0] - 1)].reshape(-1, width)
     starts = step.owners.clamp(min=0) * (table.shape[1] * step.facts.page_size)
     ends = torch.where(step.owners >= 0, starts + step.positions + 1, starts)
-    chosen = lightning_indexer(q[0], in_order, weights[0], module.index_topk, ends, starts=starts)[:, 0]
+    chosen = lightning_indexer(q[0], in_order, weights[0], budget, ends, starts=starts)[:, 0]
     return torch.where(chosen >= 0, chosen - starts[:, None], -1)[None]
