@@ -69,6 +69,12 @@ def _forward(
             "down_bias": module.down_proj_bias,
         }
     x = hidden_states.to(module.down_proj.dtype)
+    if isinstance(weight := getattr(module, first), Packed) and (order := weight.order) is not None:
+        # Each expert takes its inputs in an order of its own, so each choice becomes a token.
+        x = x[:, None].expand(*top_k_index.shape, -1).gather(2, order[top_k_index.clamp(0, len(order) - 1)])
+        choices = top_k_index.reshape(-1, 1), top_k_weights.reshape(-1, 1)
+        y = operator(x.flatten(0, 1), w_gate_up, w_down, *choices, **options)
+        return y.view(x.shape).sum(1).to(hidden_states.dtype)
     return operator(x, w_gate_up, w_down, top_k_index, top_k_weights, **options).to(hidden_states.dtype)
 
 

@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from tilegate.frontend.dispatch import call
 from tilegate.frontend.operators.quantized import Quantized
+from tilegate.pytorch.quantization.lazy import Lazy
 from tilegate.runtime.quantized import gather, spread
 
 _ABSORBED = "kv_b_proj"
@@ -21,12 +22,17 @@ _ABSORBED = "kv_b_proj"
 class Packed:
     """Its arrays are buffers of the layer. Whatever a model does with it but multiply decodes it first."""
 
-    def __init__(self, layer: nn.Module, name: str, stored: Quantized) -> None:
-        """Takes the place of the parameter `name`. `stored` has a row for each output, in `Lazy` arrays."""
+    def __init__(self, layer: nn.Module, name: str, stored: Quantized, order: Tensor | None) -> None:
+        """Takes the place of the parameter `name`. `stored` has a row for each output, in `Lazy` arrays.
+
+        `order` has the input that each of its columns multiplies.
+        """
         old = layer._parameters.pop(name)
         self.shape, self.dtype, self.ndim = old.shape, old.dtype, old.ndim
         self._layer, self._stored = layer, {f"{name}_packed": stored}
-        self.arrays = spread(self._stored)
+        self._order, self.arrays = f"{name}_order", spread(self._stored)
+        if order is not None:
+            self.arrays[self._order] = Lazy(order.shape, order.dtype, order.detach)
         for key, array in self.arrays.items():
             layer.register_buffer(key, array.on_meta())
         setattr(layer, name, self)
@@ -34,11 +40,21 @@ class Packed:
     def rows(self) -> Quantized:
         return gather(self._stored, map(self._layer._buffers.get, self.arrays))[0]
 
+    @property
+    def order(self) -> Tensor | None:
+        """The clamp shows that no kernel has to check it."""
+        order = self._layer._buffers.get(self._order)
+        return None if order is None else order.clamp(0, order.shape[-1] - 1).long()
+
     def decoded(self) -> Tensor:
         numbers = self.rows().dequantize().to(self.dtype)
+        if (order := self.order) is not None:
+            numbers = numbers.scatter(-1, order[..., None, :].expand_as(numbers), numbers)
         return numbers.mT if is_transposed(self._layer) else numbers
 
     def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if (order := self.order) is not None:
+            x = x.index_select(-1, order)
         operands = {"x": x.reshape(prod(x.shape[:-1]), x.shape[-1]), "w": self.rows()}
         y = call("Linear", operands, {"bias": bias}, {"x": "T"})
         return y.reshape(*x.shape[:-1], y.shape[1])
@@ -83,7 +99,9 @@ def packable(model: nn.Module) -> dict[str, nn.Module]:
     return found
 
 
-def pack(layer: nn.Module, key: str, stored: Quantized) -> dict[str, Callable[[], Tensor]]:
+def pack(
+    layer: nn.Module, key: str, stored: Quantized, order: Tensor | None = None
+) -> dict[str, Callable[[], Tensor]]:
     """Replaces a weight. Returns a function that reads each of the new buffers."""
     path, _, name = key.rpartition(".")
-    return {f"{path}.{own}": array.read for own, array in Packed(layer, name, stored).arrays.items()}
+    return {f"{path}.{own}": array.read for own, array in Packed(layer, name, stored, order).arrays.items()}

@@ -1,6 +1,9 @@
 """A Transformers causal LM as one step over packed sequences, with its state in pools.
 
 skeleton     a copy of the model without its weights, which we are free to change
+files        a checkpoint's folder: its tensors, and how they are quantised
+conversions  from those tensors to the model's
+quantized    keeps the quantised ones packed
 checkpoints  a folder's weights, read one at a time under the model's keys
 batch        the step's tables, and the pools that layers ask for
 attention    attention layers, bound to the paged caches

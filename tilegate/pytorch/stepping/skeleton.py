@@ -56,6 +56,10 @@ def skeleton_of(model: Any, dtype: torch.dtype | None) -> Skeleton:
     tensors = tensors_of(model)
     if unloaded := [key for key, tensor in tensors.items() if tensor.is_meta]:
         raise InputError(f"model: {unloaded[0]} is offloaded or has no values; give the checkpoint's folder")
+    if stored := [
+        key for key, weight in model.named_parameters() if weight.itemsize == 1 or key.endswith("_packed")
+    ]:
+        raise InputError(f"model: {stored[0]} is quantised; give the checkpoint's folder")
     ours = copy.deepcopy(model, {id(tensor): _on_meta(tensor) for tensor in tensors.values()}).eval()
     for module in ours.modules():
         if vars(module).pop("_hf_hook", None):  # Accelerate's, which moves tensors between devices
