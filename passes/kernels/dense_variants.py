@@ -11,6 +11,7 @@ from tilegate.dialect.kernels.gemm import Gemv, GroupedGemm, SplitKGemm, SplitKR
 from tilegate.dialect.targets import Chip, Target
 from tilegate.passes.kernels.cost_model import candidates, estimate
 from tilegate.passes.schedules.gemm.common import GemmSchedule
+from tilegate.passes.schedules.gemm.hopper import HopperGemm
 from tilegate.passes.schedules.gemm.tiling import FEW_ROWS
 from tilegate.passes.schedules.schedule import schedules_for
 from tilegate.passes.schedules.tiling import Tiling
@@ -135,12 +136,17 @@ def _variants(
         after = [
             s.tiled({"rows": FEW_ROWS, "columns": 64}) for other in reduces for s in _runnable(other, target)
         ]
-        for schedule in _runnable(gemm, target):
+        for schedule in _pipelined(_runnable(gemm, target)):
             for tiling in candidates(schedule) if schedule.ranked else ():
                 pins = {key: tiling[key] for key in schedule.ranked if key in tiling}
                 yield Variant(most_rows, schedule.name, pins, splits), [schedule.tiled(tiling), *after]
         for draft in reversed(drafts):
             draft.erase()
+
+
+def _pipelined(schedules: list[GemmSchedule]) -> list[GemmSchedule]:
+    """Those, if there are any. The model is fitted to them, and would flatter the others."""
+    return [schedule for schedule in schedules if isinstance(schedule, HopperGemm)] or schedules
 
 
 def _runnable(op: GroupedGemm, target: Target) -> list[GemmSchedule]:
