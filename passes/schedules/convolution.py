@@ -17,6 +17,8 @@ from tilegate.passes.schedules.schedule import Buffers, Schedule, register_sched
 from tilegate.passes.schedules.sequences import Sequences, entry
 from tilegate.passes.schedules.tiling import Rules, halving, one_of, power_of_two_above
 
+BLOCKS_AHEAD = 768
+
 
 class Channels:
     """Some columns of the convolution, with their weights in registers."""
@@ -71,6 +73,9 @@ class PortableConv(Schedule[CausalConvKernel]):
             Sequences(buffers["cu_seqlens"], buffers["x"].size(0)),
             (number - count) * self.rows,
         )
+        if self.target.is_gpu:  # a block has few loads under way, so it asks for those of a later one too
+            later = tl.Span(first + ceil_div(BLOCKS_AHEAD, self.column_tiles) * self.rows, self.rows)
+            tl.prefetch(buffers["x"][later, tl.Span(columns.start + self.op.first_column, self.columns)])
         channels = Channels(self.op, buffers, columns)
         bounds, slot = sequences.bounds(number), entry(buffers["slots"], number)
         sees_tail = tl.Variable(tl.full((self.rows, 1), 0))

@@ -14,9 +14,9 @@ WHOLE_NUMBERS = 2.0**24
 class OnlineSoftmax:
     """The probs are not normalised. Each update gives `rescale`, by which all earlier ones have shrunk."""
 
-    def __init__(self, queries: int) -> None:
-        self.row_max = tl.Variable(tl.full((queries, 1), NO_MAX))
-        self.row_sum = tl.Variable(tl.zeros((queries, 1)))
+    def __init__(self, queries: int, copies: int = 1) -> None:
+        self.row_max = tl.Variable(tl.full((queries, copies), NO_MAX))
+        self.row_sum = tl.Variable(tl.zeros((queries, copies)))
 
     def update(self, scores: tl.Value) -> tuple[tl.Value, tl.Value]:
         """Takes in more scores, and returns `rescale` and their `probs`."""

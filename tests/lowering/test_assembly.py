@@ -59,6 +59,12 @@ LAYERS = {
         tg.Spec(("P", 64, 1, 656), "i8"),
         tokens(1, 2048, dtype="i32"),
     ),
+    "paged_attention": (
+        lambda *arrays: tg.paged_attention(*arrays),
+        *(tokens(heads, 128) for heads in (32, 4, 4)),
+        *[tg.Spec(("P", 64, 4, 128), "bf16")] * 2,
+        *(tg.Spec(shape, "i32") for shape in [("N", "M"), ("N + 1",), ("N",)]),
+    ),
     "attention": (
         lambda q, k, v: tg.attention(q, k, v, causal=True),
         *(tg.Spec(("B", "T", heads, 256), "bf16") for heads in (16, 2, 2)),

@@ -102,7 +102,9 @@ class CombineByToken(CombineByHead):
 
     def rules(self) -> Rules:
         return {
-            "splits": one_of([FEW_SPLITS, 4], "a thread holds so many states in registers"),
+            "splits": one_of(
+                [FEW_SPLITS, 4] if self.target.is_gpu else [2], "a thread holds so many states in registers"
+            ),
             "columns": one_of([128, 64], "a warp reads a row with one instruction"),
             "heads": one_of([4, 8], "each warp takes one or two"),
         }
@@ -121,7 +123,11 @@ class CombineByToken(CombineByHead):
             tl.iota(self.heads, tl.ROWS) + number % self.head_tiles * self.heads,
         )
         start, stop = self.splits_of(buffers, token)
-        softmax, acc = OnlineSoftmax(self.heads), tl.Variable(tl.zeros((self.heads, self.columns)))
+        # With a copy of the statistics in every column, threads exchange nothing.
+        softmax, acc = (
+            OnlineSoftmax(self.heads, self.columns),
+            tl.Variable(tl.zeros((self.heads, self.columns))),
+        )
         for first in tl.loop(start, stop, self.splits):
             some = [tl.where(first + i < stop, first + i, -1) for i in range(self.splits)]
             values = [buffers["partial_out"][heads, split, columns].load() for split in some]

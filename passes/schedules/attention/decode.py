@@ -122,6 +122,7 @@ class PortableDecode(PagedTiles, PortableAttention):
         )
 
     def program(self, **buffers: tl.Buffer) -> None:
+        self.prefetch_table(buffers["block_table"])
         queries = self.queries(buffers, tl.block_id())
         slot = queries.sequences.slot(queries.sequence, queries.first_position, buffers["k_cache"])
         slot = tl.where(queries.split.is_last & (queries.first + queries.column == 0), slot, -1)
@@ -136,6 +137,11 @@ class PortableDecode(PagedTiles, PortableAttention):
             with tl.when(slot >= 0):
                 rows = new_rows(self.op, buffers, queries.token, queries.kv_head)
                 store_rows(buffers, rows, slot, queries.kv_head)
+
+    def prefetch_table(self, table: tl.Buffer) -> None:
+        """Each block asks for one cache line of it, which then arrives together with the lengths."""
+        rows, entries = tl.maximum(table.size(0), 1), self.target.cache_line_bytes // table.dtype.bytes
+        tl.prefetch(table[tl.block_id() % rows, tl.block_id() // rows * entries])
 
     def prefetch(self, queries: TokenQueries) -> None:
         """All up to here reads only tables, and so can run beside the launch before."""

@@ -16,8 +16,10 @@ from tests.support.checks import (
     f32,
     normal,
 )
-from tests.support.places import Cpu
+from tests.support.places import Cpu, thread_stage
 from tilegate import reference
+from tilegate.simulator import simulate_ir
+from tilegate.tools.bench.calls import split_call
 
 
 class Layer(NamedTuple):
@@ -69,9 +71,10 @@ ODD = Layer(6, 2, 21, 8, 5, f32, window=70, has_extras=True)
 QWEN = Layer(4, 1, 128, 128, 64, bf16)
 SLIDING = Layer(6, 2, 64, 64, 16, f16, window=100, has_extras=True)
 LATENT = Layer(20, 1, 576, 512, 64, bf16, is_latent=True)
+slow = pytest.mark.slow
 AXES = {"q": "T", "k": "T", "v": "T", "k_cache": "P", "v_cache": "P", "block_table": "N M"}
 AXES |= {"cu_seqlens": "N+1", "seq_lens": "N"}
-every_kind = pytest.mark.parametrize("layer", [ODD, QWEN, SLIDING, LATENT], ids=str)
+every_kind = pytest.mark.parametrize("layer", [ODD, QWEN, SLIDING, pytest.param(LATENT, marks=slow)], ids=str)
 
 
 def check(run, inputs):
@@ -102,12 +105,30 @@ def test_single_tokens_on_and_beside_the_edges_of_pages(run, layer):
     check(run, layer.inputs([(300, 1)]))
 
 
-@pytest.mark.parametrize("layer", [ODD._replace(window=7), QWEN], ids=str)
+@pytest.mark.parametrize("layer", [ODD, QWEN], ids=str)
 def test_a_chunk_among_more_sequences_than_tokens(run, layer):
-    check(run, layer.inputs([(0, 0)] * 33 + [(60, 20), (5, 0), (150, 2)], padding=2))
+    check(run, layer.inputs([(0, 0)] * 80 + [(60, 75), (5, 0), (150, 2)], padding=2))
 
 
-@pytest.mark.parametrize(("layer", "rotated"), [(ODD, 10), (QWEN, 128), (LATENT, 64)], ids=str)
+@pytest.mark.parametrize("sequences", [[(130, 1)], [(70, 1), (3, 1), (0, 0)], [(70, 19), (3, 1)]], ids=str)
+def test_hoppers_threads_with_many_splits_few_splits_and_none(sequences):
+    def simulated(operator, **arguments):
+        program, arrays = split_call(operator, arguments)
+        return simulate_ir(thread_stage(program, "sm_90a"), *arrays, cores=5)
+
+    check(simulated, SLIDING.inputs(sequences))
+
+
+@pytest.mark.parametrize(
+    ("layer", "rotated"),
+    [
+        (ODD, 10),
+        (Layer(3, 1, 48, 32, 16, bf16, is_latent=True), 16),
+        pytest.param(QWEN, 128, marks=slow),
+        pytest.param(LATENT, 64, marks=slow),
+    ],
+    ids=str,
+)
 def test_a_norm_and_rope_apply_to_the_queries_and_the_keys_that_are_cached(run, layer, rotated):
     for sequences in [(70, 20), (3, 1)], [(70, 1), (0, 0), (3, 2)]:
         inputs = layer.inputs(sequences)
@@ -165,6 +186,7 @@ def test_fixed_sizes_compile_one_way_alone(new):
     check(lambda *_, **__: module(*arrays), inputs)
 
 
+@slow
 @pytest.mark.parametrize("new", [1, 9])
 def test_a_model_updates_its_arguments_in_place(new):
     class Model(torch.nn.Module):
@@ -189,7 +211,7 @@ def test_a_model_updates_its_arguments_in_place(new):
         ({"value_width": 8}, "v: got an array; expected None, as value_width"),
         ({"softcap": 0}, "softcap: got 0.0; expected more than 0"),
         ({"cu_seqlens": np.array([0, 1, 2])}, r"cu_seqlens: .*N\+1 = 2"),
-        ({"cu_seqlens": np.array([0, 3])}, "cu_seqlens: "),
+        ({"cu_seqlens": np.array([0, 3], np.int32)}, "cu_seqlens: "),
     ],
 )
 def test_bad_arguments_are_named(changes, message):

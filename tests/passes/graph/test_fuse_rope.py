@@ -65,7 +65,7 @@ def layer_of(before, attend):
     return lambda w, cos, sin, q, k, *rest: attend(*before(q, k, cos, sin, w), *rest)
 
 
-@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("name", [pytest.param("rope", marks=pytest.mark.slow), "norm and rope"])
 def test_attention_takes_over_the_rotation(name):
     (arrays, specs), weights = arguments(ROTATED), normal(np.random.default_rng(2), 16, f32)
     module = tg.compile(layer_of(FUSED[name], tg.paged_attention), weights, *specs)
