@@ -75,7 +75,8 @@ class Matrix(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.quantized.shape
+        *rows, stored = self.quantized.values.shape
+        return *rows, stored * FORMATS[self.quantized.format].per_byte
 
     def rows_to_an_entry(self, array: Lazy) -> int:
         rows, entries = self.shape[-2], array.shape[-2]

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tilegate.dialect.formats import format_named
+from tilegate.dialect.formats import FORMATS, check_depth, format_named
 from tilegate.dialect.graph.quantization import Quantize
 from tilegate.frontend import tracing
 from tilegate.frontend.dispatch import as_name
@@ -41,24 +41,33 @@ def _format(name: Any) -> str:
 
 def round_weights(model: Any, readers: dict[str, Callable[[], Tensor]], choice: Choice) -> None:
     """Changes a model on the meta device, and the functions that read its tensors."""
+    layers = packed.packable(model)
+    for key, format in formats_for(model, choice).items():
+        stored = _rounded(readers[key], model.get_parameter(key), packed.is_transposed(layers[key]), format)
+        readers |= packed.pack(layers[key], key, stored)
+
+
+def formats_for(model: Any, choice: Choice) -> dict[str, str]:
+    """By the keys of the weights that are to be quantised."""
     layers = {key: layer for key, layer in packed.packable(model).items() if not _stays(model, key, layer)}
+    formats = {}
     for pattern, format in ({"*": choice} if isinstance(choice, str) else choice).items():
         keys, obstacles = [key for key in layers if fnmatchcase(key.rpartition(".")[0], pattern)], []
         if not keys:
             which = f"no layer like {pattern!r}" if layers else "no layer that is not quantised already"
             raise InputError(f"quantize: got {choice!r}, but the model has {which}")
         for key in keys:
-            layer = layers.pop(key)
+            depth = model.get_parameter(key).shape[-2 if packed.is_transposed(layers.pop(key)) else -1]
             try:
-                stored = _rounded(readers[key], model.get_parameter(key), packed.is_transposed(layer), format)
+                check_depth(key, FORMATS[format], depth)
+                formats[key] = format
             except ValueError as problem:
-                obstacles.append(f"{key}{str(problem).removeprefix('w')}")
-            else:
-                readers |= packed.pack(layer, key, stored)
+                obstacles.append(problem)
         if len(obstacles) == len(keys):
             raise InputError(f"quantize: no layer can be {format!r}. {obstacles[0]}")
         if obstacles:
             warnings.warn(f"{len(obstacles)} weights stay unquantised, such as {obstacles[0]}", stacklevel=2)
+    return formats
 
 
 def _stays(model: Any, key: str, layer: nn.Module) -> bool:

@@ -30,7 +30,7 @@ class Generation:
     config: Mapping[str, Any]
     batches: tuple[int, ...] = (1, 8, 32)
     long_context: int | None = None
-    quantize: str | None = None
+    quantize: str | dict[str, str] | None = None
 
     def model(self, device: str) -> Any:
         from transformers import AutoConfig, AutoModelForCausalLM
@@ -43,7 +43,17 @@ class Generation:
             )
         # Beside the default's 0.02, each layer would replace the residual stream, and amplify roundings.
         model.get_input_embeddings().weight.normal_()
+        if self.quantize:
+            _share_experts(model)
         return model
+
+
+def _share_experts(model: Any) -> None:
+    """The model then fits beside its quantised copy, in which each layer has experts of its own again."""
+    layers = [module for module in model.modules() if hasattr(module, "_apply_gate")]
+    for layer in layers[1:]:
+        layer._parameters |= layers[0]._parameters
+    torch.cuda.empty_cache()
 
 
 @dataclass
@@ -89,6 +99,8 @@ def measure(
         shapes += [(1, case.long_context)] if case.long_context else []
         rows = [timer.decoding(*shape) for shape in shapes] + [timer.prefill()]
         answers = lm.generate(timer.prompts(most, _PROMPT), _SHORT, stop_ids=[], details=True)
+    if case.quantize:
+        _round_in_place(model, case.quantize)
     error, routings = _compare(model, answers)
     for row, (batch, context) in zip(rows, shapes, strict=False):
         hits = {path: len(choices[:batch].unique()) for path, choices in routings.items()}
@@ -150,6 +162,16 @@ def _kernel_times(run: Any) -> dict[str, float]:
     return {f"{name} x {len(each)}": sum(each) for name, each in times.items()}
 
 
+def _round_in_place(model: Any, choice: str | dict[str, str]) -> None:
+    from tilegate.pytorch.quantization import packed, rounding
+
+    layers, formats = packed.packable(model), rounding.formats_for(model, choice)
+    for key, weight in model.named_parameters():
+        if key in formats:
+            rows = weight.mT if packed.is_transposed(layers[key]) else weight
+            rows.copy_(tg.quantize(rows.contiguous(), formats[key]).dequantize())
+
+
 @torch.no_grad()
 def _compare(model: Any, answers: list[Any]) -> tuple[float, dict[str, torch.Tensor]]:
     """The error against Transformers, and the experts that its routers choose for each one's last token."""
@@ -209,4 +231,9 @@ GPU_CASES = {
     "T1": Generation("qwen3_moe", _QWEN3_30B, long_context=32768),
     "T2": Generation("qwen3_5_moe_text", {}),  # its defaults are Qwen3.5-35B-A3B
     "T3": Generation("llama", _LLAMA_8B),
+    "T4": Generation(
+        "gpt_oss", {"num_hidden_layers": 24, "num_local_experts": 32}, quantize={"*.experts": "mxfp4"}
+    ),
+    "T5": Generation("qwen3_moe", _QWEN3_30B, quantize="fp8_block"),
+    "T6": Generation("llama", _LLAMA_8B, quantize="int4"),
 }
