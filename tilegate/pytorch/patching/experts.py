@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 
 from tilegate.frontend.operators.moe import moe
 from tilegate.pytorch.parallel import expert_parallel_moe, local_experts
-from tilegate.pytorch.patching import forwards
+from tilegate.pytorch.patching import forwards, quantized
 from tilegate.pytorch.patching.forwards import Unsupported
 from tilegate.pytorch.patching.gates import Gate
 from tilegate.pytorch.quantization.packed import Packed
@@ -20,12 +20,19 @@ from tilegate.runtime.errors import InputError
 
 
 def prepare(module: nn.Module, group: distributed.ProcessGroup | None) -> Callable[[], None] | None:
+    if of_mxfp4 := quantized.prepare_mxfp4(module):
+        _require_no_group(group)
+        return of_mxfp4
     if not all(hasattr(module, flag) for flag in ("has_gate", "has_bias", "is_transposed", "_apply_gate")):
         return None
     if "use_experts_implementation" not in type(module).forward.__code__.co_qualname:
         raise Unsupported("it has a forward of its own")
     if isinstance(obstacle := (gate := Gate(module)).options(module), str):
         raise Unsupported(obstacle)
+    if quantized.is_fp8(module):
+        _require_no_group(group)
+        quantized.check_fp8(module)
+        return partial(forwards.install, module, partial(_forward, module, gate, moe))
     if group is not None and parametrize.is_parametrized(module):
         raise Unsupported("its parametrised weights cannot be shared out")
     for name, weight in module.named_parameters(recurse=False):
@@ -44,6 +51,11 @@ def prepare(module: nn.Module, group: distributed.ProcessGroup | None) -> Callab
         forwards.install(module, partial(_forward, module, gate, operator))
 
     return change
+
+
+def _require_no_group(group: distributed.ProcessGroup | None) -> None:
+    if group is not None:
+        raise Unsupported("its quantised weights cannot be shared out")
 
 
 def _forward(
@@ -68,7 +80,7 @@ def _forward(
             "gate_up_bias": getattr(module, f"{first}_bias"),
             "down_bias": module.down_proj_bias,
         }
-    x = hidden_states.to(module.down_proj.dtype)
+    x = hidden_states if quantized.is_fp8(module) else hidden_states.to(module.down_proj.dtype)
     if isinstance(weight := getattr(module, first), Packed) and (order := weight.order) is not None:
         # Each expert takes its inputs in an order of its own, so each choice becomes a token.
         x = x[:, None].expand(*top_k_index.shape, -1).gather(2, order[top_k_index.clamp(0, len(order) - 1)])
@@ -79,6 +91,8 @@ def _forward(
 
 
 def _operand(module: nn.Module, name: str) -> Any:
+    if quantized.is_fp8(module):
+        return quantized.fp8_weight(module, name)
     weight = getattr(module, name)
     return weight.rows() if isinstance(weight, Packed) else _as_rows(module, weight)
 
