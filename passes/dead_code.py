@@ -16,7 +16,7 @@ def is_pure(op: ir.OpView) -> bool:
 
 def erase_unused(root: ir.OpView) -> None:
     for op in reversed(walk(root)):
-        if is_pure(op) and not any(True for result in op.results for _ in result.uses):
+        if not any(True for result in op.results for _ in result.uses) and is_pure(op):
             op.erase()
 
 

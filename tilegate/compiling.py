@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from tilegate.compiler.driver import Pipeline
     from tilegate.generation.interface import Facts
 
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+
 
 def compile(
     fn: Any, *arguments: Any, target: str | None = None, dump_dir: str | os.PathLike[str] | None = None
@@ -93,6 +95,8 @@ def read_program(program: Any, arguments: Sequence[Any]) -> ir.OpView:
 def _sparing_the_collector() -> Iterator[None]:
     """A compile makes many objects, and Python would search all of torch's for garbage again and again."""
     with ExitStack() as cleanup:
+        cleanup.callback(gc.set_threshold, *(thresholds := gc.get_threshold()))
+        gc.set_threshold(thresholds[0] and _OBJECTS_BETWEEN_COLLECTIONS)
         if not gc.get_freeze_count():
             gc.freeze()
             cleanup.callback(gc.unfreeze)

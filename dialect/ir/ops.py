@@ -191,9 +191,19 @@ class ArrayOp(Op):
     def apply(cls, inputs: Mapping[str, ir.Value | None], **options: Any) -> Self:
         given = {name: value for name, value in inputs.items() if value is not None}
         options = {name: value for name, value in options.items() if value is not None}
+        operands = list(given.values())
+        known = _applied(cls, ir.Context.current, repr((list(given), options)), *(v.type for v in operands))
+        if known:
+            types, attributes = known
+            return ir.Operation.create(
+                cls.OPERATION_NAME, types, operands, attributes, loc=current_location()
+            ).opview
         results = cls.infer({name: ArrayType.of(value) for name, value in given.items()}, options)
-        types = [result.mlir for result in results.values()]
-        return cls.build(list(given.values()), types, names=list(given), **options)
+        op = cls.build(
+            operands, types := [result.mlir for result in results.values()], names=list(given), **options
+        )
+        known += types, dict(op.attributes.items())
+        return op
 
     @property
     def inputs(self) -> dict[str, ir.Value]:
@@ -224,6 +234,12 @@ class ArrayOp(Op):
 def _inferred(_: Hashable) -> dict[str, ArrayType]:
     """The results of ops of one `likeness`; empty until the first has been asked."""
     return {}
+
+
+@remembered
+def _applied(*_: object) -> list[Any]:
+    """The result types and attributes of the first op that was made so; empty until then."""
+    return []
 
 
 def require(condition: object, message: str) -> None:
@@ -260,16 +276,18 @@ def find(root: ir.OpView, kind: type[T]) -> list[T]:
 
 def likeness(op: ir.OpView, but: str = "") -> Hashable:
     """Equal for ops that differ only in their operands' values, their locations and the attribute `but`."""
-    attributes = (*(item for item in op.attributes.items() if item[0] != but),)
-    return name_of(op), *(operand.type for operand in op.operands), attributes, *map(_steps_in, op.regions)
+    attributes = op.attributes.items()
+    if but:
+        attributes = [item for item in attributes if item[0] != but]
+    types = [operand.type for operand in op.operands], op.results.types
+    return op.operation.name, *map(tuple, types), *attributes, *map(_steps_in, op.regions)
 
 
 def _steps_in(region: ir.Region) -> Hashable:
-    (block,) = region.blocks
-    ops = list(block.operations)
-    values = [*block.arguments, *(result for op in ops for result in op.results)]
+    ops, arguments = [op for block in region for op in block], [a for b in region for a in b.arguments]
+    values = [*arguments, *(result for op in ops for result in op.results)]
     number = {value: place for place, value in enumerate(values)}
-    return (*((likeness(op), *map(number.get, op.operands)) for op in ops),)
+    return *(a.type for a in arguments), *((likeness(op), *map(number.get, op.operands)) for op in ops)
 
 
 def alike(ops: Iterable[T]) -> list[list[T]]:
@@ -314,12 +332,17 @@ def symbol(module: ir.OpView, name: str) -> ir.OpView:
         raise error_at(module, f"the module has no function @{name}") from None
 
 
+def _unlike_ops(function: ir.OpView) -> list[ir.OpView]:
+    firsts = (like[0] for block in function.regions[0] for like in alike(block))
+    return [op for first in firsts for op in (first, *(walk(first) if first.regions else ()))]
+
+
 def verify(module: ir.OpView) -> None:
     """Runs our verifiers. MLIR's own run when text is parsed and after every pass."""
     for function in body_of(module).operations:
         if name_of(function) != "func.func":
             continue  # lowered kernels hold upstream ops only
-        for op in walk(function):
+        for op in _unlike_ops(function) if symbol_name(function) == MAIN else walk(function):
             if isinstance(op, Op):
                 op.validate()
             elif name_of(op).startswith(_NAMESPACES):

@@ -4,7 +4,7 @@ import copy
 import inspect
 import traceback
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 from torch._export import non_strict_utils
 from torch._export.utils import _compiling_state_context
-from torch.export._trace import _ignore_backend_decomps
 from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
@@ -128,10 +127,19 @@ def _as_torch_exports() -> Iterator[None]:
     """Libraries then avoid reading values, and slices, `min` and `max` keep their sizes symbolic."""
     with (
         _compiling_state_context(),
-        _ignore_backend_decomps(),
+        _without_vendor_kernels(),
         non_strict_utils._override_builtin_ops(),
         non_strict_utils._NonStrictTorchFunctionHandler(),
     ):
+        yield
+
+
+@contextmanager
+def _without_vendor_kernels() -> Iterator[None]:
+    """An op such as `lstm` would otherwise decompose into a call of one."""
+    with ExitStack() as cleanup:
+        for library in torch.backends.mkldnn, torch.backends.nnpack, torch.backends.cudnn:
+            cleanup.callback(library.set_flags, *library.set_flags(False))
         yield
 
 

@@ -30,8 +30,8 @@ def min_sizes(
 ) -> list[dict[str, str]]:
     """The fields of each `plan.Condition`. All hold for a call that has no result to compute."""
     outputs = [node for node in graph.output_node().all_input_nodes if isinstance(value_of(node), Tensor)]
-    updates = int(has_state)
-    is_skipped = 1 - reduce(maximum, [updates, *(_is_filled(node, symbols) for node in outputs)])
+    filled = (_is_filled(node, symbols) for node in outputs)
+    is_skipped = 0 if has_state else 1 - reduce(maximum, [0, *dict.fromkeys(filled)])
     facts = dict.fromkeys(fact for node in graph.nodes for fact in _facts(node, symbols))
     known = [parse(condition["formula"]) for condition in assumed]
     conditions: dict[str, Size] = {}

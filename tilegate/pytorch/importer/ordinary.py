@@ -37,7 +37,7 @@ class Translator:
             return False
         if views.is_reshape(node):
             return False
-        key = repr((node.target, map_arg((node.args, node.kwargs), value_of)))
+        key = repr((node.target, map_arg((node.args, node.kwargs), lambda source: id(value_of(source)))))
         if key not in self._answers:
             self._answers[key] = self._try(node, arrays[1:])
         return self._answers[key]

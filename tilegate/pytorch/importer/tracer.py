@@ -41,6 +41,7 @@ class Tracer(TorchDispatchMode):
         """Those of the arguments and the weights."""
         self._rules, self._device, self._origin = rules, device, origin
         self._fake_mode = FakeTensorMode(shape_env=shape_env, allow_fallback_kernels=False)
+        self._fake_mode.cache_enabled = False  # templates leave it nothing to answer
         self._fakes: dict[Any, Tensor] = {}
         self._templates: dict[Any, Template] = {}
         self._adopted: dict[int, Traced] = {}
