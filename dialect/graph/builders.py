@@ -307,7 +307,18 @@ def put_view(target: ir.Value, view: Callable[[ir.Value], ir.Value], source: Ope
     places = view(reshape(counted, shape))
     if storage_of(places) == counted:
         return reshape(expand(cast(source, dtype_of(target)), shape_of(places)), shape)
-    return reshape(put(reshape(target, [count]), 0, places, source, is_unique=True), shape)
+    inner = producer(storage_of(source)) if isinstance(source, ir.Value) else None
+    puts_back = isinstance(inner, Scatter) and _elements_of(inner.target) == _elements_of(view(target))
+    options = {"is_unique": True, "puts_back": puts_back or None}
+    return reshape(put(reshape(target, [count]), 0, places, source, **options), shape)
+
+
+def _elements_of(x: ir.Value) -> object:
+    """Equal only for arrays with the same elements of the same memory, in the same order."""
+    if not isinstance(view := producer(x := storage_of(x)), View):
+        return x
+    steps = [step for step in zip(shape_of(x), view.strides, strict=True) if step[0] != 1]
+    return _elements_of(view.source), steps, view.offset
 
 
 def assign(target: ir.Value, source: Operand) -> ir.Value:

@@ -182,6 +182,8 @@ class Scatter(Update, name="tg.scatter"):
     combine = Attribute[str | None](None)
     is_unique = Attribute[bool](False)
     in_place = Attribute[bool](False)
+    puts_back = Attribute[bool](False)
+    """A promise that the source is another scatter's result, whose target is this one's at the indices."""
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:

@@ -8,7 +8,7 @@ from iree.compiler import ir
 from tilegate.dialect.graph import builders
 from tilegate.dialect.graph.arrays import Reshape, memory_of, storage_of
 from tilegate.dialect.graph.builders import elementwise
-from tilegate.dialect.graph.ordinary import Assign, Iota, Scatter, Update, View
+from tilegate.dialect.graph.ordinary import Assign, Scatter, Update, View
 from tilegate.dialect.ir.ops import ArrayOp, find, producer, replace
 from tilegate.dialect.ir.types import ArrayType
 from tilegate.dialect.targets import Target
@@ -50,12 +50,7 @@ def place_updates(module: ir.OpView, target: Target) -> None:
 def _write_through(outer: Scatter) -> None:
     """A scatter into a view, which `outer` then puts back whole, goes straight to the view's source."""
     inner = producer(storage_of(outer.source))
-    is_flat = (
-        outer.is_pure and outer.is_unique and not outer.combine and len(builders.shape_of(outer.target)) == 1
-    )
-    if not (
-        is_flat and isinstance(inner, Scatter) and _is_read_at(inner.target, outer.target, outer.indices)
-    ):
+    if not (outer.puts_back and isinstance(inner, Scatter)):
         return
     _keep_last_of_equals(inner)
     if inner.is_unique and inner.is_pure and not inner.combine:
@@ -65,15 +60,6 @@ def _write_through(outer: Scatter) -> None:
             bounds = elementwise("less_equal", 0, indices), elementwise("less", indices, shape[inner.axis])
             places = elementwise("where", elementwise("and", *bounds), places, -1)
             replace(outer, [builders.put(outer.target, 0, places, inner.source, is_unique=True)])
-
-
-def _is_read_at(part: ir.Value, whole: ir.Value, places: ir.Value) -> bool:
-    """Whether the same views make `part` of `whole`, and `places` of an iota."""
-    view, twin = producer(storage_of(part)), producer(storage_of(places))
-    if isinstance(twin, Iota):
-        return storage_of(part) == storage_of(whole)
-    is_alike = isinstance(view, View) and isinstance(twin, View) and view.options == twin.options
-    return is_alike and _is_read_at(view.source, whole, twin.source)  # type: ignore[union-attr]
 
 
 def _keep_last_of_equals(op: Scatter) -> None:
