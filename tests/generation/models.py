@@ -6,37 +6,15 @@ import numpy as np
 import torch
 
 import tilegate as tg
-from tests.pytorch.models import VOCABULARY, build
+from tests.pytorch.models import OTHERS, VOCABULARY, build
 
 CONTEXT = 64
 TIGHT = {"page_size": 4, "chunk_tokens": 16, "max_sequences": 3}
-_GROUPED = {"num_key_value_heads": 2, "head_dim": 16}
-_MAMBA = {"num_heads": 4, "head_dim": 16, "hidden_size": 32, "n_groups": 2, "state_size": 16, "chunk_size": 8}
-_KDA = {
-    "layer_types": ["linear_attention", "full_attention"],
-    "mlp_layer_types": ["dense", "dense"],
-    "linear_num_heads": 2,
-    "linear_head_dim": 16,
-    "kv_lora_rank": 32,
-    "qk_nope_head_dim": 16,
-    "qk_rope_head_dim": 16,
-    "v_head_dim": 16,
-}
-CHANGES = {
-    "llama": _GROUPED,
-    "qwen3": _GROUPED,
-    "mistral": _GROUPED | {"sliding_window": 6},
-    "gemma2": _GROUPED | {"sliding_window": 6, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
-    "gemma3_text": _GROUPED | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
-    "gpt2": {},
-    "mamba2": _MAMBA,
-    "kimi_linear": _KDA,
-}
 
 
 @cache
 def model_of(family):
-    model = build(family, **{"max_position_embeddings": CONTEXT} | CHANGES.get(family, {}))
+    model = build(family, **{"max_position_embeddings": CONTEXT} | OTHERS.get(family, {}))
     model.set_attn_implementation("eager")  # the only one with a soft cap
     return model
 

@@ -7,12 +7,11 @@ import pytest
 import torch
 
 import tilegate as tg
-from tests.generation.models import CHANGES, TIGHT, compiled, greedy, logits_of, model_of, prompts_of
-from tests.pytorch.models import FAMILIES, build
+from tests.generation.models import TIGHT, compiled, greedy, logits_of, model_of, prompts_of
+from tests.pytorch.models import FAMILIES, OTHERS, build
 
-_ALIKE = {"qwen3_5_text", "gemma2", "mamba2", "kimi_linear"}
-"""Their kinds of layer are also tested in others, or as operators."""
-ALL = [pytest.param(name, marks=[pytest.mark.slow] * (name in _ALIKE)) for name in [*CHANGES, *FAMILIES]]
+ALL = ["llama", "qwen3", "mistral", "gemma3_text", "gpt2", *FAMILIES]
+"""docs/families.md has more, in a slow test."""
 RAGGED = prompts_of(21, 1, 7, 37, 4, 16)
 
 
@@ -75,7 +74,7 @@ def test_hoppers_own_schedules_decode_as_they_prefill(family):
             {"intermediate_size_mlp": 32, "head_dim": 16},
             r"layers.0.self_attn .*\n.*chunked_overlay",
         ),
-        ("minimax", {"head_dim": 16, "num_local_experts": 4}, r"\(MiniMaxLightningAttention\)"),
+        ("mamba", {"state_size": 4}, r"layers.0.mixer \(MambaMixer\)"),
     ],
 )
 def test_a_layer_that_cannot_be_bound_is_named(family, changes, message):
@@ -127,7 +126,7 @@ def test_a_buffer_that_all_sequences_would_write_to_is_refused():
 def test_longrope_keeps_to_the_context_in_which_sequences_are_independent():
     factors = {"short_factor": [1.5] * 8, "long_factor": [4.0] * 8, "original_max_position_embeddings": 24}
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 2.0} | factors
-    model = build("llama", **CHANGES["llama"], max_position_embeddings=48, rope_parameters=rope)
+    model = build("llama", **OTHERS["llama"], max_position_embeddings=48, rope_parameters=rope)
     logits_of(model, prompts_of(40)[0])  # which leaves the long frequencies in the model
     lm, (prompt,) = tg.LanguageModel(model, "cpu", **TIGHT), prompts_of(20)
     assert lm.generate(prompt) == greedy(model, prompt, 4)

@@ -66,6 +66,63 @@ FAMILIES = {
     ),
 }
 
+_GROUPED = {"num_key_value_heads": 2, "head_dim": 16}
+_SLIDING = _GROUPED | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+_MIXED = {"layer_types": ["linear_attention", "full_attention"]}
+_SECOND_SPARSE = {"mlp_layer_types": ["dense", "sparse"], "moe_intermediate_size": calls.INNER}
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": calls.HIDDEN // 2, "mamba_d_state": 16, "mamba_chunk_size": 8}
+_SCAN = {"n_groups": 2, "chunk_size": 8}
+_KDA = _DEEPSEEK | _MIXED | _SECOND_SPARSE | _LOCAL | {"q_lora_rank": None}
+_CLAMPED = {"swiglu_limit": 1.0}
+_BLOCKS = {"index_n_heads": 2, "index_head_dim": 16, "index_block_size": 4, "index_topk_blocks": 3}
+
+# The configurations of those that only some tests take.
+OTHERS = {
+    "llama": _GROUPED,
+    "qwen3": _GROUPED,
+    "mistral": _GROUPED | {"sliding_window": 6},
+    "gemma2": _SLIDING | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
+    "gemma3_text": _SLIDING,
+    "gemma4_text": _SLIDING
+    | _QWEN
+    | {"global_head_dim": 32, "hidden_size_per_layer_input": 0, "enable_moe_block": True, "top_k_experts": 2},
+    "gpt2": {},
+    "llama4_text": _GROUPED | _LOCAL | {"intermediate_size_mlp": 32},
+    "lfm2_moe": _QWEN | {"num_dense_layers": 1, "layer_types": ["conv", "full_attention"]},
+    "minimax": _GROUPED | _LOCAL | _MIXED | {"block_size": 8},
+    "minimax_m3_vl_text": _GROUPED
+    | _LOCAL
+    | _SECOND_SPARSE
+    | _CLAMPED
+    | _BLOCKS
+    | {"dense_intermediate_size": 32, "shared_intermediate_size": 32, "rotary_dim": 8}
+    | {"layer_types": ["full_attention", "minimax_m3_sparse"]},
+    "olmo_hybrid": _HYBRID,
+    "qwen4_text": _HYBRID
+    | {"layer_types": ["linear_attention", "indexed_attention"], "hc_lowrank": 8, "indexer_budget": 8}
+    | {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_compress_ratio": 4},
+    "kimi_linear": _KDA | {"linear_num_heads": 2, "linear_head_dim": 16},
+    "bailing_hybrid": _KDA
+    | {"head_dim": 16, "expert_swiglu_limit_list": [0.0, 1.0], "share_expert_swiglu_limit_list": [0.0, 0.0]},
+    "mamba2": _SCAN | {"num_heads": 4, "head_dim": calls.HIDDEN // 2, "state_size": 16},
+    "bamba": _MAMBA | {"attn_layer_indices": [1]},
+    "granitemoehybrid": _MAMBA | _MIXED | _LOCAL | {"shared_intermediate_size": 32},
+    "nemotron_h": _GROUPED
+    | _SCAN
+    | {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "moe", "full_attention"]}
+    | {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 16, "n_routed_experts": calls.EXPERTS}
+    | {"moe_intermediate_size": calls.INNER, "moe_shared_expert_intermediate_size": 32},
+    "deepseek_v2": _DEEPSEEK,
+    "axk2": _SPARSE | _SECOND_SPARSE,
+    "dots3_note_text": _SPARSE | _SECOND_SPARSE | {"shared_experts_intermediate_size": 32},
+    "hy_v4": _SPARSE | _SECOND_SPARSE | _CLAMPED | {"indexer_types": ["full", "shared"]},
+    "deepseek_v4": _CLAMPED
+    | {"layer_types": ["sliding_attention", "compressed_sparse_attention"], "mlp_layer_types": ["moe", "moe"]}
+    | {"n_routed_experts": calls.EXPERTS, "moe_intermediate_size": calls.INNER, "num_key_value_heads": 1}
+    | {"head_dim": 32, "partial_rotary_factor": 0.25, "q_lora_rank": 32, "o_groups": 2, "o_lora_rank": 16}
+    | {"index_topk": 4, "index_n_heads": 32, "index_head_dim": 32, "sliding_window": 8},
+}
+
 
 def build(family, device="cpu", **changes):
     if family not in transformers.CONFIG_MAPPING:

@@ -12,7 +12,6 @@ from torch.nn.utils.parametrize import register_parametrization
 
 import tilegate as tg
 from tests.pytorch.models import FAMILIES, build, padded_batch
-from tilegate.frontend import eager
 from tilegate.pytorch import patch
 
 pytestmark = pytest.mark.filterwarnings("error:.*stays as it is")
@@ -23,13 +22,6 @@ OPERATORS = {
     "indexer": {"LightningIndexer"},
 }
 HAS_OUR_INDEXER = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
-
-
-@pytest.fixture
-def operators_run(monkeypatch):
-    seen, repeat = set(), eager.repeat
-    monkeypatch.setattr(eager, "repeat", lambda name, *rest: seen.add(name) or repeat(name, *rest))
-    return seen
 
 
 def assert_close(actual, expected):
