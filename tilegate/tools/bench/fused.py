@@ -107,11 +107,11 @@ def inductor(function: Function, arrays: Sequence[Tensor]) -> Call:
 
 
 def plain_copy(function: Function, arrays: Sequence[Tensor]) -> Call:
-    """It moves as many bytes."""
-    source, target = arrays[0].new_zeros((2, _bytes(function, arrays) // 512, 256), dtype=torch.uint8)
+    """It moves as many bytes, by a kernel: the driver's own copy is far slower at some sizes."""
+    source, target = arrays[0].new_zeros((2, _bytes(function, arrays) // 512, 64), dtype=torch.int32)
 
     def copy() -> None:
-        target.copy_(source)
+        torch.bitwise_not(source, out=target)
 
     return copy
 
