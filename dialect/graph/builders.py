@@ -34,6 +34,8 @@ Operand: TypeAlias = ir.Value | Number
 
 MOST_PARTS = 8
 """Of one concatenation, whose kernel reads them all."""
+MOST_SELECTED = 4
+"""Times as many elements as an assignment changes are worth computing anew."""
 _ON_CONDITIONS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
 
 
@@ -319,6 +321,30 @@ def _elements_of(x: ir.Value) -> object:
         return x
     steps = [step for step in zip(shape_of(x), view.strides, strict=True) if step[0] != 1]
     return _elements_of(view.source), steps, view.offset
+
+
+def put_slice(target: ir.Value, axis: int, start: Size, step: int, source: ir.Value) -> ir.Value:
+    """A large part of an array that is still to be computed is selected, which takes no launch."""
+    axis = axis_of(target, axis)
+    length, count = shape_of(target)[axis], shape_of(source)[axis]
+    is_large = isinstance(length, int) and isinstance(count, int) and count < length <= count * MOST_SELECTED
+    if not (is_large and _is_computed(target)):
+        return put_view(target, lambda whole: narrow(whole, axis, start, count, step), source)
+    distances = elementwise("subtract", iota(length), start)
+    places = elementwise("floor_divide", distances, step)
+    inside = elementwise(
+        "multiply", elementwise("minimum", elementwise("maximum", places, 0), count - 1), step
+    )
+    is_put = reshape(
+        elementwise("equal", inside, distances), [length, *[1] * (len(shape_of(target)) - 1 - axis)]
+    )
+    spread = source if count == 1 else take(source, axis, places)
+    return elementwise("where", is_put, cast(spread, dtype_of(target)), target)
+
+
+def _is_computed(array: ir.Value) -> bool:
+    op = producer(storage_of(array))
+    return _is_computed(op.source) if isinstance(op, View) else isinstance(op, Elementwise | Constant)
 
 
 def assign(target: ir.Value, source: Operand) -> ir.Value:

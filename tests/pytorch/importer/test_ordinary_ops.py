@@ -231,6 +231,18 @@ def test_scatters_take_repeated_indices_in_order(way):
     check(run, writes, randn(5, 3, 8), torch.tensor([0, 4, 2, 4]), atol=1e-6)
 
 
+def test_large_parts_of_a_temporary_are_selected_and_not_scattered():
+    def interleave(x):
+        y = x * 2
+        y[0, :, 1:8:3] = x[1, :, 1:8:3]
+        y[-1, :, -3:] = 7
+        return (y,)
+
+    module = tg.compile(Function(interleave), tg.Spec((3, "T", 8), "f32"), target="cpu")
+    assert module.ir("tile").count('"tile.launch"') == 1
+    check(module, interleave, randn(3, 5, 8))
+
+
 def test_relative_position_buckets_fall_where_torchs_do(device):
     def buckets(distance):
         return (torch.log(distance.float() / 8) / log(128 / 8) * 8).long()

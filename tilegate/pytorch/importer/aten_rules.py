@@ -175,15 +175,24 @@ def _select(y: ArrayType, x: Array, dim: int, index: Size) -> Array:
 
 
 @rule("slice_scatter")
-def _slice_scatter(y: ArrayType, x: Array, part: Array, dim: int = 0, *bounds: Any) -> Array:
-    return builders.put_view(x, lambda whole: _slice(ArrayType.of(part), whole, dim, *bounds), part)
+def _slice_scatter(
+    y: ArrayType,
+    x: Array,
+    part: Array,
+    dim: int = 0,
+    start: Size | None = None,
+    end: Any = None,
+    step: Any = 1,
+) -> Array:
+    require(isinstance(step, int), "the step is dynamic")
+    return builders.put_slice(x, dim, _place(start or 0, y.shape[dim]), step, part)
 
 
 @rule("select_scatter")
 def _select_scatter(y: ArrayType, x: Array, part: Array, dim: int, index: Size) -> Array:
-    return builders.put_view(
-        x, lambda whole: builders.without_axes(_select(y, whole, dim, index), [dim]), part
-    )
+    axis = builders.axis_of(x, dim)
+    row = builders.reshape(part, (*shape_of(part)[:axis], 1, *shape_of(part)[axis:]))
+    return builders.put_slice(x, axis, _place(index, y.shape[axis]), 1, row)
 
 
 @rule("diagonal")
