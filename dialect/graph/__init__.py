@@ -3,7 +3,7 @@
 Each op's `infer` is its verifier, and also the source of the front door's argument errors.
 """
 
-from tilegate.dialect.graph.arrays import Call, Reshape
+from tilegate.dialect.graph.arrays import Call, Columns, Reshape
 from tilegate.dialect.ir.modules import import_modules
 from tilegate.dialect.ir.ops import OP_CLASSES, ArrayOp
 

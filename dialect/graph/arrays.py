@@ -1,9 +1,11 @@
 """The ops that stay in the IR until the host program."""
 
+from math import gcd
+
 from iree.compiler import ir
 
 from tilegate.dialect.graph.arguments import Inputs, Options, Results
-from tilegate.dialect.ir.dtypes import BY_NAME, i64
+from tilegate.dialect.ir.dtypes import BY_NAME, DType, i64
 from tilegate.dialect.ir.ops import ArrayOp, Attribute, Op, Operand, parent_of, producer, require, symbol
 from tilegate.dialect.ir.sizes import parse
 from tilegate.dialect.ir.symbolic import are_equal, element_count
@@ -30,8 +32,31 @@ class Reshape(ArrayOp, name="tg.reshape"):
         return {"result": result}
 
 
+class Columns(Reshape, name="tg.columns"):
+    """source -> some columns of that matrix, in the same memory. Only kernels that take slices read it."""
+
+    ALIGNMENT = 16
+    first, count = Attribute[int](0), Attribute[int]()
+
+    @classmethod
+    def fits(cls, pitch: int, first: int, count: int, dtype: DType) -> bool:
+        is_aligned = gcd(pitch, first, count) * dtype.bytes % cls.ALIGNMENT == 0
+        return is_aligned and 0 <= first < first + count <= pitch
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        source, count = inputs["source"], options["count"]
+        is_valid = len(source.shape) == 2 and cls.fits(
+            source.extent(1), options.get("first", 0), count, source.dtype
+        )
+        require(is_valid, f"must take columns within {source}, at multiples of {cls.ALIGNMENT} bytes")
+        return {"result": ArrayType((source.shape[0], count), source.dtype)}
+
+
 def is_plain_reshape(op: ir.OpView | None) -> bool:
-    return isinstance(op, Reshape) and dtype_of(op.source) == dtype_of(op.result)
+    return (
+        isinstance(op, Reshape) and not isinstance(op, Columns) and dtype_of(op.source) == dtype_of(op.result)
+    )
 
 
 def storage_of(array: ir.Value) -> ir.Value:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from inspect import getmembers
 from types import new_class
-from typing import Any, Self, cast
+from typing import Any, ClassVar, Self, cast
 
 from iree.compiler import ir
 
@@ -13,6 +13,8 @@ from tilegate.dialect.ir.ops import OP_CLASSES, ArrayOp, Attribute
 class KernelOp(ArrayOp):
     """Passes fill in the attributes. IR that already has a schedule, or entries of a tiling, keeps them."""
 
+    takes_slices: ClassVar[tuple[str, ...]] = ()
+    """The inputs whose first axis every schedule can follow at any aligned stride."""
     schedule = Attribute[str]("")
     tiling = Attribute[dict[str, int]]({})
     why = Attribute[list[str]]([])

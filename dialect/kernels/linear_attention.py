@@ -28,6 +28,8 @@ class PlanSegments(KernelOp, name="kernel.plan_segments"):
     or 0 to split nothing.
     """
 
+    takes_slices = ("q",)
+
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
         sequences, spare = (sizes.parse(options[name]) for name in ("sequences", "spare_rows"))
@@ -41,6 +43,7 @@ class PlanSegments(KernelOp, name="kernel.plan_segments"):
 class Recurrence(KernelOp):
     """A launch that runs over tokens."""
 
+    takes_slices = ("q", "k", "v")
     delta = Attribute[bool]()
     scale = Attribute[float]()
     l2norm = Attribute[bool]()

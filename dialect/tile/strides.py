@@ -30,11 +30,15 @@ class Strides:
     axes: tuple[int, ...]
     alignment: int
     page_rows: int = 1
+    start: int = 0
+    """The elements from the pointer to the first one, for columns of an array that a kernel has made."""
 
     @staticmethod
     def parse(attribute: ir.Attribute, array_rank: int) -> Strides:
         fields = from_attribute(attribute)
-        strides = Strides(tuple(fields["axes"]), fields["alignment"], fields.get("page_rows", 1))
+        strides = Strides(
+            tuple(fields["axes"]), fields["alignment"], fields.get("page_rows", 1), fields.get("start", 0)
+        )
         outer = [axis for axis in range(array_rank - 1) if axis in strides.axes]
         require(outer and outer == fields["axes"], f"{attribute} must list axes in order, and not the last")
         return strides
@@ -42,7 +46,14 @@ class Strides:
     @property
     def mlir(self) -> ir.Attribute:
         page_rows = self.page_rows if self.page_rows > 1 else None
-        return to_attribute({"axes": self.axes, "alignment": self.alignment, "page_rows": page_rows})
+        return to_attribute(
+            {
+                "axes": self.axes,
+                "alignment": self.alignment,
+                "page_rows": page_rows,
+                "start": self.start or None,
+            }
+        )
 
     @property
     def paged_axis(self) -> int | None:

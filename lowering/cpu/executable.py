@@ -82,13 +82,12 @@ def _buffers(body: ir.Block, arrays: list[MemoryType]) -> list[Buffer]:
     buffers = []
     for array, extents, steps, binding in zip(arrays, shapes, strides, arguments, strict=True):
         flat = ir.Type.parse(f"memref<?x{buffer_kind(array.dtype)}>")
-        size = index(reduce(operator.mul, extents, 1))
+        page_rows, start = (array.strides.page_rows, array.strides.start) if array.strides else (1, 0)
+        size = index(reduce(operator.mul, extents, 1)) + start
         for axis, stride in steps.items():  # a bound will do
             size += stride * reduce(operator.mul, extents[: axis + 1])
         memory = create("stream.binding.subspan", [binding, index(0).ir, size.ir], [flat]).result
-        buffers.append(
-            Buffer(memory, extents, array.dtype, steps, array.strides.page_rows if array.strides else 1)
-        )
+        buffers.append(Buffer(memory, extents, array.dtype, steps, page_rows, start))
     return buffers
 
 

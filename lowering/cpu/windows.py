@@ -36,10 +36,11 @@ class Buffer:
     strides: Mapping[int, Register]
     """Of the strided axes, in elements."""
     page_rows: int
+    start: int = 0
 
     def offset(self, indices: Sequence[Register]) -> Register:
         """Of the row at `indices`, or in a vector of the element."""
-        near, far, extents = index(0), index(0), (*self.extents, 1)
+        near, far, extents = index(0), index(self.start), (*self.extents, 1)
         for axis, at in enumerate(indices):
             near += at
             if self.page_rows > 1 and axis == min(self.strides):

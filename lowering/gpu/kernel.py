@@ -9,7 +9,6 @@ from tilegate.dialect import tile
 from tilegate.dialect.ir.dtypes import i32
 from tilegate.dialect.ir.ops import body_of, create, symbol_name
 from tilegate.dialect.targets import Target
-from tilegate.dialect.tile.strides import Strides
 from tilegate.dialect.tile.types import MemoryType
 from tilegate.dialect.tile.values import Operand, Value, address_arithmetic, as_value, sharing_constants
 from tilegate.lowering.gpu import llvm
@@ -58,15 +57,17 @@ def _lower_kernel(
         given = (Value(body.arguments[len(buffers) + place]) for place in constants)
         extents = [[next(given) if size is None else size for size in array.extents] for array in arrays]
         for buffer, pointer, array, shape in zip(buffers, body.arguments, arrays, extents, strict=False):
-            thread.lowered[buffer] = _buffer(pointer, shape, array.strides, given)
+            thread.lowered[buffer] = _buffer(pointer, shape, array, given)
         thread.lower([kernel])
 
 
 def _buffer(
-    pointer: ir.Value, extents: Sequence[Operand], strides: Strides | None, constants: Iterator[Value]
+    pointer: ir.Value, extents: Sequence[Operand], array: MemoryType, constants: Iterator[Value]
 ) -> Buffer:
-    if strides is None:
+    if (strides := array.strides) is None:
         return Buffer(pointer, extents)
+    if strides.start:
+        pointer = llvm.advance(pointer, strides.start * array.dtype.bytes)
     steps = {axis: next(constants) for axis in strides.axes}
     return Buffer(pointer, extents, steps, strides.alignment, strides.paged_axis, strides.page_rows)
 

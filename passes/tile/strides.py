@@ -1,4 +1,4 @@
-"""Carries the strides of @main's arguments to the kernels that use them. No schedule knows of strides."""
+"""Carries the strides of @main's arguments and of slices to their kernels. No schedule knows of strides."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +9,17 @@ from typing import NamedTuple, TypeAlias
 from iree.compiler import ir
 
 from tilegate.dialect import graph, tile
-from tilegate.dialect.ir.ops import MAIN, body_of, find, name_of, symbol, symbol_name, to_attribute, users
+from tilegate.dialect.ir.ops import (
+    MAIN,
+    body_of,
+    error_at,
+    find,
+    name_of,
+    symbol,
+    symbol_name,
+    to_attribute,
+    users,
+)
 from tilegate.dialect.ir.types import ArrayType, dtype_of
 from tilegate.dialect.targets import Target
 from tilegate.dialect.tile.alignment import aligned_run
@@ -32,13 +42,15 @@ class View(NamedTuple):
 
     strides: Strides
     symbols: list[str]
+    """Or numbers, for a slice."""
 
 
 @compiler_pass("propagate-strides")
 def propagate_strides(module: ir.OpView, target: Target) -> None:
     """Let kernels address strided arguments in place. One that some kernel cannot follow is copied."""
     main = symbol(module, MAIN)
-    if not (arguments := strided_arguments(main)):
+    arguments, slices = strided_arguments(main), find(main, graph.Columns)
+    if not (arguments or slices):
         return
     views: dict[tile.Launch, dict[int, View]] = {launch: {} for launch in find(main, tile.Launch)}
     for argument, strides in arguments.items():
@@ -49,6 +61,13 @@ def propagate_strides(module: ir.OpView, target: Target) -> None:
                 views[use.op][use.place] = View(view, [stride_symbol(argument, a) for a in strides.axes])
         for launch, place in (use for use in obstacles if isinstance(use.op, tile.Launch)):
             _explain(launch.function, place, "is copied if it is strided, as this kernel needs it row-major")
+    for op in slices:
+        whole, strides = ArrayType.of(op.source), Strides((0,), op.ALIGNMENT, start=op.first)
+        pitch = whole.extent(1) * whole.dtype.bytes // op.ALIGNMENT
+        for use in _uses(op.result):
+            if (view := _as_seen_by(use, ArrayType.of(op.result), strides)) is None:
+                raise error_at(use.op, f"operand {use.place} is a slice, but is needed row-major")
+            views[use.op][use.place] = View(view, [str(pitch)])
 
     variants: dict[str, dict[Layouts, list[tile.Launch]]] = {}
     for launch, own in views.items():

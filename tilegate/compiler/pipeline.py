@@ -11,6 +11,7 @@ from tilegate.passes.graph.fuse_prologues import fuse_prologues
 from tilegate.passes.graph.fuse_rope import fuse_rope
 from tilegate.passes.graph.fuse_routers import fuse_routers
 from tilegate.passes.graph.merge_products import merge_products
+from tilegate.passes.graph.read_slices import read_slices_in_place
 from tilegate.passes.graph.share_launches import share_launches
 from tilegate.passes.graph.split_off_gemvs import split_off_gemvs
 from tilegate.passes.graph.split_rows import split_long_rows
@@ -32,6 +33,7 @@ PASSES: dict[str, list[Pass | str]] = {
         place_updates,
         merge_products,
         fuse_epilogues,
+        read_slices_in_place,
         split_long_rows,
         fuse_ordinary_ops,
         split_off_gemvs,

@@ -34,6 +34,8 @@ def interpret(module: ir.OpView, *arrays: np.ndarray, cores: int = 3) -> list[np
                 kernel, blocks = Kernel(op.function), sizes.evaluate(op.grid, symbols)
                 for block in range(blocks):
                     kernel.run_block(block, blocks, [values[array] for array in op.arrays])
+            elif isinstance(op, graph.Columns):
+                values[op.result] = values[op.source][:, op.first : op.first + op.count]
             elif isinstance(op, graph.Reshape):
                 array, flat = ArrayType.of(op.result), values[op.source].reshape(-1)
                 values[op.result] = flat.view(numpy_dtype(array.dtype)).reshape(_shape(array, symbols))
