@@ -21,8 +21,10 @@ from tilegate.passes.manager import compiler_pass
 
 REREAD_BYTES = 16 * 2**20
 """What the rows of a GEMV may read together, from L2, in the time that a GEMM would take."""
-FUSED_REREAD_BYTES = 42 * 2**20
+FUSED_REREAD_BYTES = 24 * 2**20
 """The same, where a prologue can save a launch."""
+LEAST_ROW_BYTES = 4096
+"""A warp takes no less time for a shorter row of weights."""
 EXPERTS_TO_A_PAIR = 2
 """With so many, few pairs choose the same, and those find its weights in L2."""
 PAIR_BYTES = 256 * 2**20
@@ -75,7 +77,9 @@ def _decodable_rows(op: GroupedGemm, rows: int) -> int:
 def _most_rows(op: GroupedGemm) -> int:
     """Of a dense GEMV. Decoding steps are padded to powers of two."""
     reread = FUSED_REREAD_BYTES if isinstance(producer(storage_of(op.inputs["x"])), Fused) else REREAD_BYTES
-    rows = min(max(reread // _weight_bytes(op), 1), MOST_ROWS)
+    w = op.input_types["w"]
+    read = _weight_bytes(op) * max(1, LEAST_ROW_BYTES // (w.extent(2) * w.dtype.bytes))
+    rows = min(max(reread // read, 1), MOST_ROWS)
     return _decodable_rows(op, 1 << rows.bit_length() - 1)
 
 

@@ -18,8 +18,8 @@ from tilegate.passes.schedules.tiling import Tiling
 
 BOUNDS = (FEW_ROWS, 32, 64, 128, 256, 512, 1024)
 """The row counts at which variants are compared, and at which one may give way to the next."""
-DECODING_ROWS, DECODING_WEIGHT = 32, 8
-"""Each bound up to so many rows counts so many times, as generation spends most of its steps there."""
+WEIGHTS = {32: 8, 64: 4}
+"""How often a bound of up to so many rows counts, as generation spends most of its steps there."""
 SPLITS = (1, 2, 4, 8, 16)
 LEAST_SECONDS = 8e-6
 """A GEMM that is over sooner is not worth the search."""
@@ -124,7 +124,7 @@ def _cheapest(
 
 def _cost(launches: Sequence[GemmSchedule], rows: int, chip: Chip) -> float:
     seconds = sum(estimate(launch.work_at(rows), chip).seconds for launch in launches)
-    return log(seconds) * (DECODING_WEIGHT if rows <= DECODING_ROWS else 1)
+    return log(seconds) * next((weight for most, weight in WEIGHTS.items() if rows <= most), 1)
 
 
 def _variants(

@@ -23,6 +23,8 @@ from tilegate.passes.schedules.work import Work
 SWIZZLE_BYTES = 128
 STAGE_BYTES = 48 * 1024
 MOST_ACCUMULATOR_COLUMNS = 256
+ZERO_FILL_COST = 3
+"""TMA takes so many times as long to fill a row past the end with zeros as to load one."""
 
 
 class TileQueue:
@@ -139,7 +141,7 @@ class HopperGemm(GemmSchedule):
         multicast = work.loaded_bytes * shared_rows // (weight_rows + live_rows) // 2
         # A narrow wgmma waits for its rows of tokens from shared memory.
         flops = work.flops * max(2 * weight_rows, self.rows_read(weight_rows)) // (2 * weight_rows)
-        padding = (self.rows - live_rows) * self.k_tiles * self.depth * self.dtype.bytes
+        padding = ZERO_FILL_COST * (self.rows - live_rows) * self.k_tiles * self.depth * self.dtype.bytes
         return work._replace(
             padding_bytes=padding,
             flops=flops,

@@ -17,7 +17,7 @@ from tilegate.passes.schedules.work import Work
 
 STAGE_BYTES = 40 * 1024
 PIPELINE_BYTES = 128 * 1024
-"""More would gain nothing, and would leave too little L1 to a GEMV that starts before this SM is idle."""
+"""More would gain nothing, and leave the next GEMVs too little L1: overlapping launches keep its size."""
 LEAST_MMA = 64 * 54
 """An MMA of fewer weights times tokens takes no less time."""
 

@@ -135,6 +135,8 @@ class PortableSortPairs(Schedule[SortPairs]):
     """One block for each expert. It counts every expert's pairs, then places its own."""
 
     COMPARED_AT_A_TIME = 8192
+    COUNT_BITS = 16
+    """Two experts' counts share a word, which halves the comparisons."""
     warps = 8
 
     def blocks(self) -> Size:
@@ -149,16 +151,17 @@ class PortableSortPairs(Schedule[SortPairs]):
         live: tl.Buffer,
     ) -> None:
         own, tile_rows, pairs = tl.block_id(), self.op.tile_rows, ids.size(0)
-        experts = power_of_two_above(self.op.experts)
-        expert, step = tl.iota(experts, tl.ROWS), min(SWEEP, self.COMPARED_AT_A_TIME // experts)
-        hits = tl.Variable(tl.full((experts, step), 0))
+        words = power_of_two_above(ceil_div(self.op.experts, 2))
+        word, step = tl.iota(words, tl.ROWS), min(SWEEP, self.COMPARED_AT_A_TIME // words)
+        hits = tl.Variable(tl.full((words, step), 0))
         for first in tl.loop(0, pairs, step):
-            hits.set(hits + (local_experts(self.op, ids, first, step) == expert).to(i32))
-        counts = tl.reduce("sum", hits, tl.COLUMNS)
-        earlier = tl.where(expert < own, counts, 0)
-        start, first_tile = (
-            tl.reduce("sum", each, tl.ROWS) for each in (earlier, ceil_div(tl.unsigned(earlier), tile_rows))
-        )
+            chosen = local_experts(self.op, ids, first, step)
+            hits.set(hits + tl.where(chosen >> 1 == word, 1 << (chosen & 1) * self.COUNT_BITS, 0))
+        counts = tl.unsigned(tl.reduce("sum", hits, tl.COLUMNS))
+        even = tl.unsigned(tl.where(2 * word < own, counts & (1 << self.COUNT_BITS) - 1, 0))
+        odd = tl.unsigned(tl.where(2 * word + 1 < own, counts >> self.COUNT_BITS, 0))
+        start = tl.reduce("sum", even + odd, tl.ROWS)
+        first_tile = tl.reduce("sum", ceil_div(even, tile_rows) + ceil_div(odd, tile_rows), tl.ROWS)
 
         stop, step = tl.Variable(start), 2 * SWEEP
         for first in tl.loop(0, pairs, step):

@@ -1,7 +1,18 @@
 import pytest
 
 import tilegate as tg
-from tests.passes.kernels.programs import GEMM, LAYER, check_meaning, edited, gemm_graph, labels, moe_graph
+from tests.frontend.operators.test_moe import Layer
+from tests.passes.kernels.programs import (
+    GEMM,
+    LAYER,
+    check_meaning,
+    edited,
+    gemm_graph,
+    graph_of,
+    labels,
+    moe_graph,
+)
+from tests.support.checks import bf16
 from tests.support.passes import filecheck, run_pass
 from tilegate.compiling import lower
 
@@ -55,3 +66,12 @@ def test_a_dense_gemm_needs_no_table():
     specs = tg.Spec((32, 64), "bf16"), tg.Spec((32, 64), "bf16")
     dense = lower(lambda x, w: x @ w.T, *specs, target="sm_90a", stage="graph")
     assert labels(run_pass("route-experts", dense)) == ["linear"]
+
+
+@pytest.mark.parametrize("experts", [1, 7, 256])
+def test_the_one_launch_sort_keeps_neighbouring_experts_counts_apart(experts):
+    inputs = Layer(experts, 1, 16, 16, bf16).inputs(min(16 * experts, 600))
+    inputs["ids"][::2] = experts // 2
+    module = run_pass("route-experts", graph_of("moe", inputs))
+    assert "sort_pairs" in labels(module)
+    check_meaning(module, "moe", inputs)
