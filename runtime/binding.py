@@ -157,6 +157,13 @@ def _check_promise(promise: Promise, name: str, array: Any, size: int) -> None:
         return
     if promise.kind == "unshared" or not isinstance(array, np.ndarray):
         return  # reading it would stall the GPU, and the kernels clamp what they read
+    if promise.kind == "distinct":
+        slots, counts = np.unique(array[(array >= 0) & (array < size)], return_counts=True)
+        if (counts > 1).any():
+            raise InputError(
+                f"{name}: got {slots[counts.argmax()]} more than once; expected each to be written once"
+            )
+        return
     values = array.tolist()
     if values and min(values) < 0:
         raise InputError(f"{name}: got {min(values)} at index {array.argmin()}; expected nothing negative")

@@ -68,10 +68,11 @@ class Promise:
     """What an operator expects of an input.
 
     "offsets" never decrease and lie from 0 to `size`; "group_sizes" are not negative and sum to
-    at most `size`; "one_per_sequence" has `size` rows; "unshared" overlaps no other input.
+    at most `size`; "one_per_sequence" has `size` rows; "unshared" overlaps no other input; "distinct" has
+    no number from 0 to below `size` twice.
     """
 
-    kind: Literal["offsets", "group_sizes", "one_per_sequence", "unshared"]
+    kind: Literal["offsets", "group_sizes", "one_per_sequence", "unshared", "distinct"]
     input: int
     size: Size
 

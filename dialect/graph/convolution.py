@@ -26,4 +26,5 @@ class CausalConv(ArrayOp, name="tg.causal_conv"):
         return {"y": inputs["x"], "pool": inputs["pool"]}
 
     def promises(self) -> list[Promise]:
-        return packing_promises(self, "x", "slots")
+        written = Promise("distinct", self.inputs["slots"], self.input_types["pool"].shape[0])
+        return [*packing_promises(self, "x", "slots"), written]

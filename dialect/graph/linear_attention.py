@@ -44,12 +44,14 @@ class LinearAttention(ArrayOp, name="tg.linear_attention"):
 
     def promises(self) -> list[Promise]:
         given, types = self.inputs, self.input_types
+        written = [Promise("distinct", given["slots"], types["pool"].shape[0])] if "pool" in given else []
         if "cu_seqlens" not in given:
-            return []
+            return written
         sequences = simplify(types["cu_seqlens"].shape[0] - 1)
         return [
             Promise("offsets", given["cu_seqlens"], types["q"].shape[-3]),
             *(Promise("one_per_sequence", given.get(name), sequences) for name in PER_SEQUENCE),
+            *written,
         ]
 
 
@@ -69,6 +71,10 @@ class LinearAttentionStep(ArrayOp, name="tg.linear_attention_step"):
         axes.optional("checkpoints", f"{tokens} {state}", FLOATS)
         updated = {name: inputs[name] for name in ("pool", "checkpoints") if name in inputs}
         return {"o": axes.array(f"{tokens} H dv", dtype), **updated}
+
+    def promises(self) -> list[Promise]:
+        written = self.inputs.get("write_slots", self.inputs.get("slots"))
+        return [Promise("distinct", written, self.input_types["pool"].shape[0])]
 
 
 def _rank(inputs: Inputs, name: str) -> int:

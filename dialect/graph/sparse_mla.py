@@ -2,7 +2,7 @@
 
 from tilegate.dialect.graph.arguments import FLOATS, INDICES, Axes, Inputs, Options, Results, integer, number
 from tilegate.dialect.ir.dtypes import DType, bf16, e4m3, f32, i8, i32
-from tilegate.dialect.ir.ops import ArrayOp, Attribute, require
+from tilegate.dialect.ir.ops import ArrayOp, Attribute, Promise, require
 
 FP8_ROW_BYTES = {576: 656, 512: 584}
 """What a row of each width takes in an FP8 cache."""
@@ -61,6 +61,12 @@ class WriteMlaCache(ArrayOp, name="tg.write_mla_cache"):
         axes.match("slots", "T", INDICES)
         _match_cache(axes, options, "", "rows")
         return {"cache": inputs["cache"]}
+
+    def promises(self) -> list[Promise]:
+        pages, page_size = self.input_types["cache"].shape[:2]
+        return [
+            Promise("distinct", self.inputs["slots"], pages * (self.options.get("page_size") or page_size))
+        ]
 
 
 class TopKIndices(ArrayOp, name="tg.top_k_indices"):

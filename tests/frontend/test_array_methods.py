@@ -33,14 +33,14 @@ def test_one_module_takes_any_number_of_rows():
         check(module, block, x, table, RNG.integers(-9, 9, rows))
 
 
-def test_each_token_finds_its_sequence_in_one_launch():
+def test_each_token_finds_its_sequence_in_one_launch_and_a_check():
     def places(ids, cu_seqlens):
         tokens = np.arange(ids.shape[0], like=ids)
         sequences = (tokens[:, None] >= cu_seqlens[1:]).sum(1)
         return (tokens - cu_seqlens[sequences],)
 
     module = tg.compile(places, tg.Spec(("T",), "i64"), tg.Spec(("N + 1",), "i32"), target="cpu")
-    assert module.ir("tile").count("tile.launch") == 1
+    assert module.ir("tile").count("tile.launch") == 2
     check(module, places, np.zeros(9, np.int64), np.int32([0, 4, 4, 5, 9]))
 
 

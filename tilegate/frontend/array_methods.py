@@ -18,6 +18,7 @@ from tilegate.dialect.ir.ops import require
 from tilegate.dialect.ir.sizes import Size
 from tilegate.dialect.ir.symbolic import element_count
 from tilegate.dialect.ir.types import ArrayType, dtype_of
+from tilegate.frontend import lookups
 from tilegate.runtime.spec import Spec
 
 Axes = int | Sequence[int] | None
@@ -211,6 +212,7 @@ def _indexed(x: ir.Value, keys: list[Any]) -> ir.Value:
 
 def _places(indices: ir.Value, length: Size) -> ir.Value:
     require(dtype_of(indices) in INTEGERS, f"index: got {ArrayType.of(indices)}; expected integers")
+    lookups.note(indices, length)
     wide = indices if dtype_of(indices).bits >= 32 else builders.cast(indices, dtypes.i32)
     return builders.from_the_end(wide, length)
 

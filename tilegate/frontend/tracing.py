@@ -23,9 +23,10 @@ from tilegate.dialect.ir.ops import MAIN, ArrayOp, create, new_context, producer
 from tilegate.dialect.ir.sizes import Formula, Size
 from tilegate.dialect.ir.symbolic import element_count, simplify, symbols_in
 from tilegate.dialect.ir.types import ArrayType
+from tilegate.frontend import lookups
 from tilegate.frontend.array_methods import ArrayMethods, Builder
 from tilegate.frontend.hooks import Tracer, Transposed
-from tilegate.lowering.host.signature import NAME, RETURNS_TUPLE, allow_strides
+from tilegate.lowering.host.signature import INDEX_CHECKS, NAME, RETURNS_TUPLE, allow_strides
 from tilegate.runtime import formulas
 from tilegate.runtime.arrays import spec_of
 from tilegate.runtime.errors import InputError
@@ -136,14 +137,18 @@ def trace(function: Callable[..., Any], specs: Sequence[Spec], names: Sequence[s
             main = create("func.func", regions=1, sym_name=MAIN, arg_attrs=arguments)
         body = main.regions[0].blocks.append(*types)
         allow_strides(main, {index: spec.strides for index, spec in enumerate(specs) if spec.strides})
-        with ir.InsertionPoint(body):
+        with ir.InsertionPoint(body), lookups.collecting() as checks:
             returned = function(*map(Traced, body.arguments))
             is_tuple = isinstance(returned, tuple | list) and len(returned) > 0
             results = [
                 _value_of("result", array) for array in arrays_in(returned if is_tuple else [returned])
             ]
-            create("func.return", results)
-        signature = ir.FunctionType.get(types, [result.type for result in results])
+            everything = create(
+                "func.return", [*results, *(check.noted for check in checks.values())]
+            ).operands
+        signature = ir.FunctionType.get(types, [result.type for result in everything])
+        if checks:
+            main.attributes[INDEX_CHECKS] = to_attribute([check.fields for check in checks.values()])
         main.attributes["function_type"] = ir.TypeAttr.get(signature)
         if is_tuple and len(results) == 1:
             main.attributes[RETURNS_TUPLE] = to_attribute(True)

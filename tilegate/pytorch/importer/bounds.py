@@ -7,16 +7,10 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
-from iree.compiler import ir
 from torch.fx import Node
 
-from tilegate.dialect.graph import builders
-from tilegate.dialect.graph.builders import elementwise
-from tilegate.dialect.ir.dtypes import i64
-from tilegate.dialect.ir.sizes import Size
 from tilegate.pytorch.importer import views
 from tilegate.pytorch.importer.nodes import value_of
-from tilegate.runtime.plan import ALL_IN_RANGE
 
 aten = torch.ops.aten
 
@@ -41,14 +35,6 @@ def lookups(node: Node) -> Iterator[tuple[Any, Node]]:
 def least_index(node: Node, length: Any) -> Any:
     """Only indexing with brackets counts from the end."""
     return 0 - length if node.target in _ALONG_EACH_AXIS else 0
-
-
-def index_outside(indices: ir.Value, least: Size, length: Size) -> ir.Value:
-    """i64[1]: one that is out of range, or else `ALL_IN_RANGE`."""
-    wide = builders.cast(indices, i64)
-    is_inside = elementwise("and", elementwise("less_equal", least, wide), elementwise("less", wide, length))
-    noted = elementwise("where", is_inside, ALL_IN_RANGE, elementwise("maximum", wide, ALL_IN_RANGE + 1))
-    return builders.reshape(builders.reduce("max", noted, range(len(builders.shape_of(noted)))), [1])
 
 
 class Interval(NamedTuple):

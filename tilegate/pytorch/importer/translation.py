@@ -19,6 +19,7 @@ from tilegate.dialect.ir.sizes import Size
 from tilegate.dialect.ir.symbolic import are_equal, symbols_in
 from tilegate.dialect.ir.types import ArrayType
 from tilegate.frontend import tracing
+from tilegate.frontend.lookups import Check
 from tilegate.lowering.host.signature import (
     CONDITIONS,
     INDEX_CHECKS,
@@ -93,7 +94,7 @@ class _Translation:
             self.parameters[node] = stored[node]
         self.values: dict[Node, Any] = {}
         self.ranges = bounds.Ranges()
-        self.checks: dict[object, tuple[ir.Value, dict[str, str]]] = {}
+        self.checks: dict[object, Check] = {}
 
     def write(self) -> None:
         self._refuse_data_dependence()
@@ -158,8 +159,7 @@ class _Translation:
             is_empty = 0 in self.symbols.type_of(indices).shape
             if not (is_safe or is_empty or (key := (views.source_of(indices), ends)) in self.checks):
                 place = "{}:{}".format(*line) if (line := place_of(node)) else str(node.target)
-                fields = {"place": place, "expected": f"one within an axis of length {ends[1]}"}
-                self.checks[key] = bounds.index_outside(self._array(indices), *ends), fields
+                self.checks[key] = Check.of(self._array(indices), *ends, place)
 
     def _ends(self, node: Node, extent: Any) -> tuple[Size, Size]:
         return self.symbols.size(bounds.least_index(node, extent), node), self.symbols.size(extent, node)

@@ -15,8 +15,10 @@ from tilegate.pytorch.stepping import batch
 
 def bind(model: nn.Module) -> None:
     for module in model.modules():
-        functions = {"causal_conv1d_fn": _convolve, "causal_conv1d_forward": _convolve_by_module}
-        own = {name: partial(function, module) for name, function in functions.items()}
+        own = {
+            "causal_conv1d_fn": partial(_convolve, module),
+            "causal_conv1d_forward": partial(_convolve_by_module, module),
+        }
         if forward := recurrences.forward_of(module, partial(_recur, module), own):
             forwards.install(module, forward)
 
@@ -61,8 +63,8 @@ def _recur(
 ) -> tuple[Tensor, None]:
     """`recurrences.recur` for a batch of one, with the states in a pool."""
     q, k, v = (tensor[0].to(v.dtype) for tensor in (q, k, v))
-    gates = (gate if gate is None or gate.ndim == 1 else gate[0] for gate in (log_gate, beta))
+    log_gate, beta = (gate if gate is None or gate.ndim == 1 else gate[0] for gate in (log_gate, beta))
     step, heads = batch.current(), max(q.shape[1], v.shape[1])
     pool = step.states(layer, "states", (heads, k.shape[2], v.shape[2]), torch.float32)
     options |= {"cu_seqlens": step.cu_seqlens, "pool": pool, "slots": step.slots, "state_layout": "kv"}
-    return linear_attention(q, k, v, *gates, **options)[0][None], None
+    return linear_attention(q, k, v, log_gate, beta, **options)[0][None], None
