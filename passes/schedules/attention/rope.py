@@ -1,8 +1,8 @@
 """RMS norm and rotary position embedding, applied to heads of q and k as they are loaded."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 from operator import add
 
 from tilegate.dialect.ir.dtypes import f32
@@ -31,22 +31,28 @@ class Heads:
         return "cos" not in self.buffers
 
     def load(self, columns: tl.Span) -> tl.Value:
-        if self.are_plain:
-            return self.window(columns).load()
-        return self._scaled(self._rotated(columns))[0].to(self.buffers[self.name].dtype)
+        return self.window(columns).load() if self.are_plain else next(self._turned([columns]))
 
     def copy_to(self, destination: tl.Matrix, first: int = 0) -> None:
         if self.are_plain:
             return tl.copy(self.window(tl.Span(first, destination.shape[tl.COLUMNS])), destination)
         runs = self._runs(destination.shape[tl.COLUMNS])
-        parts = self._scaled(*(self._rotated(tl.Span(first + start, size)) for start, size in runs))
+        parts = self._turned([tl.Span(first + start, size) for start, size in runs])
         for (start, size), part in zip(runs, parts, strict=True):
-            destination[:, start : start + size].store(part.to(self.buffers[self.name].dtype))
+            destination[:, start : start + size].store(part)
+
+    def _turned(self, runs: list[tl.Span]) -> Iterator[tl.Value]:
+        """The norm's factor commutes with the rotation, so the first loads need not wait for the sum."""
+        factor = cache(self._factor)
+        for columns in runs:
+            yield (self._rotated(columns) * factor()).to(self.buffers[self.name].dtype)
 
     def _rotated(self, columns: tl.Span) -> tl.Value:
         width = self.buffers["cos"].extent(1)
         # Latent attention's values come first in a key, and are not rotated.
         start = columns.start - (0 if "v_cache" in self.buffers else self._width - width)
+        if isinstance(start, int) and not -columns.size < start < width:
+            return self._weighted(columns)
         cos, sin = (self.buffers[n][self.tokens, tl.Span(start, columns.size)].load() for n in ("cos", "sin"))
         before, x, after = (
             self._weighted(tl.Span(columns.start + shift, columns.size))
@@ -60,16 +66,14 @@ class Heads:
         x, weights = self.window(columns).load().to(f32), self.buffers.get(f"{self.name}_norm")
         return x * weights[columns].load().to(f32) if weights else x
 
-    def _scaled(self, *parts: tl.Value) -> tuple[tl.Value, ...]:
-        """The norm's factor commutes with the rotation, so no load has to wait for the sum."""
+    def _factor(self) -> tl.Operand:
         if f"{self.name}_norm" not in self.buffers:
-            return parts
+            return 1.0
         runs = (
             self.window(tl.Span(*run)).load().to(f32) for run in self._runs(power_of_two_above(self._width))
         )
         squares = tl.reduce("sum", reduce(add, (x * x for x in runs)), tl.COLUMNS)
-        factor = tl.rsqrt(squares * (1 / self._width) + self.op.options["norm_eps"])
-        return tuple(part * factor for part in parts)
+        return tl.rsqrt(squares * (1 / self._width) + self.op.options["norm_eps"])
 
     def _runs(self, width: int) -> list[tuple[int, int]]:
         step = ELEMENTS_AT_ONCE // power_of_two_above(self.window(tl.Span(0, 1)).shape[tl.ROWS])
