@@ -133,7 +133,7 @@ def reshape(x: ir.Value, shape: Sequence[Size], dtype: DType | None = None) -> i
 def permute(x: ir.Value, axes: Sequence[int]) -> ir.Value:
     (source, strides, offset), shape, order = _index_map(x), shape_of(x), [axis_of(x, axis) for axis in axes]
     require(sorted(order) == list(range(len(shape))), f"axes: got {axes}; expected each of {len(shape)} once")
-    return _view(source, [shape[axis] for axis in order], [strides[axis] for axis in order], offset)
+    return as_strided(source, [shape[axis] for axis in order], [strides[axis] for axis in order], offset)
 
 
 def move_axis(x: ir.Value, axis: int, place: int) -> ir.Value:
@@ -147,7 +147,7 @@ def narrow(x: ir.Value, axis: int, start: Size, length: Size, step: int = 1) -> 
     (source, strides, offset), shape, axis = _index_map(x), list(shape_of(x)), axis_of(x, axis)
     offset += _times(strides[axis], start)
     shape[axis], strides[axis] = length, _times(strides[axis], step)
-    return _view(source, shape, strides, offset)
+    return as_strided(source, shape, strides, offset)
 
 
 def sliced(x: ir.Value, axis: int, start: int, stop: int | None) -> ir.Value:
@@ -165,7 +165,7 @@ def windows(x: ir.Value, axis: int, count: Size, length: Size, step: Size) -> ir
     """`count` runs along `axis` that start `step` apart, each as a new last axis."""
     (source, strides, offset), shape, axis = _index_map(x), list(shape_of(x)), axis_of(x, axis)
     within, shape[axis], strides[axis] = strides[axis], count, _times(strides[axis], step)
-    return _view(source, [*shape, length], [*strides, within], offset)
+    return as_strided(source, [*shape, length], [*strides, within], offset)
 
 
 def diagonal(x: ir.Value, first: int, second: int) -> ir.Value:
@@ -177,7 +177,7 @@ def diagonal(x: ir.Value, first: int, second: int) -> ir.Value:
     )
     others = [axis for axis in range(len(shape)) if axis not in pair]
     step = simplify(strides[first] + strides[second])
-    return _view(
+    return as_strided(
         source, [shape[axis] for axis in (*others, first)], [*(strides[a] for a in others), step], offset
     )
 
@@ -193,7 +193,7 @@ def expand(x: ir.Value, shape: Sequence[Size]) -> ir.Value:
     is_exact = len(whole) == len(shape) and all(map(are_equal, whole, shape))
     require(is_exact, f"shape: got {list(map(str, shape))}; expected one that {old} broadcasts to")
     kept = [0 if extent == 1 else stride for extent, stride in zip(old.shape, strides, strict=True)]
-    return _view(source, shape, [0] * (len(shape) - len(kept)) + kept, offset)
+    return as_strided(source, shape, [0] * (len(shape) - len(kept)) + kept, offset)
 
 
 def row_major_strides(shape: Sequence[Size]) -> list[Size]:
@@ -217,7 +217,7 @@ def _without_ones(x: ir.Value) -> ArrayType:
     return ArrayType(tuple(extent for extent in shape_of(x) if extent != 1), dtype_of(x))
 
 
-def _view(source: ir.Value, shape: Sequence[Size], strides: Sequence[Size], offset: Size) -> ir.Value:
+def as_strided(source: ir.Value, shape: Sequence[Size], strides: Sequence[Size], offset: Size) -> ir.Value:
     """One that keeps every element in its place is only a reshape."""
     axes = zip(shape, strides, row_major_strides(shape), strict=True)
     is_in_order = offset == 0 and all(

@@ -9,7 +9,7 @@ from iree.compiler import ir
 
 from tilegate.dialect.graph.arguments import FLOATS
 from tilegate.dialect.graph.arrays import storage_of
-from tilegate.dialect.graph.builders import row_major_strides, shape_of
+from tilegate.dialect.graph.builders import as_strided, row_major_strides, shape_of
 from tilegate.dialect.graph.ordinary import Concatenate, Constant, Elementwise, Reduce, View
 from tilegate.dialect.ir.ops import producer
 from tilegate.dialect.ir.sizes import Size
@@ -52,6 +52,15 @@ class Term:
         offset = simplify(self.offset + first * stride) if first and stride else self.offset
         return replace(self, shape=(*self.shape[:COLUMNS], count), offset=offset)._traced()
 
+    @property
+    def first_head(self) -> Term:
+        return replace(self, shape=(self.shape[TOKENS], 1, self.width))
+
+    def of_one_head(self) -> ir.Value:
+        """As an array [tokens, columns], at the insertion point."""
+        shape, strides = ([both[TOKENS], both[COLUMNS]] for both in (self.shape, self.strides))
+        return as_strided(self.array, shape, strides, self.offset)
+
     def is_whole(self, axes: Sequence[int]) -> bool:
         """Whether it is all of its array in order along these axes, and is repeated along the others."""
         shape = [extent if axis in axes else 1 for axis, extent in enumerate(self.shape)]
@@ -67,7 +76,7 @@ class Term:
         terms = [
             self._in(x, _dense_strides((1,) * (rank - len(shape_of(x))) + shape_of(x))) for x in op.operands
         ]
-        return [term for term in terms if term]
+        return [term for term in terms if term] if all(terms) else []
 
     def factors(self) -> list[Term]:
         return [factor for term in self.operands("multiply") for factor in term.factors()] or [self]
@@ -118,9 +127,10 @@ class Term:
                 self.lies_within(shape[axis]) if own == COLUMNS else shape[axis] == extent
             ):
                 return None
-        if self.offset and not (self.strides[COLUMNS] == 1 and moved[COLUMNS] in (0, 1)):
+        if self.offset and self.strides[COLUMNS] != 1:
             return None
-        return Term(source, self.shape, tuple(moved), offset + (self.offset if moved[COLUMNS] else 0))
+        start = simplify(self.offset * moved[COLUMNS] + offset) if self.offset and moved[COLUMNS] else offset
+        return Term(source, self.shape, tuple(moved), start)
 
     def lies_within(self, stop: Size, start: int = 0) -> bool:
         return (

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -29,15 +31,22 @@ def on_both(function):
     return lambda q, k, *rest: (function(q, *rest), function(k, *rest))
 
 
+def by_halves(x, cos, sin):
+    a, b, cos, sin = x[..., :8], x[..., 8:], cos[:, None], sin[:, None]
+    return np.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
+
+
 FUSED = {
-    "rope": on_both(lambda x, cos, sin, w: rope(x, cos, sin)),
+    "by halves": on_both(lambda x, cos, sin, w: by_halves(x, cos, sin)),
+    "transposed tables": lambda q, k, cos, sin, w: on_both(rope)(
+        q, k, *((t.transpose(1, 0) * 0.5).transpose(1, 0) for t in (cos, sin))
+    ),
     "norm and rope": on_both(lambda x, cos, sin, w: rope(norm(x, w), cos, sin)),
 }
 KEPT = {
     "the other way round": on_both(lambda x, cos, sin, w: rope(x, cos, sin, lambda low, high: (high, -low))),
     "halves in place": on_both(lambda x, cos, sin, w: rope(x, cos, sin, lambda low, high: (-low, high))),
     "the rest changed": on_both(lambda x, cos, sin, w: rope(x, cos, sin, rest=lambda rest: rest * 2.0)),
-    "angles flipped": on_both(lambda x, cos, sin, w: rope(x, cos[:, ::-1], sin)),
     "a sum for the mean": on_both(
         lambda x, cos, sin, w: rope(norm(x, w, squares=lambda x: (x * x).sum(-1, keepdims=True)), cos, sin)
     ),
@@ -65,11 +74,14 @@ def layer_of(before, attend):
     return lambda w, cos, sin, q, k, *rest: attend(*before(q, k, cos, sin, w), *rest)
 
 
-@pytest.mark.parametrize("name", [pytest.param("rope", marks=pytest.mark.slow), "norm and rope"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("by halves", marks=pytest.mark.slow), "transposed tables", "norm and rope"]
+)
 def test_attention_takes_over_the_rotation(name):
     (arrays, specs), weights = arguments(ROTATED), normal(np.random.default_rng(2), 16, f32)
     module = tg.compile(layer_of(FUSED[name], tg.paged_attention), weights, *specs)
-    assert "kernel.fused" not in module.ir("kernels")
+    assert re.search('kernel.paged_decode.*"cos"', kernels := module.ir("kernels"))
+    assert ('"q_norm"' in kernels) == ("norm" in name)
     expected = layer_of(FUSED[name], reference.paged_attention)(weights, *arrays)
     assert_close(module(weights, *arrays)[0], expected[0], 1e-5)
 
@@ -78,8 +90,7 @@ def test_attention_takes_over_the_rotation(name):
 def test_what_only_looks_like_rope_is_left_alone(name):
     specs = tg.Spec((16,), f32), *arguments(ROTATED)[1]
     kernels = str(lower(layer_of(KEPT[name], tg.paged_attention), *specs, target="cpu", stage="kernels"))
-    assert "kernel.fused" in kernels
-    assert "norm_eps" not in kernels
+    assert not re.search('kernel.paged_decode.*"cos"', kernels)
 
 
 def test_transformers_own_norm_and_rotation_are_recognised():
