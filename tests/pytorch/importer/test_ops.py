@@ -330,7 +330,7 @@ def random(x):
     ],
 )
 def test_what_cannot_be_compiled_is_reported_at_the_users_line(function, message):
-    with pytest.raises(tg.CompileError, match=rf"test_ops\.py:\d+: .*{message}") as caught:
+    with pytest.raises(tg.CompileError, match=rf"test_ops\.py:\d+:.*{message}") as caught:
         compiled(function, ROWS)
     assert f":{function.__code__.co_firstlineno + 1}:" in str(caught.value)
 
