@@ -73,6 +73,7 @@ class LanguageModel:
             self._tokenizer = given or Tokenizer(own)
         is_cpu = self.module.target == "cpu"
         self._capacity = Capacity(sequences, chunk or max(_CHUNK_TOKENS[is_cpu], sequences), cache)
+        self._is_resident = hasattr(model, "device") and (model.device.type == "cpu") == is_cpu
         self._executor = _simulator() if device == _SIMULATOR else executor
         self._started: Engine | None = None
         self._starting, self._is_closed = threading.Lock(), False
@@ -184,7 +185,11 @@ class LanguageModel:
             if self._started is None:
                 program, (sequences, chunk, _) = self.module._program, self._capacity
                 runner = Runner(
-                    open_queue(program, self._gpu, self._executor), program, self._facts, self._capacity
+                    open_queue(program, self._gpu, self._executor),
+                    program,
+                    self._facts,
+                    self._capacity,
+                    self._is_resident,
                 )
                 scheduler = Scheduler(
                     sequences, runner.pages, self._facts.page_size, chunk, runner.is_recurrent

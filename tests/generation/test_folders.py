@@ -23,6 +23,7 @@ from tests.generation.models import (
     tokenizer_of_bytes,
 )
 from tilegate.generation import saved
+from tilegate.runtime.queues import Queue
 from tilegate.tools.cli import main
 
 (PROMPT,) = prompts_of(11)
@@ -71,6 +72,20 @@ def test_stop_ids_come_from_the_generation_config(lm, altered):
     stopping = tg.LanguageModel(altered, "cpu", **TIGHT)
     assert stopping.generate(PROMPT, 8) == whole[: whole.index(whole[2]) + 1]
     assert stopping.generate(PROMPT, 8, stop_ids=[]) == whole
+
+
+def test_a_model_too_large_for_the_device_is_refused_unless_it_lies_there(checkpoint, monkeypatch):
+    monkeypatch.setattr(Queue, "free_bytes", lambda _: 50_000)
+    with pytest.raises(tg.InputError, match=r"its weights take .* and the device has .* free"):
+        tg.LanguageModel(checkpoint, "cpu", **TIGHT)
+    assert len(tg.LanguageModel(model_of("mixtral"), "cpu", **TIGHT).generate(PROMPT, 2)) == 2
+
+
+def test_a_checkpoint_without_a_tokenizer_can_be_saved(altered, tmp_path):
+    for path in altered.glob("tokenizer*"):
+        path.unlink()
+    tg.LanguageModel(altered, "cpu", **TIGHT).save(tmp_path / "saved")
+    assert tg.LanguageModel(tmp_path / "saved").tokenizer is None
 
 
 def test_a_damaged_checkpoint_is_refused_by_name(altered):

@@ -63,8 +63,10 @@ class _Step:
 
 
 class Runner:
-    def __init__(self, queue: Queue, program: Program, facts: Facts, capacity: Capacity) -> None:
-        """Places the weights, and then gives the caches what the largest step leaves."""
+    def __init__(
+        self, queue: Queue, program: Program, facts: Facts, capacity: Capacity, is_resident: bool
+    ) -> None:
+        """Places the weights, unless resident, and gives the caches what the largest step leaves."""
         self._queue, self._program, self._facts = queue, program, facts
         self._steps: OrderedDict[tuple, _Step] = OrderedDict()
         self._pools = pools = pools_of(program.plan)
@@ -72,9 +74,10 @@ class Runner:
         self.is_recurrent = any(pool.is_recurrent for pool in pools)
 
         weights = sum(int(weight.bytes) for weight in program.plan.weights)
-        if not (is_host := program.plan.driver == "local-task"):  # whose weights may be borrowed or mapped
-            advice = "use a smaller model, or quantize= it"
-            memory.require_room("model", "its weights", weights, queue.free_bytes(), advice)
+        if not is_resident:
+            memory.require_room(
+                "model", "its weights", weights, queue.free_bytes(), "use a smaller one, or quantize="
+            )
         self._arrays = {pool.name: queue.zeros((1, *pool.row), pool.dtype) for pool in pools}
         with tqdm(desc="Loading", total=weights, unit="B", unit_scale=True, leave=False, disable=None) as bar:
             queue.place_weights(bar.update)
@@ -83,7 +86,9 @@ class Runner:
         states = capacity.sequences * sum(memory.row_bytes(pool) for pool in pools if not pool.window)
         free = queue.free_bytes()
         memory.require_room("max_sequences", f"{capacity.sequences} states", states, free, "ask for fewer")
-        self.pages = memory.page_counts(pools, facts, capacity, int((free - states) * _CACHE_SHARE[is_host]))
+        self.pages = memory.page_counts(
+            pools, facts, capacity, int((free - states) * _CACHE_SHARE[program.plan.target == "cpu"])
+        )
         caches = sum(self.pages[pool.window] * memory.row_bytes(pool) for pool in pools if pool.window)
         memory.require_room("cache_tokens", "the caches", caches, free - states, "ask for fewer")
         for pool in pools:

@@ -6,10 +6,14 @@ import os
 import threading
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilegate.generation.settings import token_ids
 from tilegate.runtime.errors import InputError
+
+_FILES = ("tokenizer*", "vocab*", "*.model")
+"""A folder with none of these has no tokenizer, though Transformers would make up an empty one."""
 
 
 class Prompt(NamedTuple):
@@ -36,15 +40,16 @@ class Tokenizer:
         """None if the model has none."""
         if not isinstance(self._source, str | os.PathLike):
             return self._source
+        is_local = Path(self._source).is_absolute() or Path(self._source).is_dir()
+        if is_local and not any(any(Path(self._source).glob(pattern)) for pattern in _FILES):
+            return None
         import transformers
 
         kind = transformers.PreTrainedTokenizerFast if self._is_saved else transformers.AutoTokenizer
         try:
-            tokenizer = kind.from_pretrained(self._source)  # AutoTokenizer would import torch
+            return kind.from_pretrained(self._source)  # AutoTokenizer would import torch
         except (OSError, ValueError) as problem:
             raise InputError(f"tokenizer: cannot load that of {self._source}: {problem}") from None
-        # For a folder with no tokenizer's files, Transformers makes one of nothing but special tokens.
-        return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
 
     def encode(self, name: str, prompt: Any, vocabulary: int, template_options: Mapping[str, Any]) -> Prompt:
         is_text, is_chat = isinstance(prompt, str), _is_chat(prompt)
