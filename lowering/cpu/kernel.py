@@ -20,7 +20,7 @@ from tilegate.lowering.cpu.fusion import Fusion, is_only_lhs
 from tilegate.lowering.cpu.matmul import MICROKERNEL_ROWS, Matmul
 from tilegate.lowering.cpu.registers import Index, Register, choose, constant, emit, fold, index, loop
 from tilegate.lowering.cpu.scratch import Scratch, Stored
-from tilegate.lowering.cpu.tiles import Broadcast, Iota, Mapped, Memory, Splat, Tile
+from tilegate.lowering.cpu.tiles import Broadcast, Interleaved, Iota, Mapped, Memory, Repeated, Splat, Tile
 from tilegate.lowering.cpu.windows import Buffer, Window
 
 Lowered = Register | Tile
@@ -189,12 +189,16 @@ class Lowering:
     @lower.register
     def _broadcast(self, op: tile.Broadcast, source: Tile) -> Tile:
         for axis, repeats in enumerate(op.repeats):
-            if repeats > 1 and source.shape[axis] > 1:
+            if axis == COLUMNS and repeats % self.lanes == 0 and source.shape[axis] > 1:
+                source = Repeated(source, repeats)
+            elif repeats > 1 and source.shape[axis] > 1:
                 source = self._shuffled([source], axis, 1, repeats, partial(_repeating, repeats))
         return Broadcast(shape_of(op.result), source)
 
     @lower.register
     def _interleave(self, op: tile.Interleave, *parts: Tile) -> Tile:
+        if op.result in self.fusion.fused:
+            return Interleaved(*parts)
         ways = len(parts)
         return self._shuffled(
             parts, op.axis, 1, ways, lambda n: [i % ways * n + i // ways for i in range(n * ways)]

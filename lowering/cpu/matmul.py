@@ -1,9 +1,9 @@
 """Matmul as a microkernel of fused multiply-adds, whose tile of the accumulator stays in registers."""
 
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial
+from itertools import product
 from math import gcd
-from operator import add
 
 from tilegate.dialect.ir.sizes import ceil_div, round_up
 from tilegate.dialect.tile.layout import COLUMNS, ROWS
@@ -32,7 +32,7 @@ _UNROLLED = 2
 _STREAMS = 2
 """More runs at once read memory more slowly, as their strides tend to be powers of two."""
 _STREAM_STEP, _STREAM_LEAD = 32, 1024
-"""The elements that a run advances by, and how many lie between its loads and its prefetches."""
+"""The 16-bit elements that a run advances by, and how many lie between its loads and its prefetches."""
 _PREFETCH_DEPTH = 16
 """Elements of f32 in a cache line."""
 
@@ -120,31 +120,47 @@ class Matmul:
             microtile.writer(COLUMNS, i)(start, total)
 
     def _by_dot_products(self) -> None:
-        """Streams through the right operand where it lies, in a few long runs of columns."""
-        run = self.acc.shape[COLUMNS] // _STREAMS
-        for column in loop(0, run):
-            columns = [column + run * i for i in range(_STREAMS)]
-            for row in loop(0, self.lhs.live_rows()):
-                for at, terms in zip(columns, self._dot_products(row, columns), strict=True):
-                    total = across_lanes("sum", terms) + self._initial(self.acc, row, at, 1)
-                    self.acc.writer(COLUMNS, row)(at, total)
+        """Streams through the right operand where it lies. If it has to be decoded, rows share that work."""
+        if self._density > 1 and self.acc.shape[ROWS] >= _FEW_ROWS:
+            is_one = index(self.lhs.live_rows()).compare("sle", 1)
+            choose(is_one, partial(self._stream, 1, _STREAMS), partial(self._stream, _FEW_ROWS, 1))
+        else:
+            self._stream(1, _STREAMS)
 
-    def _dot_products(self, row: Index, columns: list[Index]) -> list[Register]:
-        """Each vector of a step has its own sum, so that none waits for another."""
-        lanes, step = self.lanes, gcd(self.depth, _STREAM_STEP)
-        offsets, read_left = range(0, step, lanes), self.lhs.reader(COLUMNS, row, {})
-        readers = [self.rhs.reader(ROWS, column, {}) for column in columns]
+    @property
+    def _density(self) -> int:
+        return max(16 // (self.rhs.buffer_bits or 16), 1)
+
+    def _stream(self, height: int, streams: int) -> None:
+        """For `height` rows at a time, and in a few long runs of columns."""
+        run, live = self.acc.shape[COLUMNS] // streams, index(self.lhs.live_rows())
+        for column in loop(0, run):
+            columns = [column + run * i for i in range(streams)]
+            for first in loop(0, live, height):
+                rows = [first + i for i in range(height)]
+                for (at, row), terms in zip(
+                    product(columns, rows), self._dot_products(rows, columns), strict=True
+                ):
+                    with when(index(row).compare("slt", live)):
+                        total = across_lanes("sum", terms) + self._initial(self.acc, row, at, 1)
+                        self.acc.writer(COLUMNS, row)(at, total)
+
+    def _dot_products(self, rows: list[Index], columns: list[Index]) -> list[Register]:
+        """A vector spans several registers, so that none waits for another and narrow types fill theirs."""
+        step = gcd(self.depth, _STREAM_STEP * self._density)
+        lanes = min(step, _STREAM_STEP, self.lanes * (2 if len(rows) > 1 else _STREAM_STEP))
+        left = [self.lhs.reader(COLUMNS, row, {}) for row in rows]
+        right = [self.rhs.reader(ROWS, column, {}) for column in columns]
 
         def multiply(first: Index, acc: list[Register]) -> list[Register]:
             for column in columns:
-                self.rhs.prefetch(first + _STREAM_LEAD, column)
-            places = [first + offset for offset in offsets]
-            pairs = [(read_left(at, lanes), read(at, lanes)) for read in readers for at in places]
-            return [left.fma(right, total) for (left, right), total in zip(pairs, acc, strict=True)]
+                self.rhs.prefetch(first + _STREAM_LEAD * self._density, column)
+            for at in (first + offset for offset in range(0, step, lanes)):
+                pairs = product(*([read(at, lanes) for read in reads] for reads in (right, left)))
+                acc = [a.fma(b, total) for (a, b), total in zip(pairs, acc, strict=True)]
+            return acc
 
-        count = len(offsets)
-        sums = fold(0, self.depth, step, [constant(0, "f32", lanes)] * len(columns) * count, multiply)
-        return [reduce(add, sums[first : first + count]) for first in range(0, len(sums), count)]
+        return fold(0, self.depth, step, [constant(0, "f32", lanes)] * len(columns) * len(rows), multiply)
 
     def _along_depth(
         self, step: int, acc: list[Register], multiply: Iteration, row: Index, column: Index, width: int

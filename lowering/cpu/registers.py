@@ -104,6 +104,9 @@ class Register:
     def __and__(self, other: Number) -> Register:
         return self.apply("arith.andi", other)
 
+    def __or__(self, other: Number) -> Register:
+        return self.apply("arith.ori", other)
+
     def __lshift__(self, bits: int) -> Register:
         return self.apply("arith.shli", bits)
 

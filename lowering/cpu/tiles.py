@@ -4,13 +4,24 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import TypeAlias
 
 from iree.compiler import ir
 
+from tilegate.dialect.ir.sizes import ceil_div
 from tilegate.dialect.tile.layout import COLUMNS, ROWS, Shape
-from tilegate.lowering.cpu.registers import Index, Register, emit, index, register_type
+from tilegate.lowering.cpu.registers import (
+    Index,
+    Register,
+    constant,
+    divisor_of,
+    emit,
+    fold,
+    index,
+    register_type,
+)
 
 Reader: TypeAlias = Callable[[Index, int], Register]
 """Gives so many lanes of one line, from a position along it."""
@@ -28,6 +39,8 @@ class Tile(ABC):
     kind: str
     contiguous_axis: int | None = None
     """The axis along which neighbours lie side by side in memory, if it matters."""
+    buffer_bits = 0
+    """What an element takes of the buffer that it is read from, if any."""
 
     @abstractmethod
     def reader(self, axis: int, line: Index, readers: Readers) -> Reader:
@@ -43,7 +56,7 @@ class Tile(ABC):
     @property
     def is_in_buffer(self) -> bool:
         """If so, it likely comes from outside the cache."""
-        return False
+        return self.buffer_bits > 0
 
     def part(self, row: Index, column: Index, shape: Shape) -> Tile:
         return View(self, shape, (row, column))
@@ -96,7 +109,7 @@ class View(Tile):
         self, source: Tile, shape: Shape, origin: tuple[Index, Index], is_transposed: bool = False
     ) -> None:
         self.source, self.shape, self.kind = source, shape, source.kind
-        self.origin, self.is_transposed = origin, is_transposed
+        self.origin, self.is_transposed, self.buffer_bits = origin, is_transposed, source.buffer_bits
         self.contiguous_axis = (
             None if source.contiguous_axis is None else self._in_source(source.contiguous_axis)
         )
@@ -110,10 +123,6 @@ class View(Tile):
         if self.is_transposed:
             row, column = column, row
         self.source.prefetch(self.origin[ROWS] + row, self.origin[COLUMNS] + column)
-
-    @property
-    def is_in_buffer(self) -> bool:
-        return self.source.is_in_buffer
 
     def _in_source(self, axis: int) -> int:
         return other(axis) if self.is_transposed else axis
@@ -130,11 +139,83 @@ class Mapped(Tile):
         self.contiguous_axis = next(
             (operand.contiguous_axis for operand in operands if operand.contiguous_axis is not None), None
         )
+        self.widest = max(operands, key=lambda operand: operand.buffer_bits)
+        self.buffer_bits = self.widest.buffer_bits
 
     def reader(self, axis: int, line: Index, readers: Readers) -> Reader:
-        for operand in self.operands:
-            if operand not in readers:
-                readers[operand] = cache(operand.reader(axis, line, readers))
-        return lambda position, lanes: self.function(
-            [readers[tile](position, lanes) for tile in self.operands]
-        )
+        reads = _shared_readers(self.operands, axis, line, readers)
+        return lambda position, lanes: self.function([read(position, lanes) for read in reads])
+
+    def prefetch(self, row: Index, column: Index) -> None:
+        self.widest.prefetch(row, column)
+
+
+class Repeated(Tile):
+    """Each column of another tile, several times in a row."""
+
+    def __init__(self, source: Tile, repeats: int) -> None:
+        self.source, self.repeats, self.kind = source, repeats, source.kind
+        self.shape = (source.shape[ROWS], source.shape[COLUMNS] * repeats)
+
+    def reader(self, axis: int, line: Index, readers: Readers) -> Reader:
+        if axis == ROWS:
+            return self.source.reader(ROWS, line // self.repeats, {})
+        read_source = self.source.reader(COLUMNS, line, {})
+
+        def read(position: Index, lanes: int) -> Register:
+            if divisor_of(position, self.repeats) < min(lanes, self.repeats):
+                return by_lane(self.kind, lanes, lambda lane: read(position + lane, 1))
+            some = read_source(position // self.repeats, ceil_div(lanes, self.repeats))
+            return some.shuffle(some, [lane // self.repeats for lane in range(lanes)])
+
+        return read
+
+
+class Interleaved(Tile):
+    """The columns of two tiles in turn."""
+
+    def __init__(self, even: Tile, odd: Tile) -> None:
+        self.parts, self.kind, self.contiguous_axis = (even, odd), even.kind, COLUMNS
+        self.shape, self.buffer_bits = (even.shape[ROWS], 2 * even.shape[COLUMNS]), even.buffer_bits // 2
+
+    def reader(self, axis: int, line: Index, readers: Readers) -> Reader:
+        if axis == ROWS:
+            return lambda row, lanes: by_lane(
+                self.kind, lanes, lambda lane: self.reader(COLUMNS, row + lane, {})(line, 1)
+            )
+        reads = _shared_readers(self.parts, COLUMNS, line, {})
+
+        def read(position: Index, lanes: int) -> Register:
+            is_whole = divisor_of(position, lanes) % 2 == 0
+            if lanes > 1 and not is_whole:
+                return by_lane(self.kind, lanes, lambda lane: read(position + lane, 1))
+            half, count = (
+                replace(index(position) // 2, divisor=divisor_of(position) // 2 if is_whole else 1),
+                max(lanes // 2, 1),
+            )
+            even, odd = (each(half, count) for each in reads)
+            if is_whole and self.kind == "i16":  # LLVM then sees halves that came from one word
+                words = even.cast("extui", "i32") | odd.cast("extui", "i32") << 16
+                return emit("vector.bitcast", [words.ir], "i16", lanes)
+            if is_whole:
+                return even.shuffle(odd, [lane // 2 + lane % 2 * count for lane in range(lanes)])
+            return (index(position) & 1).compare("eq", 0).select(even, odd)
+
+        return read
+
+    def prefetch(self, row: Index, column: Index) -> None:
+        self.parts[0].prefetch(row, column // 2)
+
+
+def by_lane(kind: str, lanes: int, read: Callable[[Index], Register]) -> Register:
+    def insert(lane: Index, vector: list[Register]) -> list[Register]:
+        return [vector[0].with_lane(lane, read(lane).lane(0))]
+
+    return fold(0, lanes, 1, [constant(0, kind, lanes)], insert)[0]
+
+
+def _shared_readers(tiles: Sequence[Tile], axis: int, line: Index, readers: Readers) -> list[Reader]:
+    for tile in tiles:
+        if tile not in readers:
+            readers[tile] = cache(tile.reader(axis, line, readers))
+    return [readers[tile] for tile in tiles]

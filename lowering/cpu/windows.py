@@ -24,7 +24,7 @@ from tilegate.lowering.cpu.registers import (
     likely,
     loop,
 )
-from tilegate.lowering.cpu.tiles import Memory, Reader, Readers, Tile, Writer
+from tilegate.lowering.cpu.tiles import Memory, Reader, Readers, Tile, Writer, by_lane
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,7 @@ class Window(Memory):
     ) -> None:
         self.buffer, self.shape, self.kind = buffer, shape, register_kind(buffer.dtype)
         self.row_axis, self.contiguous_axis, self.aligned_run = row_axis, COLUMNS, aligned_run
+        self.buffer_bits = 8 * buffer.dtype.bytes
         self.indices = [start if isinstance(start, Tile) else index(start) for start in indices]
         self.extents = list(buffer.extents)
         if not has_columns:
@@ -83,10 +84,6 @@ class Window(Memory):
         self.limits = self.extents[:-1]
         if stop is not None and row_axis is not None:
             self.limits[row_axis] = index(stop).maximum(0).minimum(self.limits[row_axis])
-
-    @property
-    def is_in_buffer(self) -> bool:
-        return True
 
     def live_rows(self) -> Index:
         rows = self.shape[ROWS]
@@ -157,10 +154,7 @@ class Window(Memory):
         return divisor_of(self.aligned_run, position) % lanes != 0
 
     def _read_column(self, row: Index, column: Index, lanes: int) -> Register:
-        def insert(lane: Index, vector: list[Register]) -> list[Register]:
-            return [vector[0].with_lane(lane, self.reader(COLUMNS, row + lane, {})(column, 1).lane(0))]
-
-        return fold(0, lanes, 1, [constant(0, self.kind, lanes)], insert)[0]
+        return by_lane(self.kind, lanes, lambda lane: self.reader(COLUMNS, row + lane, {})(column, 1))
 
     def _write_column(self, row: Index, column: Index, vector: Register) -> None:
         for lane in loop(0, vector.lanes):

@@ -52,11 +52,11 @@ def upcast_operands(mma: tile.Mma, target: Target) -> None:
 
 
 def _decode(value: tl.Value) -> tl.Value:
-    code = value.bitcast(i8).to(i16, unsigned=True)
+    code = value.bitcast(i8).to(i16)
     if value.dtype == e5m2:
         return (code << 8).bitcast(f16)
-    # In an f16's fields the exponent is 8 too small, and subnormals stay subnormal.
-    small = ((code & _SIGN) << 8 | (code & _NAN) << 7).bitcast(f16).to(f32)
+    # In an f16's fields the exponent is 8 too small, and subnormals stay subnormal. Bit 14 repeats the sign.
+    small = (code << 7 & ~0x4000).bitcast(f16).to(f32)
     return tl.where(code & _NAN == _NAN, nan, small * 256.0)
 
 

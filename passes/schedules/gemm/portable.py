@@ -36,12 +36,20 @@ class PortableGemm(GemmSchedule):
         least = LEAST_QUANTISED_DEPTH if self.quantised else MMA_STEP
         deepest = GPU_K_TILE_BYTES // self.dtype.bytes if self.target.is_gpu else LARGEST_SIDE
         best = [max(least, min(deepest, power_of_two_above(self.full_depth)))]
-        if not (self.target.is_gpu or self.quantised):
+        if not (self.target.is_gpu or "x" in self.quantised or "w_metadata" in self.types):
             k_tiles = sorted({ceil_div(self.full_depth, most) for most in CPU_DEPTHS})
-            best = [round_up(ceil_div(self.full_depth, count), MMA_STEP) for count in k_tiles]
+            best = [round_up(ceil_div(self.full_depth, count), self._depth_step) for count in k_tiles]
         smaller = [depth for depth in halving(LARGEST_SIDE, least) if depth < best[-1]]
         because = f"a K tile is a power of two from {least}, no deeper than fast memory or the operands allow"
         return Rule([*best, *smaller], because)
+
+    @property
+    def _depth_step(self) -> int:
+        """A K tile holds whole blocks of scales, unless a row has only one."""
+        scales, format = self.types.get("w_scales"), self.format_of("w")
+        if not (format and format.is_grouped and scales):
+            return max(format.block if format else 0, MMA_STEP)
+        return self.full_depth // scales.extent(2) if scales.extent(2) > 1 else MMA_STEP
 
     def blocks(self) -> Size:
         return self.most_tiles

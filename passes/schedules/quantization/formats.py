@@ -5,7 +5,7 @@ from math import frexp
 from operator import add
 
 from tilegate.dialect.formats import E2M1_LARGEST, Format
-from tilegate.dialect.ir.dtypes import BY_NAME, LARGEST, DType, bf16, e4m3, f32, i8, i16, i32
+from tilegate.dialect.ir.dtypes import BY_NAME, LARGEST, DType, bf16, f16, f32, i8, i16, i32
 from tilegate.dialect.tile import language as tl
 
 _E2M1_LINES = ((2.0, 0), (1.0, 2), (0.5, 4))
@@ -44,12 +44,11 @@ def decode_scales(scales: tl.Value) -> tl.Value:
 
 def _decode_e2m1(stored: tl.Value, dtype: DType) -> tl.Value:
     """A code's bits, put at the low end of a wider type's exponent, are its value over a power of two."""
-    if dtype == bf16:  # both codes of a byte at once, in the halves of a word
-        byte = _unsigned(stored)
-        pair = byte * (1 << 6 | 1 << 18) & 0x01C0_01C0 | byte * (1 << 12 | 1 << 24) & 0x8000_8000
-        return _halves(pair, bf16) * 2.0**126
-    code = _unpack_nibbles(stored)
-    return ((code & 8) << 4 | (code & 7) << 2).to(i8).bitcast(e4m3).to(f32) * 2.0**6
+    narrow, shift, power = (bf16, 6, 126) if dtype == bf16 else (f16, 9, 14)
+    byte = _unsigned(stored)  # both of its codes at once, in the halves of a word
+    sizes = byte * (0x1001 << shift) & 0x0007_0007 << shift
+    numbers = _halves(sizes | byte * (0x1001 << 12) & 0x8000_8000, narrow)
+    return (numbers if dtype == bf16 else numbers.to(f32)) * 2.0**power
 
 
 def _offset_integers(format: Format, stored: tl.Value) -> tuple[tl.Value, tl.Operand]:
