@@ -143,8 +143,12 @@ class PortableGemv(GemmSchedule):
         return [total.T for total in sums]
 
     def loaded(self, w: Operand, k_tile: tl.Operand) -> tl.Value:
-        stored = w.window(k_tile, self.depth).load()
-        return (w.decoded(stored, k_tile, self.dtype) if w.format else stored).to(f32)
+        """Bytes pass through f32 anyway, and nibbles decode faster as pairs of 16 bits."""
+        window = w.window(k_tile, self.depth)
+        if w.format is None:
+            return window.load().to(f32)
+        stored = window.load(run=self.step // self.target.lanes * window.shape[tl.COLUMNS] // self.depth)
+        return w.decoded(stored, k_tile, f32 if w.format.per_byte == 1 else self.dtype).to(f32)
 
     def row_of_x(self, buffers: Buffers, row: tl.Value) -> KTiles:
         return lambda k_tile: buffers["x"][row, tl.Span(k_tile * self.depth, self.depth)].load().to(f32)
