@@ -15,7 +15,7 @@ READ_VALUES = """argwhere bincount combinations corrcoef cov masked_select narro
 nn.functional.gaussian_nll_loss nn.functional.one_hot nonzero repeat_interleave tensor_split unique
 unique_consecutive"""
 OTHER_TYPES = """cdouble cfloat chalf complex double float_power hash_tensor log_softmax.with_dtype
-nn.functional.softmin.with_dtype polar softmax.with_dtype view_as_complex"""
+nn.functional.softmin.with_dtype polar softmax.with_dtype to view_as_complex"""
 SEE_MEMORY = "as_strided as_strided.partial_views as_strided_copy as_strided_scatter"
 DROP_OUT = "nn.functional.multi_head_attention_forward"
 NO_RULE = """_segment_reduce.lengths _segment_reduce.offsets _upsample_bilinear2d_aa grid_sampler_3d histogram
