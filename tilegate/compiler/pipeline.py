@@ -7,6 +7,7 @@ from tilegate.lowering.threads import lower_to_threads
 from tilegate.passes import layout, tile
 from tilegate.passes.graph.fuse import fuse_ordinary_ops
 from tilegate.passes.graph.fuse_epilogues import fuse_epilogues
+from tilegate.passes.graph.fuse_gates import fuse_gates
 from tilegate.passes.graph.fuse_prologues import fuse_prologues
 from tilegate.passes.graph.fuse_rope import fuse_rope
 from tilegate.passes.graph.fuse_routers import fuse_routers
@@ -29,6 +30,7 @@ PASSES: dict[str, list[Pass | str]] = {
     "kernels": [
         fuse_routers,
         fuse_rope,
+        fuse_gates,
         decompose_operators,
         place_updates,
         merge_products,
