@@ -367,3 +367,16 @@ def test_a_size_that_follows_from_another_is_checked_against_it():
         module(torch.ones(3), torch.ones(4))
     with pytest.raises(tg.CompileError, match=r"tensor a \(A\) must match .* \(B - 2\)"):
         tg.compile(Adding(), tg.Spec(("A", 1), "f32"), tg.Spec(("B", "AB"), "f32"), target="cpu")
+
+
+def test_complex_rotations_become_real_arithmetic():
+    class Rotating(nn.Module):
+        def forward(self, x, angles):
+            turns = (torch.polar(torch.ones_like(angles), angles) * 0.5).unsqueeze(1).to(x.device)
+            pairs = torch.view_as_complex(x.reshape(*x.shape[:-1], -1, 2))
+            return torch.view_as_real(pairs * turns[:, :, :4]).flatten(2)
+
+    module = tg.compile(Rotating(), tg.Spec(("T", 3, 8), "f32"), tg.Spec(("T", 6), "f32"), target="cpu")
+    x, angles = torch.randn(5, 3, 8), torch.randn(5, 6)
+    torch.testing.assert_close(module(x, angles), Rotating()(x, angles))
+    assert not module._program.plan.calls

@@ -3,6 +3,7 @@
 exporting       the model as a functional graph of ATen ops and ours
 tracer          records the ops that a model calls, and decomposes like ones once
 aliasing        tensors without values, their views, and writes to those
+complex_pairs   complex numbers as pairs of reals
 recording       the graph while it is being written
 arguments       those of @main, to which a model may add
 decompositions  ATen's ops as our operators, or as simpler ones

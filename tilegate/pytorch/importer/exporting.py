@@ -23,6 +23,7 @@ from tilegate.frontend import tracing
 from tilegate.pytorch.importer import attention, decompositions
 from tilegate.pytorch.importer.aliasing import Traced
 from tilegate.pytorch.importer.arguments import Arguments
+from tilegate.pytorch.importer.complex_pairs import Pair
 from tilegate.pytorch.importer.nodes import HELD, origin_of, users_frame
 from tilegate.pytorch.importer.symbols import Symbols
 from tilegate.pytorch.importer.tracer import Tracer
@@ -192,6 +193,8 @@ def _refuse_shared_state(
 
 def _leaves(returned: Any) -> Iterator[Tensor]:
     for leaf in pytree.tree_leaves(returned):
+        if isinstance(leaf, Pair):
+            raise RuntimeError(f"forward returns {leaf.dtype}, which cannot be stored")
         if isinstance(leaf, Tensor):
             yield leaf
         elif not isinstance(leaf, int | float | str | None):

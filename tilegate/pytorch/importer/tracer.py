@@ -14,8 +14,9 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from tilegate.pytorch.importer import complex_pairs
 from tilegate.pytorch.importer.aliasing import Memory, Traced
 from tilegate.pytorch.importer.nodes import HELD, UPDATE, value_of
 from tilegate.pytorch.importer.recording import SYMBOLIC, Recording, Result, Template
@@ -74,6 +75,9 @@ class Tracer(TorchDispatchMode):
             self.recording.origin = self._origin()
         if isinstance(op, torch._ops.HigherOrderOperator):
             raise RuntimeError(f"{op} cannot be compiled; use plain ops, such as torch.where")
+        if not self._within and complex_pairs.concern(op, arguments, keywords or {}):
+            with self:
+                return complex_pairs.apply(op, arguments, keywords or {}, self._as_complex)
         if op is aten.lift_fresh.default and not isinstance(arguments[0], Traced):
             return self._literal(*arguments)
         if op in _READ_VALUES and self._is_literal(node := self._traced(arguments[0]).read()):
@@ -83,6 +87,10 @@ class Tracer(TorchDispatchMode):
                 arguments[0].become(_functional(op)(*arguments, **keywords or {}))
             return arguments[0]
         return self._call(op, arguments, keywords or {})
+
+    def _as_complex(self, pairs: Tensor) -> Tensor:
+        with _disable_current_modes():
+            return self._call(aten.view_as_complex.default, [pairs], {})
 
     def _call(self, op: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         given: list[Tensor] = []
