@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 import tilegate as tg
 from tests.generation.models import TIGHT, compiled, logits_of, model_of, prompts_of
@@ -44,10 +45,11 @@ def weight_bytes(lm):
 def test_logits_are_those_of_the_dequantised_model(family, format):
     model = model_of(family)
     before = logits_of(model, PROMPT)
-    lm = compiled(family, quantize=format)
-    np.testing.assert_allclose(lm.logits(PROMPT), logits_of(dequantised(model, format), PROMPT), atol=1e-4)
+    lm, rounded = compiled(family, quantize=format), dequantised(model, format)
+    np.testing.assert_allclose(lm.logits(PROMPT), logits_of(rounded, PROMPT), atol=1e-4)
     np.testing.assert_array_equal(logits_of(model, PROMPT), before)
-    assert weight_bytes(lm) < 0.5 * sum(weight.nbytes for weight in model.parameters())
+    pairs = zip(model.parameters(), rounded.parameters(), strict=True)
+    assert weight_bytes(lm) < sum(old.nbytes * (1 if torch.equal(old, new) else 0.3) for old, new in pairs)
 
 
 def test_patterns_choose_the_layers():
