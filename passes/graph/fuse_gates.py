@@ -43,7 +43,7 @@ def _softplus_gate(gate: ir.Value | None) -> dict[str, ir.Value] | None:
     """-exp(A_log) * softplus(x + dt_bias), with one of each for a head."""
     if gate is None or len(shape_of(gate)) != 2:
         return None
-    for rate, step in permutations(_operands(gate, "multiply")):
+    for rate, step in permutations(_operands(gate, "multiply"), 2):
         logs = [log for power in _operands(rate, "negative") for log in _operands(power, "exp")]
         for x, bias in permutations(_operands(_before_softplus(step), "add"), 2):
             is_whole = are_equal(element_count(shape_of(x)), element_count(shape_of(gate)))

@@ -32,6 +32,7 @@ def usual(a, logs, bias):
     ("gate", "is_fused"),
     [
         (usual, True),
+        (lambda a, logs, bias: -a.abs().log1p(), False),
         (lambda a, logs, bias: softplus(bias + a) * -logs.exp(), True),
         (lambda a, logs, bias: -logs.exp() * softplus(a + bias, threshold=1), False),
         (lambda a, logs, bias: -logs.exp() * softplus(a + bias, beta=2), False),
