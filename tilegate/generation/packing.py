@@ -1,7 +1,7 @@
 """A step's chunks as its arrays, padded to sizes that recur."""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,12 +41,10 @@ def _power_of_two(size: int) -> int:
 
 
 def pack(chunks: list[Chunk], windows: Collection[int]) -> Packed:
-    ids, positions, owners, cu_seqlens = list[int](), list[int](), list[int](), [0]
+    ids, cu_seqlens = list[int](), [0]
     kept, kept_slots, settings, seeds, rows = list[int](), [], [], [], []
-    for number, (sequence, start, stop, samples, _) in enumerate(chunks):
+    for sequence, start, stop, samples, _ in chunks:
         ids += sequence.tokens[start:stop] + [-1 - sequence.slot] * (stop > len(sequence.tokens))
-        positions += range(start, stop)
-        owners += [number] * (stop - start)
         cu_seqlens.append(len(ids))
 
         count, own = (1 if sequence.logits is None else stop - start), sequence.settings
@@ -58,6 +56,8 @@ def pack(chunks: list[Chunk], windows: Collection[int]) -> Packed:
         seeds += [sequence.seed_at(stop) if samples and own.temperature else (0, 0)] * count
 
     tokens, sequences, keeping = padded_sizes(len(ids), len(chunks), len(kept))
+    owners = np.repeat(np.arange(len(chunks)), np.diff(cu_seqlens))
+    positions = np.arange(len(ids)) + np.subtract([chunk.start for chunk in chunks], cu_seqlens[:-1])[owners]
     arrays = {
         "ids": _filled(ids, tokens, 0),
         "positions": _filled(positions, tokens, 0),
@@ -79,5 +79,7 @@ def pack(chunks: list[Chunk], windows: Collection[int]) -> Packed:
     return Packed(arrays, rows)
 
 
-def _filled(rows: list, size: int, padding: object, dtype: type = np.int32) -> np.ndarray:
-    return np.array(rows + [padding] * (size - len(rows)), dtype)
+def _filled(rows: list | np.ndarray, size: int, padding: Any, dtype: type = np.int32) -> np.ndarray:
+    array: np.ndarray = np.full((size, *np.shape(padding)), padding, dtype)
+    array[: len(rows)] = rows
+    return array
