@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tilegate.runtime import arrays, formulas
+from tilegate.runtime import arrays, formulas, promises
 from tilegate.runtime.errors import InputError
-from tilegate.runtime.plan import Array, Plan, Promise
+from tilegate.runtime.plan import Array, Plan
 from tilegate.runtime.quantized import arrays_in
 from tilegate.runtime.spec import describe
 from tilegate.runtime.strides import byte_strides, overlapping_pairs, overlaps_itself, steps_of
@@ -115,7 +115,7 @@ class Signature:
         if self._extents(symbols) != list(chain.from_iterable(array.shape for array in inputs)):
             raise self._first_mismatch(inputs, symbols)
         for promise, size in zip(self.plan.promises, self._promised(symbols), strict=True):
-            _check_promise(promise, self.names[promise.input], inputs[promise.input], size)
+            promises.check(promise, self.names, inputs, size)
         if self.plan.conditions and not all(held := self._conditions(symbols)):
             got = ", ".join(f"{symbol.name} = {symbols[symbol.name]}" for symbol in self._lengths)
             assumed = self.plan.conditions[held.index(0)].text
@@ -148,35 +148,3 @@ def _check_writable(name: str, array: Any) -> None:
     if overlaps_itself(array):
         got = f"{arrays.type_of(array)} with strides of {list(byte_strides(array))} bytes, whose rows overlap"
         raise InputError(f"{name}: got {got}; expected rows that lie apart, to update in place")
-
-
-def _check_promise(promise: Promise, name: str, array: Any, size: int) -> None:
-    if promise.kind == "one_per_sequence":
-        if len(array) != size:
-            raise InputError(f"{name}: got {arrays.type_of(array)}; expected {size} states, one a sequence")
-        return
-    if promise.kind == "unshared" or not isinstance(array, np.ndarray):
-        return  # reading it would stall the GPU, and the kernels clamp what they read
-    if promise.kind == "distinct":
-        slots, counts = np.unique(array[(array >= 0) & (array < size)], return_counts=True)
-        if (counts > 1).any():
-            raise InputError(
-                f"{name}: got {slots[counts.argmax()]} more than once; expected each to be written once"
-            )
-        return
-    values = array.tolist()
-    if values and min(values) < 0:
-        raise InputError(f"{name}: got {min(values)} at index {array.argmin()}; expected nothing negative")
-    if promise.kind == "group_sizes":
-        if sum(values) > size:
-            raise InputError(
-                f"{name}: got a sum of {sum(values)}; expected at most {size}, the number of rows"
-            )
-    elif not values:
-        raise InputError(f"{name}: got an empty array; expected one entry more than there are sequences")
-    elif values != sorted(values):
-        index = int(np.flatnonzero(np.diff(array) < 0)[0]) + 1
-        got = f"{values[index]} after {values[index - 1]}, at index {index}"
-        raise InputError(f"{name}: got {got}; expected offsets that never decrease")
-    elif values[-1] > size:
-        raise InputError(f"{name}: got an end of {values[-1]}; expected at most {size}, the number of tokens")

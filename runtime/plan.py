@@ -69,12 +69,15 @@ class Promise:
 
     "offsets" never decrease and lie from 0 to `size`; "group_sizes" are not negative and sum to
     at most `size`; "one_per_sequence" has `size` rows; "unshared" overlaps no other input; "distinct" has
-    no number from 0 to below `size` twice.
+    no number from 0 to below `size` twice. "pages" is a block table into `size` pages, beside the sequences'
+    lengths and offsets, whose numbers are the page size and the window.
     """
 
-    kind: Literal["offsets", "group_sizes", "one_per_sequence", "unshared", "distinct"]
+    kind: Literal["offsets", "group_sizes", "one_per_sequence", "unshared", "distinct", "pages"]
     input: int
     size: Size
+    beside: list[int] = field(default_factory=list)
+    numbers: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

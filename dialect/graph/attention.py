@@ -81,7 +81,13 @@ class PagedAttention(ArrayOp, name="tg.paged_attention"):
         return {"out": axes.array("T Hq dv", dtype), **caches_among(inputs)}
 
     def promises(self) -> list[Promise]:
-        return packing_promises(self, "q", "seq_lens")
+        given, cache = self.inputs, self.input_types["k_cache"]
+        lengths, numbers = (
+            (given["seq_lens"], given["cu_seqlens"]),
+            (cache.extent(1), self.options.get("window") or 0),
+        )
+        pages = Promise("pages", given["block_table"], cache.shape[0], lengths, numbers)
+        return [*packing_promises(self, "q", "seq_lens"), pages]
 
 
 def caches_among(inputs: Inputs) -> Results:

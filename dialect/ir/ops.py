@@ -157,6 +157,8 @@ class Promise(NamedTuple):
     kind: str
     array: ir.Value | None
     size: Size
+    beside: tuple[ir.Value, ...] = ()
+    numbers: tuple[int, ...] = ()
 
 
 class ArrayOp(Op):

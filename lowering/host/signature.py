@@ -67,9 +67,10 @@ def record_promises(main: ir.OpView) -> None:
     arguments = [argument for argument in body_of(main).arguments if argument not in weights]
     promises = [
         {"kind": kind, "input": arguments.index(array), "size": str(size)}
+        | ({"beside": list(map(arguments.index, beside)), "numbers": list(numbers)} if beside else {})
         for op in find(main, ArrayOp)
-        for kind, array, size in op.promises()
-        if array is not None and array in arguments
+        for kind, array, size, beside, numbers in op.promises()
+        if array is not None and all(each in arguments for each in (array, *beside))
     ]
     if promises:
         main.attributes[PROMISES] = to_attribute(promises)

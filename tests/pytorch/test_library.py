@@ -47,10 +47,10 @@ def test_one_graph_serves_every_length(name, device):
         assert_same(arguments, own)
 
 
-def test_inductor_keeps_updates_in_order(device):
+def test_inductor_keeps_updates_in_order_and_a_snapshot_between_them(device):
     def two_steps(*arguments):
         first, pool = step(*arguments)
-        return first, step(*arguments[:-1], pool)[0]
+        return first, pool.clone(), step(*arguments[:-1], pool)[0]
 
     arguments = draw("step", 3, device)
     expected = two_steps(*(own := copies(arguments)))

@@ -19,7 +19,7 @@ from tilegate.dialect.ir.ops import ArrayOp
 from tilegate.dialect.ir.symbolic import as_line
 from tilegate.dialect.ir.types import ArrayType
 from tilegate.frontend import eager, tracing
-from tilegate.pytorch import gradients
+from tilegate.pytorch import gradients, inductor
 from tilegate.runtime import arrays
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.spec import Spec
@@ -72,6 +72,7 @@ class Operator:
 
         if updated := {name: inputs[name] for name in names if name in inputs}:
             gradients.refuse(f"{self.name}, which works in place,", inputs)
+            inductor.protect_snapshots()
             read = {name: tensor for name, tensor in inputs.items() if name not in updated}
             arguments = json.dumps([[*read, *updated], dynamic, options])
             fresh = iter(self._updating(list(read.values()), list(updated.values()), arguments))

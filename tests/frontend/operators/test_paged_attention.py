@@ -212,6 +212,11 @@ def test_a_model_updates_its_arguments_in_place(new):
         ({"softcap": 0}, "softcap: got 0.0; expected more than 0"),
         ({"cu_seqlens": np.array([0, 1, 2])}, r"cu_seqlens: .*N\+1 = 2"),
         ({"cu_seqlens": np.array([0, 3], np.int32)}, "cu_seqlens: "),
+        ({"block_table": np.array([[-1, 0]], np.int32)}, "got -1 among the pages that sequence 0 needs"),
+        (
+            {"seq_lens": np.array([11], np.int32)},
+            "length of 11; expected from its 2 new tokens to the table's 10",
+        ),
     ],
 )
 def test_bad_arguments_are_named(changes, message):
