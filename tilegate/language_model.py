@@ -77,7 +77,8 @@ class LanguageModel:
         self._executor = _simulator() if device == _SIMULATOR else executor
         self._started: Engine | None = None
         self._starting, self._is_closed = threading.Lock(), False
-        if is_cpu or devices.gpus():  # otherwise it can still be inspected and saved
+        # Without its device, it can still be inspected and saved.
+        if is_cpu or any(self.module.target in gpu.targets for gpu in devices.gpus()):
             self._engine()
 
     @property
