@@ -24,6 +24,8 @@ from tilegate.runtime.spec import NUMPY_DTYPES
 
 _address, _is_contiguous = torch.Tensor.data_ptr, torch.Tensor.is_contiguous
 
+_QUICK_PROMISES = ("one_per_sequence", "distinct")
+
 
 def repeat_of(plan: Plan, executor: Any, sizes: Sizes, inputs: Sequence[Any], returned: Any) -> Repeat | None:
     """None for a call that copies a result, reads an input on the host, or has an empty array.
@@ -37,7 +39,7 @@ def repeat_of(plan: Plan, executor: Any, sizes: Sizes, inputs: Sequence[Any], re
         and not plan.checks
         and all(o.buffer >= len(plan.inputs) or plan.is_updated_input(o) for o in plan.outputs)
         and all(tensor.numel() for tensor in (*inputs, *outputs))
-        and not (is_on_host and any(promise.kind != "one_per_sequence" for promise in plan.promises))
+        and not (is_on_host and any(promise.kind not in _QUICK_PROMISES for promise in plan.promises))
         and not (strided and any(i not in strided and not t.is_contiguous() for i, t in enumerate(inputs)))
     )
     return (_OnHost if is_on_host else _OnStream)(plan, executor, sizes, outputs) if is_possible else None
@@ -71,6 +73,16 @@ class Repeat:
 
 
 class _OnHost(Repeat):
+    def __init__(self, plan: Plan, *others: Any) -> None:
+        super().__init__(plan, *others)
+        self._distinct = [promise.input for promise in plan.promises if promise.kind == "distinct"]
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        repeats_a_slot = any(
+            len(set(inputs[index].tolist())) < len(inputs[index]) for index in self._distinct
+        )
+        return None if repeats_a_slot else super().__call__(inputs)
+
     @cached_property
     def _no_weights(self) -> Bound:
         abandon_after_fork(self)

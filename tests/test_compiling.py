@@ -93,7 +93,7 @@ def test_tensor_maps_never_lie_where_an_earlier_kernel_may_still_work():
         return ((x @ w.T) @ w.T) @ w.T
 
     hopper = lower(
-        twice, tg.Spec((512, 256), "bf16"), tg.Spec((256, 256), "bf16"), target="sm_90a", stage="layout"
+        twice, tg.Spec((8192, 256), "bf16"), tg.Spec((256, 256), "bf16"), target="sm_90a", stage="layout"
     )
     with hopper.context:
         plan = plan_launches(symbol(hopper, MAIN), TARGETS["sm_90a"])

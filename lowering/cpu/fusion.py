@@ -102,7 +102,9 @@ class Fusion:
             until_read = self.ops[place : max(self.readers[op.result], default=place) + 1]
             if space_of(op.source) != "window" or tile.window_of(op.source).buffer in _written(until_read):
                 return False
-        elif isinstance(op, tile.Interleave):  # only as a GEMM unpacks its weights, which it reads along rows
+        elif isinstance(
+            op, tile.Interleave
+        ):  # only as a matmul unpacks its weights, which it reads along rows
             is_multiplied = all(isinstance(self.ops[loop], tile.Mma) for loop in self.readers[op.result])
             if not (is_multiplied and op.axis == COLUMNS and len(op.operands) == 2):
                 return False

@@ -142,11 +142,11 @@ def test_an_edit_of_the_tile_program_takes_effect(tmp_path):
 
 
 def test_selection_keeps_what_a_kernel_already_has(dumps, tmp_path):
-    given = r'\1schedule = "portable", tiling = {rows = 32}, '
+    given = r'\1schedule = "portable", tiling = {columns = 128}, '
     file, _ = edited(dumps, "fuse-ordinary-ops", r'(\{)(?=label = "fused)', given, tmp_path)
     line = next(line for line in str(lower(file, stage="kernels")).splitlines() if '"fused_' in line)
     assert re.search(
-        r"tiling = \{columns = \d+ : i64, rows = 32 : i64\}, why = .*portable was asked for", line
+        r"tiling = \{columns = 128 : i64, rows = \d+ : i64\}, why = .*portable was asked for", line
     )
 
 

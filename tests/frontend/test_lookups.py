@@ -16,6 +16,14 @@ def test_a_traced_functions_index_out_of_range_names_its_line():
             module(TABLE, np.array([0, wrong]))
 
 
+def test_a_call_that_repeats_its_shapes_still_checks_its_slots():
+    torch = pytest.importorskip("torch")
+    cache, rows = torch.zeros(3, 1, 1, 16), torch.ones(2, 16)
+    tg.write_mla_cache(cache, rows, torch.tensor([0, 1]))
+    with pytest.raises(tg.InputError, match="slots: got 1 more than once"):
+        tg.write_mla_cache(cache, rows, torch.tensor([1, 1]))
+
+
 def test_the_place_of_a_maximum_needs_no_check():
     module = tg.compile(lambda table, x: table[x.argmax(1)], TABLE, tg.Spec(("T", 4), "f32"), target="cpu")
     assert not module._program.plan.checks

@@ -142,7 +142,8 @@ def test_the_keyboard_walks_tabs_lines_and_lists(opened, facts):
     page.press("]", "HOME")
     assert page.texts("[data-name=kernels] .picked")[0].startswith("module")
     page.press("4", "DOWN", "DOWN")
-    assert page.texts(".fixed h2") == [facts["passes"][2]["name"]]
+    first_busy = next(number for number, each in enumerate(facts["passes"]) if each["rows"])
+    assert page.texts(".fixed h2") == [facts["passes"][first_busy + 2]["name"]]
     page.press("?")
     assert page.find("dialog").is_displayed()
 

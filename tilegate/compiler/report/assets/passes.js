@@ -11,7 +11,8 @@ function passesView({ passes }) {
   let shown;
 
   function show(state) {
-    const number = passes[state.pass - 1] ? state.pass - 1 : 0;
+    const firstBusy = Math.max(passes.findIndex((pass) => pass.rows.length), 0);
+    const number = passes[state.pass - 1] ? state.pass - 1 : firstBusy;
     const pass = passes[number];
     if (!pass || number === shown) return;
     chooseInList(entries, (shown = number));
