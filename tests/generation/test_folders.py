@@ -153,7 +153,7 @@ def test_the_command_answers_a_prompt_standard_input_and_a_chat(lm, tmp_path, ca
 
     assert answer("Once") == answer(typed=b"\xef\xbb\xbfOnce\r\n") == lm.generate("Once", 6) + "\n"
     first = lm.generate(chat := [{"role": "user", "content": "Hi"}], 6)
-    assert answer("Hi", "--chat") == first + "\n"
+    assert answer("Hi", "--chat") == answer("--chat", "Hi") == first + "\n"
     second = lm.generate(
         [*chat, {"role": "assistant", "content": first}, {"role": "user", "content": "On"}], 6
     )

@@ -34,7 +34,7 @@ class _Version(argparse.Action):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(arguments)
+    args = _parse(list(sys.argv[1:] if arguments is None else arguments))
     try:
         return int(_COMMANDS[args.command][0].run(args))
     except KeyboardInterrupt:
@@ -48,7 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(str(problem))
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parse(arguments: list[str]) -> argparse.Namespace:
     parser = _Parser(prog="tilegate", description="A compiler for MoE, linear attention and sparse MLA.")
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -61,7 +61,10 @@ def _parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         command.add_arguments(subparser)
-    return parser
+    if arguments[:1] == ["generate"]:  # argparse would give up on PROMPT at the first flag before it
+        own = commands.choices["generate"]
+        return own.parse_intermixed_args(arguments[1:], argparse.Namespace(command="generate"))
+    return parser.parse_args(arguments)
 
 
 def _fail(message: str) -> int:
