@@ -35,6 +35,12 @@ def torch_threads_asleep() -> Iterator[None]:
         library.GOMP_parallel_end()
 
 
+def end_torch_threads() -> None:
+    """For a loop without torch, where a region at each step would itself leave them spinning."""
+    if sys.modules.get("torch") and (library := _library(os.getpid())):
+        library.omp_pause_resource_all(_PAUSE_SOFT)
+
+
 @cache
 def _library(process: int) -> Any:
     """torch's, in which the loader also finds libc's functions and those of its OpenMP runtime."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -103,9 +102,10 @@ class IreeBackend(Backend):
 
     def wait(self, mark: int) -> None:
         if self._semaphore.query() < mark:
-            with openmp.torch_threads_asleep() if self._device.is_host else nullcontext():
-                while not self._semaphore.wait(mark, timeout=_PATIENCE_NS):
-                    pass
+            if self._device.is_host:
+                openmp.end_torch_threads()
+            while not self._semaphore.wait(mark, timeout=_PATIENCE_NS):
+                pass
 
     def _issue(self, operation: Callable[..., None], *operands: Any) -> None:
         earlier = self._issued
