@@ -27,6 +27,7 @@ class Attention(ArrayOp, name="tg.attention"):
     scale = Attribute[float | None](None)
     causal = Attribute[bool](False)
     window = Attribute[int | None](None)
+    chunked = Attribute[bool](False)
     softcap = Attribute[float | None](None)
 
     @classmethod
@@ -47,8 +48,8 @@ class Attention(ArrayOp, name="tg.attention"):
 class PagedAttention(ArrayOp, name="tg.paged_attention"):
     """q, k, k_cache, block_table, cu_seqlens, seq_lens, [v, v_cache, sinks] -> out, k_cache, [v_cache].
 
-    Options: [scale, window, softcap, value_width]. With cos and sin it applies RoPE, and with q_norm, k_norm
-    and the option norm_eps an RMS norm before that.
+    Options: [scale, window, chunked, softcap, value_width]. With cos and sin it applies RoPE, and with
+    q_norm, k_norm and the option norm_eps an RMS norm before that.
     """
 
     @classmethod
@@ -108,3 +109,6 @@ def _match_heads(axes: Axes, options: Options) -> None:
     require(options.get("softcap", 1) > 0, f"softcap: got {options.get('softcap')}; expected more than 0")
     if "window" in options:
         integer(options, "window", 1, LONGEST_WINDOW)
+    if "chunked" in options:
+        flag(options, "chunked")
+        require("window" in options, "chunked: got True; expected False unless a window gives the length")

@@ -20,6 +20,7 @@ class AttentionKernel(KernelOp, name="kernel.attention"):
     scale = Attribute[float | None](None)
     causal = Attribute[bool](False)
     window = Attribute[int | None](None)
+    chunked = Attribute[bool](False)
     softcap = Attribute[float | None](None)
 
     @classmethod

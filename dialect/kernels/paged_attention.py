@@ -56,6 +56,7 @@ class CombinePaged(KernelOp, name="kernel.combine_paged"):
     """Fills in all of `out`, from the states of each token's splits in their order."""
 
     window = Attribute[int | None](None)
+    chunked = Attribute[bool](False)
     page_size = Attribute[int]()
     has_few_splits = Attribute[bool](False)
     """Whether tokens of like lengths have at most `FEW_SPLITS` each. Any other number is only slower."""

@@ -20,6 +20,7 @@ def paged_attention(
     seq_lens: Any,
     *,
     window: int | None = None,
+    chunked: bool = False,
     value_width: int | None = None,
     cos: Any = None,
     sin: Any = None,
@@ -46,13 +47,15 @@ def paged_attention(
         if start == stop:
             continue
         old = length - (stop - start)
-        first = max(old + 1 - window, 0) if window else 0
+        first = 0 if not window else old - old % window if chunked else max(old + 1 - window, 0)
         entries, rows = np.divmod(np.arange(first, length), caches[0].shape[1])
         for cache, new in zip(caches, tokens, strict=True):
             cache[pages[entries[old - first :]], rows[old - first :]] = new[start:stop]
         keys, values = (cache[None, pages[entries], rows] for cache in (caches[0], caches[-1]))
         values = values[..., :value_width]
-        out[start:stop] = attention(q[None, start:stop], keys, values, causal=True, window=window, **softmax)
+        out[start:stop] = attention(
+            q[None, start:stop], keys, values, causal=True, window=window, chunked=chunked, **softmax
+        )
     return out, *caches
 
 

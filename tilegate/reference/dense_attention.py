@@ -18,6 +18,7 @@ def attention(
     window: int | None = None,
     sinks: Any = None,
     softcap: float | None = None,
+    chunked: bool = False,
 ) -> np.ndarray:
     """Each query's average of the values that it sees. A sink is one more logit, whose value is 0."""
     q, k, v = as_array(q), as_array(k), as_array(v)
@@ -25,8 +26,12 @@ def attention(
     scale = width**-0.5 if scale is None else scale
     sinks = np.full(heads, -np.inf) if sinks is None else as_array(sinks)
     is_kept = np.ones((sequences, keys), bool) if key_mask is None else as_array(key_mask) != 0
-    distance = np.arange(keys - tokens, keys)[:, None] - np.arange(keys)
-    is_in_reach = (distance >= 0) & (distance < (window or keys)) if causal else np.ones_like(distance, bool)
+    positions = np.arange(keys - tokens, keys)[:, None]
+    distance, reach = (
+        positions - np.arange(keys),
+        positions % window + 1 if window and chunked else window or keys,
+    )
+    is_in_reach = (distance >= 0) & (distance < reach) if causal else np.ones_like(distance, bool)
 
     out = np.zeros((sequences, tokens, heads, v.shape[3]))
     for b, h in np.ndindex(sequences, heads):

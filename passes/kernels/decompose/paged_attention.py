@@ -32,7 +32,8 @@ def _paged_attention(op: PagedAttention, target: Target) -> Sequence[ir.Value]:
     arrays, types = op.inputs, op.input_types
     tokens, heads, width = types["q"].shape[0], types["q"].extent(1), op.output_types["out"].extent(2)
     eps = {"norm_eps": op.options.get("norm_eps")}
-    softmax = {name: op.options.get(name) for name in ("scale", "window", "softcap")} | {"causal": True} | eps
+    reach = {name: op.options.get(name) for name in ("window", "chunked")}
+    softmax = {name: op.options.get(name) for name in ("scale", "softcap")} | {"causal": True} | reach | eps
 
     def launch(kind: type[ArrayOp], guard: Size, *names: str, **options: object) -> None:
         kernel = kind.apply(
@@ -48,7 +49,7 @@ def _paged_attention(op: PagedAttention, target: Target) -> Sequence[ir.Value]:
         partitions = _partitions(op)
         room = {"splits": str((partitions + tokens - 1) * is_decoding), "value_width": width}
         launch(PagedDecode, is_decoding, *QUERIES, *KEYS, *ROPE, *CACHES, **room, **softmax)
-        plan = {"window": softmax["window"], "page_size": types["k_cache"].extent(1)}
+        plan = reach | {"page_size": types["k_cache"].extent(1)}
         are_few = sizes.at_most(partitions // (FEW_SPLITS + 1) + 1, tokens) if target.is_gpu else 1
         for guard, kind in (1 - are_few, None), (are_few, True):
             if guard != 0:

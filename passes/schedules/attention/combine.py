@@ -83,7 +83,7 @@ class CombineByHead(Combine[CombinePaged]):
 
     def splits_of(self, buffers: Buffers, token: tl.Value) -> tuple[tl.Value, tl.Value]:
         sequences = PagedSequences.of(buffers, buffers["out"].size(0), self.op.page_size)
-        return SplitPlan(sequences, self.op.window, buffers).splits_of(token)
+        return SplitPlan(sequences, self.op, buffers).splits_of(token)
 
     def program(self, **buffers: tl.Buffer) -> None:
         (number, columns), out = self.place(), buffers["out"]

@@ -13,6 +13,7 @@ from typing import Self
 from tilegate.dialect.ir.dtypes import DType, f32
 from tilegate.dialect.ir.sizes import Size, ceil_div, round_up
 from tilegate.dialect.kernels.attention import WIDEST_PART, AttentionKernel
+from tilegate.dialect.kernels.paged_attention import CombinePaged
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.activations import STEPS
 from tilegate.passes.schedules.attention.rope import Heads
@@ -96,7 +97,7 @@ class Queries(ABC):
         start, stop = tl.as_value(0), self.key_count
         if self.op.causal:
             stop = tl.clamp(self.position(self.first + (self.rows - 1)) + 1, 0, stop)
-        return first_seen(self.position(self.first), self.op.window) if self.op.window else start, stop
+        return first_seen(self.position(self.first), self.op) if self.op.window else start, stop
 
     def update(self, softmax: OnlineSoftmax, qk: tl.Value, keys: tl.Span) -> tuple[tl.Value, tl.Value]:
         """`softmax.update` by the keys that each query sees. Most tiles hide none, and skip the mask."""
@@ -120,6 +121,8 @@ class Queries(ABC):
         positions = self._key_positions(keys)
         last = self.position(self._numbers) if self.op.causal else self.key_count - 1
         is_visible = positions <= last
+        if self.op.chunked:
+            return is_visible & (positions >= first_seen(last, self.op))
         return is_visible & (positions > last - self.op.window) if self.op.window else is_visible
 
     def _key_positions(self, keys: tl.Span) -> tl.Value:
@@ -129,7 +132,7 @@ class Queries(ABC):
         stop = self.position(self.first) + 1 if self.op.causal else self.key_count
         may_hide = keys.start + keys.size > stop
         if self.op.window:
-            may_hide |= self.position(self.first + (self.rows - 1)) - self.op.window >= keys.start
+            may_hide |= first_seen(self.position(self.first + (self.rows - 1)), self.op) > keys.start
         return may_hide
 
     @property
@@ -156,8 +159,10 @@ class Queries(ABC):
         return self._numbers % self.group + self.kv_head * self.group
 
 
-def first_seen(position: tl.Value, window: int | None) -> tl.Value:
+def first_seen(position: tl.Value, op: AttentionKernel | CombinePaged) -> tl.Value:
     """The first key that a causal query at `position` sees."""
+    if (window := op.window) and op.chunked:
+        return tl.unsigned(tl.maximum(position, 0)) // window * window
     return tl.unsigned(tl.maximum(position + 1, window) - window) if window else position * 0
 
 

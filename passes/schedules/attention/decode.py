@@ -63,7 +63,7 @@ class NewKeys(TokenQueries):
     """The same queries, over the keys that are not in the cache yet. Only their last split has any."""
 
     def key_range(self, tile_keys: int) -> tuple[tl.Value, tl.Value]:
-        start = tl.maximum(first_seen(self.first_position, self.op.window), self.split.share.history)
+        start = tl.maximum(first_seen(self.first_position, self.op), self.split.share.history)
         return start, tl.where(self.split.is_last, self.first_position + 1, 0)
 
     def key_rows(self, name: str, keys: tl.Span, columns: tl.Span) -> tl.Matrix:
@@ -109,7 +109,7 @@ class PortableDecode(PagedTiles, PortableAttention):
     def queries(self, buffers: Buffers, number: tl.Value) -> TokenQueries:
         sequences, (rest, kv_head, column) = self.sequences(buffers), self.head_and_column(number)
         number, first = rest // self.row_tiles, rest % self.row_tiles * self.rows
-        split = SplitPlan(sequences, self.op.window, buffers).split(number)
+        split = SplitPlan(sequences, self.op, buffers).split(number)
         return TokenQueries(
             *(self.op, buffers, self.heads, self.group, split.sequence, kv_head, first, self.rows, column),
             sequences=sequences,

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from tilegate.dialect.ir.dtypes import i32
 from tilegate.dialect.ir.sizes import ceil_div
+from tilegate.dialect.kernels.attention import AttentionKernel
+from tilegate.dialect.kernels.paged_attention import CombinePaged
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.attention.common import first_seen
 from tilegate.passes.schedules.attention.pages import PagedSequences
@@ -46,7 +48,7 @@ class SplitPlan:
     """
 
     sequences: PagedSequences
-    window: int | None
+    op: AttentionKernel | CombinePaged
     buffers: Buffers
 
     def split(self, number: tl.Value) -> Split:
@@ -91,7 +93,7 @@ class SplitPlan:
     def _share(self, sequence: tl.Value) -> Share:
         token, tokens = self.sequences.bounds(sequence)
         history = self.sequences.history(sequence, tokens)
-        first_unit = first_seen(history, self.window) // UNIT
+        first_unit = first_seen(history, self.op) // UNIT
         return Share(
             token, tokens, history, first_unit, tl.unsigned(ceil_div(history, UNIT) - first_unit + 1)
         )

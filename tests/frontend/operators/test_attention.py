@@ -107,6 +107,11 @@ def test_a_nan_in_a_value_reaches_only_the_queries_that_see_it(run, layer, lengt
     assert_close_but_for_nan(*run("attention", **inputs), expected)
 
 
+def test_a_query_sees_only_into_its_own_chunk(run):
+    for lengths in (1, 170, 320), (2, 2, 601), (1, 20, 5):
+        check(run, SLIDING.inputs(*lengths) | {"chunked": True})
+
+
 @pytest.mark.parametrize("layer", [ODD, NARROW], ids=str)
 def test_a_softcap_bounds_the_logits(run, layer):
     inputs = layer.inputs(1, 30, 150)

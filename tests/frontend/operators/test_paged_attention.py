@@ -105,6 +105,11 @@ def test_single_tokens_on_and_beside_the_edges_of_pages(run, layer):
     check(run, layer.inputs([(300, 1)]))
 
 
+def test_a_token_sees_only_into_its_own_chunk_of_the_keys(run):
+    for sequences in [(170, 50), (200, 1)], [(99, 1), (100, 1), (0, 0), (0, 0), (198, 3), (290, 1), (0, 0)]:
+        check(run, SLIDING.inputs(sequences) | {"chunked": True})
+
+
 @pytest.mark.parametrize("layer", [ODD, QWEN], ids=str)
 def test_a_chunk_among_more_sequences_than_tokens(run, layer):
     check(run, layer.inputs([(0, 0)] * 80 + [(60, 75), (5, 0), (150, 2)], padding=2))

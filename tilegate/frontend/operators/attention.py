@@ -15,12 +15,14 @@ def attention(
     window: int | None = None,
     sinks: Array | None = None,
     softcap: float | None = None,
+    chunked: bool = False,
 ) -> Array:
     """Softmax attention of q [B, Tq, Hq, d] over k [B, Tk, Hkv, d] and v [B, Tk, Hkv, dv].
 
     Keys at which key_mask [B, Tk] is 0 are padding. If `causal`, the last query stands at the last
-    key, and each sees the keys up to its own, or the last `window` of those. sinks [Hq] take a
-    share of each head's attention, and `softcap` bounds the logits. A query that sees no key gives zeros.
+    key, and each sees the keys up to its own, or the last `window` of those. If `chunked`, the keys are
+    cut into windows, and it sees only into its own. sinks [Hq] take a share of each head's attention,
+    and `softcap` bounds the logits. A query that sees no key gives zeros.
     """
     return call(
         "Attention",
@@ -30,6 +32,7 @@ def attention(
         scale=as_real(scale),
         causal=as_flag(causal),
         window=as_integer(window),
+        chunked=as_flag(chunked) or None,
         softcap=as_real(softcap),
     )
 
@@ -48,6 +51,7 @@ def paged_attention(
     window: int | None = None,
     sinks: Array | None = None,
     softcap: float | None = None,
+    chunked: bool = False,
     value_width: int | None = None,
     cos: Array | None = None,
     sin: Array | None = None,
@@ -84,6 +88,7 @@ def paged_attention(
         dynamic | {"block_table": "N M", "cu_seqlens": "N+1", "seq_lens": "N"},
         scale=as_real(scale),
         window=as_integer(window),
+        chunked=as_flag(chunked) or None,
         softcap=as_real(softcap),
         norm_eps=None if q_norm is None else as_real(norm_eps),
         value_width=as_integer(value_width),
