@@ -11,6 +11,7 @@ from tilegate.frontend.operators.linear_attention import linear_attention, linea
 from tilegate.frontend.operators.moe import gated_gemm, moe, route
 from tilegate.frontend.operators.quantized import Quantized, quantize
 from tilegate.frontend.operators.sparse_mla import (
+    block_maxima,
     lightning_indexer,
     lightning_scores,
     sparse_mla,
@@ -33,6 +34,7 @@ __all__ = [
     "Quantized",
     "Spec",
     "attention",
+    "block_maxima",
     "causal_conv",
     "compile",
     "from_trtllm",

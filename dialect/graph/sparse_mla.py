@@ -3,6 +3,7 @@
 from tilegate.dialect.graph.arguments import FLOATS, INDICES, Axes, Inputs, Options, Results, integer, number
 from tilegate.dialect.ir.dtypes import DType, bf16, e4m3, f32, i8, i32
 from tilegate.dialect.ir.ops import ArrayOp, Attribute, Promise, require
+from tilegate.dialect.ir.sizes import ceil_div
 
 FP8_ROW_BYTES = {576: 656, 512: 584}
 """What a row of each width takes in an FP8 cache."""
@@ -21,7 +22,7 @@ class SparseMla(ArrayOp, name="tg.sparse_mla"):
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
-        axes = Axes(inputs, dynamic=["s_q", "s_kv"])
+        axes = Axes(inputs, dynamic=["s_q", "s_kv", "topk"])
         dtype = axes.match("q", "s_q h_q d_qk", FLOATS)
         axes.match("kv", "s_kv 1 d_qk", "q")
         axes.match("indices", "s_q 1 topk", INDICES)
@@ -82,7 +83,7 @@ class TopKIndices(ArrayOp, name="tg.top_k_indices"):
 
 
 class LightningScores(ArrayOp, name="tg.lightning_scores"):
-    """q, keys, weights, [key_scales, lengths, starts] -> scores."""
+    """q, keys, weights, [key_scales, key_rows, lengths, starts] -> scores."""
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
@@ -90,13 +91,32 @@ class LightningScores(ArrayOp, name="tg.lightning_scores"):
 
 
 class LightningIndexer(ArrayOp, name="tg.lightning_indexer"):
-    """q, keys, weights, [key_scales, lengths, starts] -> indices. Options: k."""
+    """q, keys, weights, [key_scales, key_rows, lengths, starts] -> indices. Options: k."""
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
         axes = _match_indexer(inputs)
         axes.define("k", integer(options, "k", 1, MOST_SELECTED), "k")
         return {"indices": axes.array("T 1 k", i32)}
+
+
+class BlockMaxima(ArrayOp, name="tg.block_maxima"):
+    """q, keys, key_rows, owners, lengths -> maxima."""
+
+    is_primitive = True
+    block = Attribute[int]()
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        axes = Axes(inputs, dynamic=["T", "R", "N", "S"])
+        axes.match("q", "T heads d", FLOATS)
+        axes.limit("d", LARGEST_INDEXER)
+        axes.match("keys", "R d", "q")
+        axes.match("key_rows", "N S", INDICES)
+        axes.match("owners", "T", INDICES)
+        axes.match("lengths", "T", INDICES)
+        axes.define("blocks", ceil_div(axes.sizes["S"], integer(options, "block", 1, MOST_SELECTED)), "block")
+        return {"maxima": axes.array("T heads blocks", f32)}
 
 
 def _match_softmax(axes: Axes, options: Options) -> None:
@@ -135,11 +155,12 @@ def _match_ranges(axes: Axes) -> None:
 
 
 def _match_indexer(inputs: Inputs) -> Axes:
-    axes = Axes(inputs, dynamic=["T", "S"])
+    axes = Axes(inputs, dynamic=["T", "S", "R"])
     axes.match("q", "T heads d", (*FLOATS, e4m3))
     axes.limit("heads", LARGEST_INDEXER)
     axes.limit("d", LARGEST_INDEXER)
-    axes.match("keys", "S d", "q")
+    axes.match("keys", "R d" if "key_rows" in inputs else "S d", "q")
+    axes.optional("key_rows", "S", INDICES)
     axes.match("weights", "T heads", FLOATS)
     axes.optional("key_scales", "S", FLOATS)
     _match_ranges(axes)

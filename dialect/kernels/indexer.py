@@ -42,7 +42,8 @@ class IndexerScores(KernelOp, name="kernel.lightning_scores"):
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
-        return {"scores": ArrayType((sizes.parse(options["rows"]), inputs["keys"].shape[0], 1), f32)}
+        keys = inputs.get("key_rows", inputs["keys"]).shape[0]
+        return {"scores": ArrayType((sizes.parse(options["rows"]), keys, 1), f32)}
 
 
 class ScoreAndSelect(KernelOp, name="kernel.score_and_select"):

@@ -20,9 +20,18 @@ def top_k_indices(scores: Any, k: int, lengths: Any = None, *, starts: Any = Non
 
 
 def lightning_scores(
-    q: Any, keys: Any, weights: Any, lengths: Any = None, *, starts: Any = None, key_scales: Any = None
+    q: Any,
+    keys: Any,
+    weights: Any,
+    lengths: Any = None,
+    *,
+    starts: Any = None,
+    key_scales: Any = None,
+    key_rows: Any = None,
 ) -> np.ndarray:
     """Each head's rectified dot product with each key, weighted and summed; -inf out of range."""
+    if key_rows is not None:
+        keys = _gathered(keys, key_rows)[0]
     scores = np.einsum("th,ths->ts", as_array(weights), np.maximum(as_array(q) @ as_array(keys).T, 0))
     scaled = scores if key_scales is None else scores * as_array(key_scales)
     return np.where(_in_range(scores.shape, lengths, starts), scaled, -np.inf)
@@ -37,9 +46,28 @@ def lightning_indexer(
     *,
     starts: Any = None,
     key_scales: Any = None,
+    key_rows: Any = None,
 ) -> np.ndarray:
-    scores = lightning_scores(q, keys, weights, key_scales=key_scales)
+    scores = lightning_scores(q, keys, weights, key_scales=key_scales, key_rows=key_rows)
     return top_k_indices(scores, k, lengths, starts=starts)[:, None]
+
+
+def block_maxima(q: Any, keys: Any, key_rows: Any, owners: Any, lengths: Any, block: int) -> np.ndarray:
+    q, (keys, is_key) = as_array(q), _gathered(keys, key_rows)
+    blocks = -(-keys.shape[1] // block)
+    scores = np.full((*q.shape[:2], blocks * block), -np.inf)
+    for token, (owner, length) in enumerate(zip(as_array(owners, np.int64), as_array(lengths), strict=True)):
+        if 0 <= owner < len(keys):
+            seen = np.flatnonzero(is_key[owner] & (np.arange(keys.shape[1]) < length))
+            scores[token][:, seen] = q[token] @ keys[owner, seen].T
+    return scores.reshape(*q.shape[:2], blocks, block).max(axis=3)
+
+
+def _gathered(keys: Any, rows: Any) -> tuple[np.ndarray, np.ndarray]:
+    """With zeros for a row that is out of range, and which are not."""
+    keys, rows = as_array(keys), as_array(rows, np.int64)
+    is_key = (rows >= 0) & (rows < len(keys))
+    return np.pad(keys, [(0, 1), (0, 0)])[np.where(is_key, rows, -1)], is_key
 
 
 def _in_range(shape: tuple[int, ...], lengths: Any, starts: Any) -> np.ndarray:

@@ -55,7 +55,10 @@ def _lightning_scores(op: LightningScores, target: Target) -> Sequence[ir.Value]
 def _lightning_indexer(op: LightningIndexer, target: Target) -> Sequence[ir.Value]:
     """Scores and selection are separate launches while all scores fit, since each then fills the device."""
     given, k = op.inputs, op.options["k"]
-    tokens, keys = op.input_types["q"].shape[0], op.input_types["keys"].shape[0]
+    tokens, keys = (
+        op.input_types["q"].shape[0],
+        op.input_types["key_rows" if "key_rows" in given else "keys"].shape[0],
+    )
     room = sizes.maximum(MOST_SCORES // sizes.maximum(keys, 1), ScoreAndSelect.BLOCK_ROWS)
     fits, rows = sizes.at_most(tokens, room), str(sizes.minimum(tokens, room))
     scores = IndexerScores.apply(given, rows=rows, masks=False, only_if=str(fits)).result

@@ -15,6 +15,7 @@ from tilegate.passes.schedules.schedule import (
     Schedule,
     register_schedules,
 )
+from tilegate.passes.schedules.sequences import entry
 from tilegate.passes.schedules.tile_scheduler import persistent_blocks, round_robin
 from tilegate.passes.schedules.tiling import Rules, one_of
 
@@ -50,7 +51,7 @@ class Scoring(Schedule[OpT]):
         """Scores what the tokens' ranges cover of `start` to `stop`, and returns that part's bounds."""
         q, keys, dtype = buffers["q"], buffers["keys"], self.target.operand_dtype(buffers["q"].dtype)
         tokens = [tl.minimum(first_token + index, q.size(0) - 1) for index in range(self.tokens)]
-        ranges = [range_of(buffers, token, keys.size(0)) for token in tokens]
+        ranges = [range_of(buffers, token, buffers["scores"].size(1)) for token in tokens]
         starts, stops = zip(*ranges, strict=True)
         start = tl.clamp(reduce(tl.minimum, starts) // self.keys * self.keys, start, stop)
         stop = tl.clamp(ceil_div(reduce(tl.maximum, stops), self.keys) * self.keys, start, stop)
@@ -65,7 +66,8 @@ class Scoring(Schedule[OpT]):
             for first in tl.loop(start, stop, self.keys):
                 span, positions = tl.Span(first, self.keys), tl.iota(self.keys, tl.ROWS) + first
                 scales = buffers["key_scales"][span].load().T.to(f32) if "key_scales" in buffers else 1
-                qk = tl.mma(tl.staged("keys", keys[span, depth], dtype), queries.T)
+                rows = entry(buffers["key_rows"], positions) if "key_rows" in buffers else span
+                qk = tl.mma(tl.staged("keys", keys[rows, depth], dtype), queries.T)
                 for index, (least, end) in enumerate(ranges):
                     terms = tl.maximum(qk[:, parts[index]], 0.0) * weights[index]
                     scores = tl.reduce("sum", terms, tl.COLUMNS) * scales

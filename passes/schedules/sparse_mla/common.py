@@ -122,8 +122,8 @@ class Query:
         self.buffers["lse"][self.token, self.heads].store(softmax.lse().T)
 
     def _length(self, prefix: str, request: tl.Value) -> tl.Value:
-        topk, lengths = self.buffers[f"{prefix}indices"].extent(2), self.buffers.get(f"{prefix}topk_length")
-        return tl.clamp(tl.as_index(lengths.read(request)), 0, topk) if lengths else tl.as_value(topk)
+        topk, lengths = self.buffers[f"{prefix}indices"].size(2), self.buffers.get(f"{prefix}topk_length")
+        return tl.clamp(tl.as_index(lengths.read(request)), 0, topk) if lengths else topk
 
 
 class Split(Query):

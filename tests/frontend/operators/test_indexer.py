@@ -92,6 +92,25 @@ def test_the_indexer_chooses_the_best_scores(run):
     np.testing.assert_array_equal(*run("lightning_indexer", **inputs), reference.lightning_indexer(**inputs))
 
 
+def test_keys_are_scored_where_they_lie(run):
+    inputs = indexer_inputs(7, 150) | {"k": 50}
+    inputs |= {"keys": inputs["keys"][:90], "key_rows": np.random.default_rng(0).integers(-1, 91, 150)}
+    np.testing.assert_array_equal(*run("lightning_indexer", **inputs), reference.lightning_indexer(**inputs))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "block"),
+    [pytest.param(bf16, 72, marks=pytest.mark.small), pytest.param(f32, 5, marks=pytest.mark.slow)],
+)
+def test_each_head_ranks_the_blocks_of_its_own_sequence(run, dtype, block):
+    rng, inputs = np.random.default_rng(0), indexer_inputs(25, 90, dtype, heads=3)
+    inputs = {"q": inputs["q"], "keys": inputs["keys"], "key_rows": rng.integers(-9, 99, (3, 150), np.int32)}
+    inputs |= {"owners": np.repeat(integers(2, 0, 1, -1, 3), [1, 19, 3, 1, 1]), "block": block}
+    inputs["lengths"] = rng.integers(-9, 170, 25, np.int32)
+    inputs["keys"][7], inputs["key_rows"][inputs["key_rows"] == 7] = np.nan, -1
+    np.testing.assert_array_equal(*run("block_maxima", **inputs), reference.block_maxima(**inputs))
+
+
 def test_more_scores_than_are_stored_at_once(run):
     if isinstance(run, Interpreter):
         pytest.skip("it would fill half a gigabyte of scratch; the simulator's test lowers the limit")

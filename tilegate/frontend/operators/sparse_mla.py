@@ -2,8 +2,6 @@
 
 from tilegate.frontend.dispatch import Array, as_integer, as_real, call
 
-_INDEXER_SIZES = {"q": "T", "weights": "T", "lengths": "T", "starts": "T", "keys": "S", "key_scales": "S"}
-
 
 def sparse_mla(
     q: Array,
@@ -119,14 +117,17 @@ def lightning_scores(
     *,
     starts: Array | None = None,
     key_scales: Array | None = None,
+    key_rows: Array | None = None,
 ) -> Array:
     """f32 [T, S]: `key_scales[s] * sum(weights[t, h] * max(0, q[t, h] @ keys[s]) for h)`.
 
     q is [T, heads, d] and keys [S, d], both e4m3 or both one wider type. Positions outside
-    starts [T] to lengths [T] score -inf.
+    starts [T] to lengths [T] score -inf. With key_rows [S], position s has the key `keys[key_rows[s]]`.
     """
-    optional = {"key_scales": key_scales, "lengths": lengths, "starts": starts}
-    return call("LightningScores", {"q": q, "keys": keys, "weights": weights}, optional, _INDEXER_SIZES)
+    optional = {"key_scales": key_scales, "key_rows": key_rows, "lengths": lengths, "starts": starts}
+    return call(
+        "LightningScores", {"q": q, "keys": keys, "weights": weights}, optional, _indexer_sizes(key_rows)
+    )
 
 
 def lightning_indexer(
@@ -138,11 +139,28 @@ def lightning_indexer(
     *,
     starts: Array | None = None,
     key_scales: Array | None = None,
+    key_rows: Array | None = None,
 ) -> Array:
     """`top_k_indices` of `lightning_scores`, as the indices [T, 1, k] that `sparse_mla` takes.
 
     The memory for scores is bounded, however many tokens there are.
     """
-    optional = {"key_scales": key_scales, "lengths": lengths, "starts": starts}
+    optional = {"key_scales": key_scales, "key_rows": key_rows, "lengths": lengths, "starts": starts}
     required = {"q": q, "keys": keys, "weights": weights}
-    return call("LightningIndexer", required, optional, _INDEXER_SIZES, k=as_integer(k))
+    return call("LightningIndexer", required, optional, _indexer_sizes(key_rows), k=as_integer(k))
+
+
+def _indexer_sizes(key_rows: Array | None) -> dict[str, str]:
+    of_keys = {"keys": "S" if key_rows is None else "R", "key_scales": "S", "key_rows": "S"}
+    return dict.fromkeys(("q", "weights", "lengths", "starts"), "T") | of_keys
+
+
+def block_maxima(q: Array, keys: Array, key_rows: Array, owners: Array, lengths: Array, block: int) -> Array:
+    """f32 [T, heads, ceil(S / block)]: each head's largest product with the keys of each block, or -inf.
+
+    q is [T, heads, d] and keys [R, d]. key_rows [N, S] lists the rows of each sequence's keys, and one that
+    is out of range is skipped. Token t sees the first lengths[t] of those of sequence owners[t].
+    """
+    inputs = {"q": q, "keys": keys, "key_rows": key_rows, "owners": owners, "lengths": lengths}
+    dynamic = dict.fromkeys(inputs, "T") | {"keys": "R", "key_rows": "N S"}
+    return call("BlockMaxima", inputs, {}, dynamic, block=as_integer(block))

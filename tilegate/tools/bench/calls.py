@@ -21,6 +21,7 @@ _DYNAMIC_FIRST_AXIS = {
 _OWN_AXES: dict[str, dict[str, tuple[str, ...]]] = {
     "attention": {"q": ("B", "T"), **dict.fromkeys(["k", "v", "key_mask"], ("B", "S"))},
     "paged_attention": {"k_cache": ("P",), "v_cache": ("P",), "block_table": ("N", "M"), "seq_lens": ("N",)},
+    "block_maxima": {"key_rows": ("N", "L"), "owners": ("T",)},
     "causal_conv": {"pool": ("S",), "slots": ("N",)},
 }
 
@@ -49,6 +50,7 @@ def split_call(operator: str, arguments: Mapping[str, Any]) -> tuple[Program, li
     dynamic = {name: size for name, size in dynamic.items() if name != "beta" or "q" in arrays}
     flat = spread(arrays)
     leading: dict[str, tuple[str | int, ...]] = {name: (size,) for name, size in dynamic.items()}
+    leading |= {"keys": ("R",), "key_rows": ("S",)} if "key_rows" in arrays else {}
     leading |= _OWN_AXES.get(operator, {})
     specs = tuple(
         tg.Spec((*(axes := leading.get(name, ())), *array.shape[len(axes) :]), array.dtype)
