@@ -10,8 +10,6 @@ SETTINGS = ("temperature", "top_k", "top_p", "repetition_penalty")
 class Sample(ArrayOp, name="tg.sample"):
     """logits, settings, seeds, slots, latest, seen -> tokens, logprobs, latest, seen."""
 
-    is_primitive = True
-
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
         axes = Axes(inputs, dynamic=["N", "S"])

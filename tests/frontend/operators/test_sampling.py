@@ -4,6 +4,7 @@ import torch
 import transformers
 
 import tilegate as tg
+from tilegate.dialect.kernels.sampling import CHUNK
 from tilegate.frontend.operators.sampling import sample
 
 
@@ -66,6 +67,30 @@ def test_greedy_takes_the_first_best_and_updates_only_its_own_slots():
     np.testing.assert_allclose(logprobs, torch.tensor(logits).log_softmax(1).amax(1), atol=1e-5)
     assert latest.tolist() == [tokens[2], 0, 17]
     assert np.argwhere(seen).tolist() == [[0, tokens[2]], [2, 17]]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"top_k": 5}, {"top_p": 0.7}, {"top_k": 6, "penalty": 3.0, "seen": (40,)}], ids=str
+)
+def test_a_vocabulary_of_several_chunks(settings):
+    logits = np.random.default_rng(0).standard_normal(3 * CHUNK + 100)
+    logits[CHUNK : 2 * CHUNK] = -np.inf
+    logits[[40, CHUNK - 1, 2 * CHUNK, 2 * CHUNK + 7, 3 * CHUNK + 99, 3, 9]] = [
+        15,
+        15,
+        15,
+        14.9,
+        14.8,
+        14.7,
+        14.6,
+    ]
+    given = arguments(np.tile(logits, (100, 1)), 1.0, **settings)
+    given[1][0, 0] = 0
+    tokens, logprobs, *_ = sample(*given)
+    expected = distribution(logits, 1.0, **settings)
+    assert tokens[0] == expected.argmax()
+    assert set(tokens) == set(np.flatnonzero(expected))
+    np.testing.assert_allclose(logprobs, torch.tensor(logits).log_softmax(0)[tokens], atol=1e-5)
 
 
 @pytest.mark.parametrize("special", [np.nan, np.inf])
