@@ -80,12 +80,14 @@ class Backend(ABC):
     def unpack(self, packed: ir.Value) -> list[ir.Value]:
         """Remembers where the elements came from, so that packing them again is free."""
         kind = packed.type
-        if isinstance(kind, ir.VectorType) and kind.element_type == i8.mlir and kind.shape[0] > 2:
-            # Bytes are converted two at a time and multiplied four at a time.
-            group, dtype = (4, i32) if kind.shape[0] > 4 else (2, i16)
-            parts = llvm.elements(llvm.bitcast(packed, llvm.vector_type(kind.shape[0] // group, dtype)))
+        narrow = next((t for t in (i8, bf16) if getattr(kind, "element_type", None) == t.mlir), None)
+        if narrow and kind.shape[0] > 2:
+            # They are converted two at a time, and multiplied a word at a time.
+            whole = i32 if kind.shape[0] * narrow.bits > i32.bits else i16
+            group = whole.bits // narrow.bits
+            parts = llvm.elements(llvm.bitcast(packed, llvm.vector_type(kind.shape[0] // group, whole)))
             elements = [
-                e for part in parts for e in self.unpack(llvm.bitcast(part, llvm.vector_type(group, i8)))
+                e for part in parts for e in self.unpack(llvm.bitcast(part, llvm.vector_type(group, narrow)))
             ]
         else:
             elements = llvm.elements(packed)
