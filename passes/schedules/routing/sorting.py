@@ -1,5 +1,8 @@
 """The kernels that sort tokens by expert, without atomics."""
 
+from functools import reduce
+from operator import add
+
 from tilegate.dialect.ir.dtypes import i32
 from tilegate.dialect.ir.sizes import Size, ceil_div
 from tilegate.dialect.kernels.routing import (
@@ -134,9 +137,6 @@ class PortablePlacePairs(Schedule[PlacePairs]):
 class PortableSortPairs(Schedule[SortPairs]):
     """One block for each expert. It counts every expert's pairs, then places its own."""
 
-    COMPARED_AT_A_TIME = 8192
-    COUNT_BITS = 16
-    """Two experts' counts share a word, which halves the comparisons."""
     warps = 8
 
     def blocks(self) -> Size:
@@ -151,17 +151,9 @@ class PortableSortPairs(Schedule[SortPairs]):
         live: tl.Buffer,
     ) -> None:
         own, tile_rows, pairs = tl.block_id(), self.op.tile_rows, ids.size(0)
-        words = power_of_two_above(ceil_div(self.op.experts, 2))
-        word, step = tl.iota(words, tl.ROWS), min(SWEEP, self.COMPARED_AT_A_TIME // words)
-        hits = tl.Variable(tl.full((words, step), 0))
-        for first in tl.loop(0, pairs, step):
-            chosen = local_experts(self.op, ids, first, step)
-            hits.set(hits + tl.where(chosen >> 1 == word, 1 << (chosen & 1) * self.COUNT_BITS, 0))
-        counts = tl.unsigned(tl.reduce("sum", hits, tl.COLUMNS))
-        even = tl.unsigned(tl.where(2 * word < own, counts & (1 << self.COUNT_BITS) - 1, 0))
-        odd = tl.unsigned(tl.where(2 * word + 1 < own, counts >> self.COUNT_BITS, 0))
-        start = tl.reduce("sum", even + odd, tl.ROWS)
-        first_tile = tl.reduce("sum", ceil_div(even, tile_rows) + ceil_div(odd, tile_rows), tl.ROWS)
+        below = [tl.unsigned(tl.where(expert < own, count, 0)) for expert, count in self._counts(ids)]
+        start = tl.reduce("sum", reduce(add, below), tl.ROWS)
+        first_tile = tl.reduce("sum", reduce(add, (ceil_div(n, tile_rows) for n in below)), tl.ROWS)
 
         stop, step = tl.Variable(start), 2 * SWEEP
         for first in tl.loop(0, pairs, step):
@@ -172,6 +164,17 @@ class PortableSortPairs(Schedule[SortPairs]):
             row_of_pair[tl.where(tl.maximum(chosen, 0) == own, pair, -1)].store(row)
             stop.set(stop + tl.reduce("sum", is_own.to(i32), tl.ROWS))
         list_tiles(tiles, live, first_tile, start, stop, ceil_div(pairs, tile_rows), tile_rows)
+
+    def _counts(self, ids: tl.Buffer) -> list[tuple[tl.Value, tl.Value]]:
+        """Columns of experts, with their counts. Those of a sweep fit a byte, so four share a comparison."""
+        word = tl.iota(power_of_two_above(ceil_div(self.op.experts, 4)), tl.ROWS)
+        totals = [tl.Variable(tl.full(word.shape, 0)) for _ in range(4)]
+        for first in tl.loop(0, ids.size(0), SWEEP):
+            chosen = local_experts(self.op, ids, first, SWEEP)
+            counts = tl.reduce("sum", tl.where(chosen >> 2 == word, 1 << (chosen & 3) * 8, 0), tl.COLUMNS)
+            for byte, total in enumerate(totals):
+                total.set(total + (tl.unsigned(counts) >> 8 * byte & 0xFF))
+        return [(4 * word + byte, total.get()) for byte, total in enumerate(totals)]
 
 
 register_schedules(CountPairs, PortableCountPairs)
