@@ -8,10 +8,10 @@ from iree.compiler import ir
 from tilegate.dialect.graph.arrays import storage_of
 from tilegate.dialect.graph.builders import reshape, shape_of
 from tilegate.dialect.graph.linear_attention import LinearAttention
-from tilegate.dialect.graph.ordinary import Constant, Elementwise
+from tilegate.dialect.graph.matching import before_widening, operands_of
+from tilegate.dialect.graph.ordinary import Constant
 from tilegate.dialect.ir.ops import find, producer, replace
 from tilegate.dialect.ir.symbolic import are_equal, element_count
-from tilegate.dialect.ir.types import dtype_of
 from tilegate.dialect.targets import Target
 from tilegate.passes.dead_code import erase_unused
 from tilegate.passes.manager import compiler_pass
@@ -70,15 +70,9 @@ def _before_softplus(y: ir.Value) -> ir.Value | None:
 
 
 def _operands(array: ir.Value | None, kind: str) -> list[ir.Value]:
-    op = None if array is None else producer(_source(array))
-    return list(op.operands) if isinstance(op, Elementwise) and op.kind == kind else []
+    return [] if array is None else operands_of(_source(array), kind)
 
 
 def _source(array: ir.Value) -> ir.Value:
     """Through reshapes, and casts that lose nothing."""
-    op = producer(array := storage_of(array))
-    if isinstance(op, Elementwise) and op.kind == "cast":
-        narrow, wide = dtype_of(op.operands[0]), dtype_of(array)
-        if narrow.is_float and narrow.bits == 16 and wide.is_float and wide.bits == 32:
-            return _source(op.operands[0])
-    return array
+    return storage_of(before_widening(storage_of(array)))

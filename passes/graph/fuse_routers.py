@@ -4,9 +4,9 @@ from iree.compiler import ir
 
 from tilegate.dialect.graph.arrays import is_plain_reshape
 from tilegate.dialect.graph.builders import cast
+from tilegate.dialect.graph.matching import before_widening, operands_of
 from tilegate.dialect.graph.moe import Moe, Route
-from tilegate.dialect.graph.ordinary import Constant, Elementwise, Gather, Reduce
-from tilegate.dialect.ir.dtypes import f32
+from tilegate.dialect.graph.ordinary import Constant, Elementwise, Gather
 from tilegate.dialect.ir.ops import find, producer, users
 from tilegate.dialect.ir.types import ArrayType, dtype_of
 from tilegate.dialect.targets import Target
@@ -36,12 +36,16 @@ def _fuse(route: Route) -> None:
         shares = next((a for a in _later(chosen) if (x := _normalised(a)) and x == chosen), None)
         is_only = len(users(chosen)) == 2
         weights, method = (shares, "renormalize") if shares and is_only else (chosen, "softmax")
-    elif shares := next((a for a in _later(chosen) if (x := _softmax_of(a)) and _widened(x) == chosen), None):
+    elif shares := next(
+        (a for a in _later(chosen) if (x := _softmax_of(a)) and before_widening(x) == chosen), None
+    ):
         logits, weights, method = scores, shares, "renormalize"
     else:
         return
     with ir.InsertionPoint(route), route.location:
-        fused = Route.apply({"logits": _widened(logits)}, top_k=route.top_k, method=method, nan_first=True)
+        fused = Route.apply(
+            {"logits": before_widening(logits)}, top_k=route.top_k, method=method, nan_first=True
+        )
         weights.replace_all_uses_with(cast(fused.results[1], dtype_of(weights)))
     ids.replace_all_uses_with(fused.results[0])
 
@@ -52,41 +56,26 @@ def _later(array: ir.Value, steps: int = 5) -> list[ir.Value]:
     return made + [later for each in made for later in _later(each, steps - 1)]
 
 
-def _operands(array: ir.Value | None, kind: str) -> list[ir.Value]:
-    """Those of the op that made it, if that is of this kind; a reduction must run along the rows."""
-    op = producer(array) if array else None
-    is_right = isinstance(op, Elementwise) or (isinstance(op, Reduce) and op.axis == 1)
-    return list(op.operands) if is_right and op.kind == kind else []  # type: ignore[union-attr]
-
-
 def _number(array: ir.Value) -> float | str | None:
     return op.value if isinstance(op := producer(array), Constant) else None
 
 
 def _normalised(array: ir.Value) -> ir.Value | None:
     """x, if it is x over the sum of each row of x."""
-    match _operands(array, "divide"), _operands(array, "multiply"):
+    match operands_of(array, "divide"), operands_of(array, "multiply"):
         case [x, total], _:
-            return x if _operands(total, "sum") == [x] else None
-        case _, [x, reciprocal] if quotient := _operands(reciprocal, "divide"):
-            return x if _number(quotient[0]) == 1 and _operands(quotient[1], "sum") == [x] else None
+            return x if operands_of(total, "sum") == [x] else None
+        case _, [x, reciprocal] if quotient := operands_of(reciprocal, "divide"):
+            return x if _number(quotient[0]) == 1 and operands_of(quotient[1], "sum") == [x] else None
     return None
 
 
 def _softmax_of(array: ir.Value) -> ir.Value | None:
-    for exponent in _operands(_normalised(array), "exp"):
-        match _operands(exponent, "subtract"):
-            case [x, row_max] if _operands(row_max, "max") == [x]:
+    for exponent in operands_of(_normalised(array), "exp"):
+        match operands_of(exponent, "subtract"):
+            case [x, row_max] if operands_of(row_max, "max") == [x]:
                 return x
     return None
-
-
-def _widened(array: ir.Value) -> ir.Value:
-    """The floats that it is an exact copy of."""
-    sources = _operands(array, "cast") if dtype_of(array) == f32 else []
-    return (
-        sources[0] if sources and dtype_of(sources[0]).is_float and dtype_of(sources[0]).bits == 16 else array
-    )
 
 
 def _before_casts(array: ir.Value) -> ir.Value:
@@ -106,6 +95,6 @@ def _gathers_by(op: ir.OpView, ids: ir.Value) -> bool:
         return False
     indices = op.indices
     for kind, bound in (("minimum", ArrayType.of(op.source).extent(1) - 1), ("maximum", 0)):
-        if (operands := _operands(indices, kind)) and _number(operands[1]) == bound:
+        if (operands := operands_of(indices, kind)) and _number(operands[1]) == bound:
             indices = operands[0]
     return _before_casts(indices) == ids
