@@ -11,6 +11,7 @@ from tilegate.passes.graph.fuse_gates import fuse_gates
 from tilegate.passes.graph.fuse_prologues import fuse_prologues
 from tilegate.passes.graph.fuse_rope import fuse_rope
 from tilegate.passes.graph.fuse_routers import fuse_routers
+from tilegate.passes.graph.group_heads import group_heads
 from tilegate.passes.graph.merge_products import merge_products
 from tilegate.passes.graph.read_slices import read_slices_in_place
 from tilegate.passes.graph.share_launches import share_launches
@@ -31,6 +32,7 @@ PASSES: dict[str, list[Pass | str]] = {
         fuse_routers,
         fuse_rope,
         fuse_gates,
+        group_heads,
         decompose_operators,
         place_updates,
         merge_products,
