@@ -351,10 +351,11 @@ def deinterleave(value: Value, ways: int, axis: int) -> list[Value]:
     ]
 
 
-def reduce(kind: str, value: Value, axis: int) -> Value:
+def reduce(kind: str, value: Value, axis: int, *, propagate_nan: bool = False) -> Value:
     rows, columns = value.shape
     result = TileType((1, columns) if axis == ROWS else (rows, 1), value.dtype).mlir
-    return Value(tile.Reduce.build([value.ir], [result], kind=kind, axis=axis).result)
+    flags = {"propagate_nan": True} if propagate_nan else {}
+    return Value(tile.Reduce.build([value.ir], [result], kind=kind, axis=axis, **flags).result)
 
 
 def scalar(value: Value) -> Value:

@@ -32,6 +32,8 @@ _ARITHMETIC = {
     "%": ("remui", None),
     "maximum": ("maxsi", "maxnumf"),
     "minimum": ("minsi", "minnumf"),
+    "maximum or NaN": ("maxsi", "maximumf"),
+    "minimum or NaN": ("minsi", "minimumf"),
     "&": ("andi", None),
     "|": ("ori", None),
     "^": ("xori", None),
@@ -361,13 +363,13 @@ def where(condition: Value | bool, if_true: Operand, if_false: Operand) -> Value
     return Value(chosen.ir, is_unsigned=all(choice.is_unsigned for choice in choices))
 
 
-def maximum(a: Operand, b: Operand) -> Value:
-    """The larger of the two; a NaN loses."""
-    return arithmetic("maximum", a, b)
+def maximum(a: Operand, b: Operand, *, propagate_nan: bool = False) -> Value:
+    """The larger of the two. By default a NaN loses."""
+    return arithmetic("maximum or NaN" if propagate_nan else "maximum", a, b)
 
 
-def minimum(a: Operand, b: Operand) -> Value:
-    return arithmetic("minimum", a, b)
+def minimum(a: Operand, b: Operand, *, propagate_nan: bool = False) -> Value:
+    return arithmetic("minimum or NaN" if propagate_nan else "minimum", a, b)
 
 
 def clamp(value: Operand, low: Operand, high: Operand) -> Value:

@@ -98,7 +98,7 @@ _FUNCTIONS: dict[str, Callable[[Register], Register]] = {
     "math.log2": log2,
     "math.rsqrt": lambda x: x.like(1.0) / x.apply("math.sqrt"),
 }
-_EXACT = ("arith.select", "arith.negf", "arith.maxnumf", "arith.minnumf")
+_EXACT = ("arith.select", "arith.negf", "arith.maxnumf", "arith.minnumf", "arith.maximumf", "arith.minimumf")
 
 
 def apply(op: ir.OpView, operands: Sequence[Register]) -> Register:

@@ -236,7 +236,9 @@ class Lowering:
     @lower.register
     def _reduce(self, op: tile.Reduce, source: Tile) -> Tile:
         totals = self._new(op.result)
-        loops.reduce(totals, source, op.kind, op.axis, self.lanes)
+        loops.reduce(
+            totals, source, f"{op.kind} or NaN" if op.propagate_nan else op.kind, op.axis, self.lanes
+        )
         return totals
 
     @lower.register

@@ -11,7 +11,13 @@ Picks = Callable[[int], Sequence[int]]
 """For so many groups, the lanes to take from the parts laid end to end."""
 
 _LEAST_TRANSPOSED = 4
-_COMBINERS = {"sum": ("addi", "addf"), "max": ("maxsi", "maxnumf"), "min": ("minsi", "minnumf")}
+_COMBINERS = {
+    "sum": ("addi", "addf"),
+    "max": ("maxsi", "maxnumf"),
+    "min": ("minsi", "minnumf"),
+    "max or NaN": ("maxsi", "maximumf"),
+    "min or NaN": ("minsi", "minimumf"),
+}
 
 
 def is_matrix(tile: Tile) -> bool:

@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
+from operator import add
 
 from iree.compiler import ir
 
@@ -23,18 +25,15 @@ from tilegate.dialect.tile.values import (
 from tilegate.lowering.gpu.backend import Registers
 from tilegate.lowering.gpu.thread import Thread, positions
 
-_REDUCTIONS: dict[str, Callable[[Value, Value], Value]] = {
-    "sum": Value.__add__,
-    "max": maximum,
-    "min": minimum,
-}
+_EXTREMES = {"max": maximum, "min": minimum}
 
 
 def reduce(
     op: tile.Reduce, thread: Thread, across_warp: Callable[[str, Value], Value] | None = None
 ) -> Registers:
     """`across_warp` reduces an i32 of every lane in one instruction."""
-    combine, axis, lane = _REDUCTIONS[op.kind], op.axis, thread.lane
+    combine = add if op.kind == "sum" else partial(_EXTREMES[op.kind], propagate_nan=op.propagate_nan)
+    axis, lane = op.axis, thread.lane
     along = [(digit.size, place) for digit, place in layout_of(op.source).places() if digit.axis == axis]
     distances = [place << bit for size, place in along for bit in range(size.bit_length() - 1)]
     is_whole_warp = 1 << len(distances) == thread.target.lanes and dtype_of(op.source) == i32

@@ -24,6 +24,8 @@ COMMUTATIVE = frozenset(
         "mulf",
         "maxnumf",
         "minnumf",
+        "maximumf",
+        "minimumf",
     )
 )
 

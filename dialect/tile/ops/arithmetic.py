@@ -21,12 +21,13 @@ class Iota(Op, name="tile.iota"):
 
 
 class Reduce(Op, name="tile.reduce"):
-    """The sum, max or min along `axis`, which keeps size 1. Max and min pass over NaN."""
+    """The sum, max or min along `axis`, which keeps size 1. By default, max and min pass over NaN."""
 
     is_pure = True
     source = Operand(0)
     kind = Attribute[str]()
     axis = Attribute[int]()
+    propagate_nan = Attribute[bool](False)
 
     def check(self) -> None:
         require(self.kind in ("sum", "max", "min"), f"kind is {self.kind!r}; it must be sum, max or min")

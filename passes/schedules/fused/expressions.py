@@ -61,6 +61,13 @@ class RunningSum(Expression):
 
 
 @dataclass(frozen=True, eq=False)
+class Segments(Expression):
+    """A result's elements in the same column of each segment of its row."""
+
+    parts: tuple[Expression, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Write(Expression):
     """A scatter's element, which goes to `offset` of an input unless `place` is out of range."""
 

@@ -189,10 +189,6 @@ def power(x: tl.Value, y: tl.Value) -> tl.Value:
     return tl.where((y == 0.0) | (x == 1.0), 1.0, result)
 
 
-def _extreme(pick: Callable[[tl.Value, tl.Value], tl.Value], a: tl.Value, b: tl.Value) -> tl.Value:
-    return tl.where((a != a) | (b != b), nan, pick(a, b)) if a.dtype.is_float else pick(a, b)
-
-
 def trunc(x: tl.Value) -> tl.Value:
     return _with_sign_of(x, _math("floor", abs(x)))
 
@@ -275,8 +271,8 @@ FUNCTIONS: dict[str, Callable[..., tl.Value]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
-    "maximum": partial(_extreme, tl.maximum),
-    "minimum": partial(_extreme, tl.minimum),
+    "maximum": partial(tl.maximum, propagate_nan=True),
+    "minimum": partial(tl.minimum, propagate_nan=True),
     "divide": divide_exactly,
     "arctan2": arctan2,
     "copysign": lambda a, b: _with_sign_of(b, abs(a)),

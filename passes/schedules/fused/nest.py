@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property, reduce, singledispatchmethod
+from math import gcd
 
 from iree.compiler import ir
 
@@ -28,6 +29,7 @@ from tilegate.passes.schedules.fused.expressions import (
     Position,
     Reduction,
     RunningSum,
+    Segments,
     Write,
     nodes_of,
 )
@@ -47,6 +49,9 @@ VECTOR = 16
 UNALIGNED_VECTOR = 4
 """What a dynamic row length is worth, as nothing is known of its alignment."""
 SERIAL_COST = 64
+MOST_SEGMENTS, LONGEST_SEGMENTED = 8, 1024
+"""A thread holds its part of every segment at once."""
+COMBINING = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 
 def elements_of(array: ir.Value) -> Extent:
@@ -63,14 +68,33 @@ def _shape_computed(result: ir.Value) -> tuple[Size, ...]:
 
 def best_nest(inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> Nest:
     """The last output has an element for each row and column, or for each row."""
-    nests = (Nest(*shape, inputs, outputs) for shape in dict.fromkeys(_shapes(outputs)))
+    shapes = dict.fromkeys(_shapes(outputs))
+    nests = (Nest(rows, columns, inputs, outputs, segments) for rows, columns, segments in shapes)
     return min((nest for nest in nests if nest.is_valid), key=lambda nest: (nest.cost, -nest.width))
 
 
-def _shapes(outputs: Sequence[ir.Value]) -> Iterator[tuple[Extent, Extent]]:
+def _shapes(outputs: Sequence[ir.Value]) -> Iterator[tuple[Extent, Extent, int]]:
+    """Rows, columns and segments."""
     count, arrays = Extent.of(*_shape_computed(outputs[-1])), list(outputs[::-1])
     for array in arrays:
         arrays += [v for v in getattr(producer(array), "operands", ()) if v not in arrays]
+    cuts = [cut for array in arrays for cut in _joined_lengths(array)]
+    for rows, columns in _whole_rows(count, arrays):
+        yield rows, columns, 1
+        if columns.is_fixed and 0 < columns.count <= LONGEST_SEGMENTED:
+            segment = gcd(columns.count, *cuts)
+            if segment >= VECTOR and columns.count <= MOST_SEGMENTS * segment:
+                yield rows, Extent(segment), columns.count // segment
+
+
+def _joined_lengths(array: ir.Value) -> list[int]:
+    """Those of the parts, if they are joined along the last axis."""
+    if not isinstance(op := producer(array), ordinary.Concatenate) or op.axis != len(op.type.shape) - 1:
+        return []
+    return [Extent.of(ArrayType.of(part).shape[-1]).count for part in op.operands]
+
+
+def _whole_rows(count: Extent, arrays: Sequence[ir.Value]) -> Iterator[tuple[Extent, Extent]]:
     yield count, ONE
     for array in arrays:
         shape, op = ArrayType.of(array).shape, producer(array)
@@ -84,21 +108,41 @@ def _shapes(outputs: Sequence[ir.Value]) -> Iterator[tuple[Extent, Extent]]:
 
 
 class Nest:
+    """A row may be several `segments` of `columns`, which are unrolled.
+
+    A concatenation then knows which of its parts each one comes from, so RoPE computes nothing twice.
+    """
+
     def __init__(
-        self, rows: Extent, columns: Extent, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]
+        self,
+        rows: Extent,
+        columns: Extent,
+        inputs: Sequence[ir.Value],
+        outputs: Sequence[ir.Value],
+        segments: int = 1,
     ):
-        self.rows, self.columns, self.inputs = rows, columns, list(inputs)
+        self.rows, self.columns, self.segments, self.inputs = rows, columns, segments, list(inputs)
+        self.length = columns * Extent(segments)
         self.row, self.column = Variable(rows, "row"), Variable(columns, "column")
         self.evaluated: dict[ir.Value, dict[Index, Expression]] = defaultdict(dict)
         """Each array's elements, at all the offsets where they are needed."""
         counts = [Extent.of(*_shape_computed(output)) for output in outputs]
-        self.is_wide = [count == rows * columns for count in counts]
+        self.is_wide = [count == rows * self.length for count in counts]
         """For each output, whether it has columns."""
-        self._fits = all(count in (rows, rows * columns) for count in counts)
-        offsets = {True: Index.at(self.row) * columns + Index.at(self.column), False: Index.at(self.row)}
-        self.results = [
-            self.at(y, offsets[is_wide]) for y, is_wide in zip(outputs, self.is_wide, strict=True)
-        ]
+        self._fits = all(count in (rows, rows * self.length) for count in counts)
+        self.results = list(map(self._result, outputs, self.is_wide))
+
+    def _result(self, output: ir.Value, is_wide: bool) -> Expression:
+        if not is_wide:
+            return self.at(output, Index.at(self.row))
+        first, *others = self._row_of(output, Index.at(self.row))
+        self._fits &= not (others and isinstance(first, Write))
+        return Segments(first.dtype, (first, *others)) if others else first
+
+    def _row_of(self, array: ir.Value, row: Index) -> list[Expression]:
+        """Its element in the nest's column of each segment."""
+        starts = (Index.at(self.columns * Extent(segment)) for segment in range(self.segments))
+        return [self.at(array, row * self.length + start + Index.at(self.column)) for start in starts]
 
     @property
     def is_valid(self) -> bool:
@@ -171,13 +215,12 @@ class Nest:
     def cost(self) -> float:
         """Roughly the instructions that an element's loads, stores and serial reductions take."""
         vector = 1 / min(max(self.width, 1), VECTOR)
-        cost = vector * len(self.results)
+        cost = vector * len(self.results) * self.segments
         for access in self.accesses.values():
             is_gathered = self.column in access.row.variables
             cost += (1 if self.row in access.row.variables else 1 / VECTOR) if is_gathered else vector
-        return cost + SERIAL_COST * sum(
-            isinstance(n, Reduction) and n.over != self.column for n in self.nodes
-        )
+        serial = sum(isinstance(n, Reduction) and n.over != self.column for n in self.nodes)
+        return cost / self.segments + SERIAL_COST * serial
 
     def at(self, array: ir.Value, offset: Index) -> Expression:
         known = self.evaluated[array]
@@ -199,7 +242,9 @@ class Nest:
     @_element.register
     def _scan(self, op: ordinary.Scan, offset: Index) -> Expression:
         start = offset - Index.at(self.column)
-        self._fits &= Extent.of(op.type.shape[-1]) == self.columns and start.variables <= {self.row}
+        self._fits &= Extent.of(op.type.shape[-1]) == self.columns == self.length and start.variables <= {
+            self.row
+        }
         return RunningSum(op.type.dtype, self.at(op.source, offset), self.column)
 
     @_element.register
@@ -234,7 +279,7 @@ class Nest:
 
     @_element.register
     def _concatenate(self, op: ordinary.Concatenate, offset: Index) -> Expression:
-        """Every part is evaluated, and the right one is selected. The others' loads are harmless."""
+        """Unless the part is known, all are evaluated and one is selected. The others' loads are harmless."""
         shape = op.type.shape
         lengths = [Extent.of(*ArrayType.of(part).shape[op.axis :]) for part in op.operands]
         outer, within = _split(offset, shape[: op.axis], Extent.of(*shape[op.axis :]))
@@ -244,6 +289,8 @@ class Nest:
         start, chosen = Index(), None
         for part, length in zip(op.operands, lengths, strict=True):
             units = length.over(unit) or Extent(0)
+            if units.is_fixed and not place.variables and (place - start).is_below(units):
+                return self.at(part, outer * length + (place - start) * unit + inner)
             own = Index.at(Bounded(units, place - start))
             element = self.at(part, outer * length + own * unit + inner)
             has_begun = Call(i1, "less_equal", (Position(i32, start), Position(i32, place)))
@@ -288,12 +335,17 @@ class Nest:
     def _reduce(self, op: ordinary.Reduce, offset: Index) -> Expression:
         shape = ArrayType.of(op.source).shape
         length, stride = Extent.of(shape[op.axis]), Extent.of(*shape[op.axis + 1 :])
-        is_of_row = length == self.columns and stride == ONE and offset.variables <= {self.row}
-        step = Variable(length, f"step {len(offset.variables)} {len(self.evaluated)}")
-        over = self.column if is_of_row and op.kind != "prod" else step
         outer, inner = _split(offset, shape[: op.axis], stride)
-        source = self.at(op.source, (outer * length + Index.at(over)) * stride + inner)
-        return Reduction(op.type.dtype, op.kind, source, over)
+        is_of_row = length == self.length and stride == ONE and offset.variables <= {self.row}
+        can_fold = self.segments == 1 or (op.kind in COMBINING and op.type.dtype.is_float)
+        if is_of_row and can_fold and op.kind != "prod":
+            row = reduce(
+                lambda *both: Call(op.type.dtype, COMBINING[op.kind], both), self._row_of(op.source, outer)
+            )
+            return Reduction(op.type.dtype, op.kind, row, self.column)
+        step = Variable(length, f"step {len(offset.variables)} {len(self.evaluated)}")
+        source = self.at(op.source, (outer * length + Index.at(step)) * stride + inner)
+        return Reduction(op.type.dtype, op.kind, source, step)
 
 
 def _are_places_in(indices: ir.Value, length: Extent) -> bool:

@@ -21,6 +21,7 @@ from tilegate.passes.schedules.fused.expressions import (
     Position,
     Reduction,
     RunningSum,
+    Segments,
     Write,
     nodes_of,
 )
@@ -99,6 +100,10 @@ class Program:
             for output, result in wide:
                 if isinstance(result, Write):
                     self._scatter(result, output)
+                elif isinstance(result, Segments):
+                    for number, part in enumerate(result.parts):
+                        own = self.value(nest.row) * nest.segments + number
+                        output[own, tl.Span(self.first_column, self.width)].store(self.value(part))
                 else:
                     output[rows, tl.Span(self.first_column, self.width)].store(self.value(result))
 
@@ -164,7 +169,7 @@ class Program:
         while pending:
             if (node := pending.pop()) not in seen:
                 seen.add(node)
-                if not isinstance(node, Write) and all(v in self.values for v in node.variables):
+                if not isinstance(node, Write | Segments) and all(v in self.values for v in node.variables):
                     self.value(node)
                 else:
                     pending += [self.nest.accesses[node].row] if isinstance(node, Load) else node.children
@@ -255,7 +260,8 @@ class Program:
 
         def element() -> tl.Value:
             value = self.value(source)
-            return functions.rounded(value, source.dtype) if reduction.kind.startswith("arg") else value
+            is_rounded = reduction.kind.startswith("arg") and not isinstance(source, Load)
+            return functions.rounded(value, source.dtype) if is_rounded else value
 
         if over == self.nest.column:
             acc = Accumulator(reduction.kind, held_as(source.dtype), self.shape)

@@ -1,8 +1,7 @@
-"""Reductions and scans of f32, i32 and i64, from tile ops that take no i64 and pass over NaN."""
+"""Reductions and scans of f32, i32 and i64, from tile ops that take no i64."""
 
 from collections.abc import Callable
 from functools import partial, reduce
-from math import nan
 from operator import add
 
 from tilegate.dialect.graph.ordinary import identity_of
@@ -10,25 +9,23 @@ from tilegate.dialect.ir.dtypes import DType, i32, i64
 from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.layout import Shape
 from tilegate.passes.schedules.fused.functions import FUNCTIONS
+from tilegate.passes.schedules.fused.nest import COMBINING
 
 LIMB_BITS = 16
 """Limbs of an i64 are summed in i32, which holds 2^15 of them."""
 NO_PLACE = 2**31 - 1
-COMBINE = {
-    kind: FUNCTIONS[name]
-    for kind, name in {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}.items()
-}
+COMBINE = {kind: FUNCTIONS[name] for kind, name in COMBINING.items()}
 
 RowReduction = Callable[[str, tl.Value], tl.Value]
 
 
 def within_warp(kind: str, value: tl.Value) -> tl.Value:
-    return tl.reduce(kind, value, tl.COLUMNS)
+    return tl.reduce(kind, value, tl.COLUMNS, propagate_nan=kind != "sum" and value.dtype.is_float)
 
 
 def within_block(threads: int, run: int, kind: str, value: tl.Value) -> tl.Value:
     """Each thread folds its own runs of the row first, so that only one number of each changes hands."""
-    combine, step = {"sum": add, "max": tl.maximum, "min": tl.minimum}[kind], threads * run
+    combine, step = COMBINE[kind], threads * run
     runs = reduce(combine, (value[:, first : first + step] for first in range(0, value.shape[1], step)))
     return within_warp(kind, reduce(combine, tl.deinterleave(runs, run, tl.COLUMNS)) if run > 1 else runs)
 
@@ -89,7 +86,4 @@ def _extreme(along: RowReduction, kind: str, value: tl.Value) -> tl.Value:
         loser = -(2**31) if kind == "max" else 2**31 - 1
         best_low = along(kind, tl.where(high == best_high, low, loser)) ^ 1 << 31
         return best_high.to(i64) << 32 | best_low.to(i64, unsigned=True)
-    best = along(kind, value)
-    if not value.dtype.is_float:
-        return best
-    return tl.where(along("max", (value != value).to(i32)), nan, best)
+    return along(kind, value)

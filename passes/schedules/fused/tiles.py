@@ -9,7 +9,7 @@ from tilegate.dialect.graph.ordinary import COSTLY
 from tilegate.dialect.ir.sizes import Size, ceil_div, round_up
 from tilegate.dialect.targets import Target
 from tilegate.dialect.tile.layout import Shape
-from tilegate.passes.schedules.fused.expressions import Call, Expression, Load
+from tilegate.passes.schedules.fused.expressions import Call, Load
 from tilegate.passes.schedules.fused.nest import Nest
 from tilegate.passes.schedules.tiling import Rule, halving, power_of_two_above
 
@@ -17,6 +17,7 @@ THREAD_ELEMENTS = 16
 """Two 16-byte loads of each bf16 array are under way in a thread."""
 MANY_CALLS, MANY_LOADS = 40, 3
 """With more than these, a thread takes half as many elements."""
+LEAST_RUN = 4
 HELD_PER_THREAD = 64
 """Up to so many elements of a row stay in a thread's registers between its reductions."""
 LONGEST_WARP_ROW = 1024
@@ -64,18 +65,17 @@ class Tiles:
     def elements(self) -> int:
         """Of a tile. Loops within a thread, and long chains of calls, are better spread over more threads."""
         if not self.target.is_gpu:
-            return CPU_ELEMENTS
+            return CPU_ELEMENTS // power_of_two_above(self.nest.segments)
         if self.nest.has_serial_loops:
             return self.threads
-        calls = sum(1 + 8 * (node.function in COSTLY) for node in self.nest.nodes if isinstance(node, Call))
-        return (
-            self.threads
-            * THREAD_ELEMENTS
-            // (2 if calls > MANY_CALLS or len(self.wide_loads) > MANY_LOADS else 1)
-        )
+        nodes, segments = self.nest.nodes, self.nest.segments
+        calls = sum(1 + 8 * (node.function in COSTLY) for node in nodes if isinstance(node, Call))
+        is_heavy = calls > MANY_CALLS or len(self.wide_loads) > MANY_LOADS
+        own = THREAD_ELEMENTS // max(2 if is_heavy else 1, power_of_two_above(segments))
+        return self.threads * max(own, LEAST_RUN)
 
     @property
-    def wide_loads(self) -> list[Expression]:
+    def wide_loads(self) -> list[Load]:
         return [
             node for node, how in self.nest.accesses.items() if isinstance(node, Load) and how.has_columns
         ]
@@ -84,7 +84,7 @@ class Tiles:
     def vector(self) -> int:
         """The neighbours in a row that make the widest access to the narrowest array."""
         nest = self.nest
-        wide = self.wide_loads + list(compress(nest.results, nest.is_wide))
+        wide = [*self.wide_loads, *compress(nest.results, nest.is_wide)]
         narrowest = min((max(node.dtype.bytes, 2) for node in wide), default=4)
         return gcd(self.target.vector_bytes // narrowest, nest.columns.count if nest.columns.is_fixed else 1)
 

@@ -179,7 +179,8 @@ def _iota(op: tile.Iota) -> Function:
 
 @meaning_of.register
 def _reduce(op: tile.Reduce) -> Function:
-    function: np.ufunc = {"sum": np.add, "max": np.fmax, "min": np.fmin}[op.kind]
+    largest, least = (np.maximum, np.minimum) if op.propagate_nan else (np.fmax, np.fmin)
+    function: np.ufunc = {"sum": np.add, "max": largest, "min": least}[op.kind]
     axis = op.axis
     return lambda _, source: function.reduce(source, axis, source.dtype, keepdims=True)
 
