@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from tilegate.runtime import arrays
-from tilegate.runtime.errors import InputError
+from tilegate.runtime.errors import InputError, bytes_in_words
 from tilegate.runtime.plan import IndexCheck
 from tilegate.runtime.program import Program
 from tilegate.runtime.queues.arrays import Allocation, DeviceArray
@@ -98,8 +98,10 @@ class Queue:
         try:
             address = self._backend.memory.allocate(min(max(size, 1), 2**62))
         except MemoryError:
-            place, free = self._backend.memory.name, _in_words(self.free_bytes())
-            raise InputError(f"{name}: {spec} takes {_in_words(size)}, and {place} has {free} free") from None
+            place, free = self._backend.memory.name, bytes_in_words(self.free_bytes())
+            raise InputError(
+                f"{name}: {spec} takes {bytes_in_words(size)}, and {place} has {free} free"
+            ) from None
         allocation = Allocation(resources)
         resources.allocations[address] = weakref.ref(allocation, lambda _: resources.dropped.append(address))
         return DeviceArray(allocation, address, extents, kind)
@@ -228,7 +230,3 @@ def _converted(given: Any, array: DeviceArray) -> np.ndarray:
         raise InputError(f"values: got {arrays.type_of(values)}; expected {arrays.type_of(array)}")
     converted = values if values.dtype == array.dtype else arrays.dense(values, arrays.dtype_of(array))
     return converted.reshape(array.shape)
-
-
-def _in_words(size: int) -> str:
-    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:.2f} MiB"

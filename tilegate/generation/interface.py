@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tilegate.runtime.plan import Plan
@@ -63,6 +64,10 @@ def block_table(window: int) -> str:
 
 def pages_symbol(window: int) -> str:
     return f"P{window}"
+
+
+def windows_of(pools: Iterable[Pool]) -> list[int]:
+    return sorted({pool.window for pool in pools if pool.window})
 
 
 def pools_of(plan: Plan) -> list[Pool]:

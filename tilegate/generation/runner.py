@@ -11,7 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from tilegate.generation import memory
-from tilegate.generation.interface import SEEN, TABLES, Facts, block_table, pools_of
+from tilegate.generation.interface import SEEN, TABLES, Facts, block_table, pools_of, windows_of
 from tilegate.generation.memory import Capacity
 from tilegate.generation.packing import pack, padded_sizes, table_width
 from tilegate.generation.pages import pages_for
@@ -70,7 +70,7 @@ class Runner:
         self._queue, self._program, self._facts = queue, program, facts
         self._steps: OrderedDict[tuple, _Step] = OrderedDict()
         self._pools = pools = pools_of(program.plan)
-        self._windows = sorted({pool.window for pool in pools if pool.window})
+        self._windows = windows_of(pools)
         self.is_recurrent = any(pool.is_recurrent for pool in pools)
 
         weights = sum(int(weight.bytes) for weight in program.plan.weights)
@@ -89,7 +89,7 @@ class Runner:
         self.pages = memory.page_counts(
             pools, facts, capacity, int((free - states) * _CACHE_SHARE[program.plan.target == "cpu"])
         )
-        caches = sum(self.pages[pool.window] * memory.row_bytes(pool) for pool in pools if pool.window)
+        caches = memory.cache_bytes(pools, self.pages)
         memory.require_room("cache_tokens", "the caches", caches, free - states, "ask for fewer")
         for pool in pools:
             rows = self.pages.get(pool.window, capacity.sequences)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tilegate.generation.settings import token_ids
 from tilegate.runtime.errors import InputError
 
-_FILES = ("tokenizer*", "vocab*", "*.model")
+_FILES = ("tokenizer*", "vocab*", "tekken.json", "*.model")
 """A folder with none of these has no tokenizer, though Transformers would make up an empty one."""
 
 

@@ -36,7 +36,7 @@ def open_checkpoint(name: str | os.PathLike[str], dtype: torch.dtype | None) -> 
     scheme, stored = files.scheme_in(folder, config), files.tensors_in(folder)
     model = _empty_model(folder, config, dtype or _own_dtype(config, stored))
     readers = _computed_buffers(model) | _readers(folder, model, stored, scheme)
-    return Skeleton(model, readers, str(folder) if files.has_tokenizer(folder) else None)
+    return Skeleton(model, readers, str(folder.absolute()))
 
 
 def _own_dtype(config: Any, stored: Tensors) -> torch.dtype:

@@ -21,7 +21,6 @@ from tilegate.runtime.errors import InputError
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _DOWNLOADS = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors"]
-_TOKENIZERS = ("tokenizer*", "vocab*", "tekken.json", "*.model")
 _OLDER_SETTINGS = {
     "hf_quant_config.json": "modelopt",
     "quantize_config.json": "gptq",
@@ -56,10 +55,6 @@ def folder_of(name: str | os.PathLike[str]) -> Path:
     except (OSError, ValueError) as problem:
         got = f"model: {name} is not a folder, and cannot be downloaded"
         raise InputError(f"{got}: {first_line(problem)}") from None
-
-
-def has_tokenizer(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in _TOKENIZERS)
 
 
 def tensors_in(folder: Path) -> Tensors:
