@@ -59,6 +59,7 @@ __all__ = [
     "concatenate",
     "copy",
     "deinterleave",
+    "dot",
     "exp2",
     "full",
     "interleave",
@@ -73,6 +74,7 @@ __all__ = [
     "mma_wait",
     "prefetch",
     "reduce",
+    "repack",
     "role",
     "rsqrt",
     "scalar",
@@ -349,6 +351,16 @@ def deinterleave(value: Value, ways: int, axis: int) -> list[Value]:
         Value(tile.Deinterleave.build([value.ir], [part], axis=axis, ways=ways, first=i).result)
         for i in range(ways)
     ]
+
+
+def repack(value: Value, dtype: DType) -> Value:
+    rows, columns = value.shape
+    result = TileType((rows, columns * value.dtype.bits // dtype.bits), dtype).mlir
+    return Value(tile.Repack.build([value.ir], [result]).result)
+
+
+def dot(rows: Value, vector: Value) -> Value:
+    return Value(tile.Dot.build([rows.ir, vector.ir], [TileType((rows.shape[ROWS], 1), f32).mlir]).result)
 
 
 def reduce(kind: str, value: Value, axis: int, *, propagate_nan: bool = False) -> Value:

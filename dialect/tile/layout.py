@@ -193,6 +193,11 @@ class SmemLayout:
         return self.pitch // self.element_bytes
 
     @property
+    def period_columns(self) -> int:
+        """After which the swizzle repeats. The panels of a single row take the place of rows."""
+        return self.panel_columns * self.PERIOD_ROWS // gcd(self.shape[ROWS], self.PERIOD_ROWS)
+
+    @property
     def panel_bytes(self) -> int:
         return self.shape[ROWS] * self.pitch
 

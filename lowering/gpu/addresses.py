@@ -157,7 +157,7 @@ class SmemAddresses:
         if isinstance(memory, ScaleLayout):
             return llvm.advance(self.slot, self._offset((row, column)))
         # Whole periods of the swizzle are a constant away, so few addresses need registers.
-        near = (row % memory.PERIOD_ROWS, column % memory.panel_columns) if memory.swizzle_bytes else (0, 0)
+        near = (row % memory.PERIOD_ROWS, column % memory.period_columns) if memory.swizzle_bytes else (0, 0)
         if near not in self._near:
             self._near[near] = llvm.advance(self.slot, self._offset(near))
         return llvm.advance(self._near[near], memory.unswizzled(row - near[ROWS], column - near[COLUMNS]))

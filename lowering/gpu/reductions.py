@@ -9,9 +9,10 @@ from operator import add
 from iree.compiler import ir
 
 from tilegate.dialect import tile
-from tilegate.dialect.ir.dtypes import DType, i32
+from tilegate.dialect.ir.dtypes import DType, f32, i32
 from tilegate.dialect.ir.types import dtype_of
 from tilegate.dialect.tile.layout import (
+    COLUMNS,
     Position,
 )
 from tilegate.dialect.tile.types import layout_of
@@ -25,6 +26,9 @@ from tilegate.dialect.tile.values import (
 from tilegate.lowering.gpu.backend import Registers
 from tilegate.lowering.gpu.thread import Thread, positions
 
+LaneSum = Callable[[Thread, DType, Sequence[ir.Value], Sequence[ir.Value]], Value]
+"""From a lane's part of a row and of a vector, a number. Those of all lanes add up to their product."""
+
 _EXTREMES = {"max": maximum, "min": minimum}
 
 
@@ -33,9 +37,7 @@ def reduce(
 ) -> Registers:
     """`across_warp` reduces an i32 of every lane in one instruction."""
     combine = add if op.kind == "sum" else partial(_EXTREMES[op.kind], propagate_nan=op.propagate_nan)
-    axis, lane = op.axis, thread.lane
-    along = [(digit.size, place) for digit, place in layout_of(op.source).places() if digit.axis == axis]
-    distances = [place << bit for size, place in along for bit in range(size.bit_length() - 1)]
+    axis, lane, distances = op.axis, thread.lane, _lane_distances(op)
     is_whole_warp = 1 << len(distances) == thread.target.lanes and dtype_of(op.source) == i32
     reduced: Registers = {}
     for line in _lines(op.source, axis, thread):
@@ -47,6 +49,30 @@ def reduce(
                 total = combine(total, thread.backend.exchange(total, lane, "xor", distance))
         reduced[next(iter(line))] = total.ir
     return reduced
+
+
+def dot(op: tile.Dot, thread: Thread, lane_sum: LaneSum | None = None) -> Registers:
+    """`lane_sum` is faster, where the four lanes of a quad each have eights of the same row."""
+    (vector,), dtype, distances = _lines(op.vector, COLUMNS, thread), dtype_of(op.source), _lane_distances(op)
+    add_up = lane_sum if lane_sum and distances[:2] == [1, 2] and len(vector) % 8 == 0 else _widened_sum
+    reduced: Registers = {}
+    for line in _lines(op.source, COLUMNS, thread):
+        total = add_up(thread, dtype, *([value.ir for value in each.values()] for each in (line, vector)))
+        for distance in distances:
+            total = total + thread.backend.exchange(total, thread.lane, "xor", distance)
+        reduced[next(iter(line))] = total.ir
+    return reduced
+
+
+def _widened_sum(thread: Thread, dtype: DType, row: Sequence[ir.Value], vector: Sequence[ir.Value]) -> Value:
+    left, right = ([Value(*thread.backend.convert([x], dtype, f32)) for x in each] for each in (row, vector))
+    return _fold([a * b for a, b in zip(left, right, strict=True)], add)
+
+
+def _lane_distances(op: tile.Reduce | tile.Dot) -> list[int]:
+    """Between the lanes that hold parts of one line."""
+    along = [(digit.size, place) for digit, place in layout_of(op.source).places() if digit.axis == op.axis]
+    return [place << bit for size, place in along for bit in range(size.bit_length() - 1)]
 
 
 def scan(op: tile.Scan, thread: Thread) -> Registers:

@@ -3,9 +3,11 @@
 from iree.compiler import ir
 
 from tilegate.dialect import tile
+from tilegate.dialect.ir.types import dtype_of
 from tilegate.dialect.tile.layout import COLUMNS, ROWS, Position
 from tilegate.dialect.tile.types import is_tile, layout_of, shape_of
 from tilegate.dialect.tile.values import as_value
+from tilegate.lowering.gpu import llvm
 from tilegate.lowering.gpu.backend import Registers
 from tilegate.lowering.gpu.thread import Thread, positions
 
@@ -61,6 +63,16 @@ def interleave(op: tile.Interleave, thread: Thread) -> Registers:
 def deinterleave(op: tile.Deinterleave, thread: Thread) -> Registers:
     source, axis, ways, first = thread.registers(op.source), op.axis, op.ways, op.first
     return {at: source[_moved(at, axis, at[axis] * ways + first)] for at in positions(op.result)}
+
+
+def repack(op: tile.Repack, thread: Thread) -> Registers:
+    source, backend, old = thread.registers(op.source), thread.backend, positions(op.source)
+    joined, split = (max(op.widths) // bits for bits in op.widths)
+    kind, elements = llvm.vector_type(split, dtype_of(op.result)), []
+    for first in range(0, len(old), joined):
+        packed = backend.pack([source[at] for at in old[first : first + joined]])
+        elements += backend.unpack(llvm.bitcast(packed, kind))
+    return dict(zip(positions(op.result), elements, strict=True))
 
 
 def _moved(at: Position, axis: int, offset: int) -> Position:

@@ -6,9 +6,10 @@ from iree.compiler import ir
 from iree.compiler.dialects import nvvm
 
 from tilegate.dialect.ir.dtypes import DType, f16, f32, i32
-from tilegate.dialect.tile.values import Value, constant
+from tilegate.dialect.tile.values import Value, constant, where
 from tilegate.lowering.gpu import llvm
 from tilegate.lowering.gpu.backend import Backend
+from tilegate.lowering.gpu.thread import Thread
 
 _TF32_BITS = -(1 << 13)
 
@@ -20,6 +21,18 @@ def mma_sync(
         return _3xtf32(lhs, rhs, acc)
     pack = backend.pack if dtype == f16 else backend.word
     return _mma(dtype.name, 16, list(map(pack, lhs_words(lhs))), [pack(rhs[:2]), pack(rhs[2:])], acc)
+
+
+def lane_sum(thread: Thread, dtype: DType, row: Sequence[ir.Value], vector: Sequence[ir.Value]) -> Value:
+    """Quad g supplies rows g and g + 8 of A and column g of B, so its own products land on two diagonals."""
+    upper = lower = [constant(0.0, f32).ir] * 4
+    for k in range(0, len(vector), 8):
+        # In this order the vector's four words are the A operand as they lie.
+        lhs, rhs = ([run[k + i] for i in (0, 1, 4, 5, 2, 3, 6, 7)] for run in (vector, row))
+        upper = mma_sync(thread.backend, dtype, lhs, rhs[:4], upper)
+        lower = mma_sync(thread.backend, dtype, lhs, rhs[4:], lower)
+    quad, (even, odd) = thread.lane // 4, (Value(upper[i]) + Value(lower[2 + i]) for i in (0, 1))
+    return where(thread.lane % 4 == quad // 2, where(quad % 2 == 0, even, odd), 0.0)
 
 
 def lhs_words(lhs: Sequence[ir.Value]) -> list[Sequence[ir.Value]]:

@@ -9,11 +9,13 @@ from tilegate.lowering.gpu.backend import Registers, Rules
 from tilegate.lowering.gpu.kernel import barrier
 from tilegate.lowering.gpu.mma import warp_mma
 from tilegate.lowering.gpu.rules import RULES as COMMON_RULES
+from tilegate.lowering.gpu.thread import ELEMENTWISE
 from tilegate.lowering.nvvm import (
     channels,
     cp_async,
     kernel,
     ldmatrix,
+    logic,
     roles,
     sync,
     tensor_maps,
@@ -22,6 +24,7 @@ from tilegate.lowering.nvvm import (
     wgmma,
 )
 from tilegate.lowering.nvvm.hoisting import without_hoisting
+from tilegate.lowering.nvvm.mma import lane_sum
 from tilegate.lowering.nvvm.thread import NvidiaThread
 
 
@@ -45,6 +48,7 @@ RULES: Rules = {
     **COMMON_RULES,
     "func.func": kernel.body,
     "scf.for": partial(control.for_, enter=without_hoisting),
+    ELEMENTWISE: logic.elementwise,
     tile.Barrier: _barrier,
     tile.Load: partial(load_store.load, from_smem=ldmatrix.load_smem),
     tile.Store: partial(load_store.store, to_smem=ldmatrix.store_smem),
@@ -55,6 +59,7 @@ RULES: Rules = {
     tile.Peek: kernel.peek,
     tile.LaunchDependents: kernel.launch_dependents,
     tile.Reduce: partial(reductions.reduce, across_warp=sync.reduce_warp),
+    tile.Dot: partial(reductions.dot, lane_sum=lane_sum),
     tile.MakeTensorMap: tensor_maps.make_tensor_map,
     tile.TmaStoreWait: tma.wait_for_stores,
     tile.Role: roles.lower_roles,

@@ -2,7 +2,6 @@
 
 from iree.compiler import ir
 
-from tilegate.dialect.formats import FORMATS
 from tilegate.dialect.graph.arrays import storage_of
 from tilegate.dialect.graph.moe import Route
 from tilegate.dialect.ir import sizes
@@ -29,8 +28,8 @@ EXPERTS_TO_A_PAIR = 2
 """With so many, few pairs choose the same, and those find its weights in L2."""
 PAIR_BYTES = 256 * 2**20
 """With fewer experts, what all pairs may read in the time that sorting them would take."""
-DECODED_WEIGHTS_A_BIT = 8 * 10**6
-"""Every row decodes quantised weights for itself, and narrow ones take longest."""
+MOST_STAGED = 24 * 1024
+"""The elements of x that a GEMV of quantised weights keeps in shared memory."""
 MOST_ROWS = 16
 MOST_RANKED = 512
 """The logits of a token that every block of a GEMV can afford to rank."""
@@ -49,7 +48,7 @@ def split_off_gemvs(module: ir.OpView, target: Target) -> None:
         op for op in find(module, GroupedGemm) if not (op in taken or "groups" in op.names or op.group_rows)
     ]
     for experts in layers:
-        if all(map(_suits_gemv, experts.gemms)):
+        if all(map(_suits_gemv, experts.gemms)) and _can_stage(experts.down, experts.up.top_k):
             _split_experts(experts, target.chip.cores)
     for op in filter(_suits_gemv, dense):
         _split_dense(op)
@@ -58,7 +57,12 @@ def split_off_gemvs(module: ir.OpView, target: Target) -> None:
 
 def _suits_gemv(op: GroupedGemm) -> bool:
     is_fixed = all(isinstance(size, int) for size in op.input_types["w"].shape)
-    return is_fixed and not (op.tiling or op.x_format or op.y_format) and _weight_bytes(op) >= LEAST_BYTES
+    is_plain = is_fixed and not (op.tiling or op.x_format or op.y_format)
+    return is_plain and _weight_bytes(op) >= LEAST_BYTES and _can_stage(op, 1)
+
+
+def _can_stage(op: GroupedGemm, rows: int) -> bool:
+    return "w_format" not in op.options or rows * op.input_types["x"].extent(1) <= MOST_STAGED
 
 
 def _weight_bytes(op: GroupedGemm) -> int:
@@ -67,20 +71,13 @@ def _weight_bytes(op: GroupedGemm) -> int:
     return sum(w.extent(1) * w.extent(2) * w.dtype.bytes for w in matrices)
 
 
-def _decodable_rows(op: GroupedGemm, rows: int) -> int:
-    """At most `rows`, and perhaps none."""
-    if (format := FORMATS.get(op.options.get("w_format", ""))) is None:
-        return rows
-    return min(rows, DECODED_WEIGHTS_A_BIT * 8 // (_weight_bytes(op) * format.per_byte**2))
-
-
 def _most_rows(op: GroupedGemm) -> int:
     """Of a dense GEMV. Decoding steps are padded to powers of two."""
     reread = FUSED_REREAD_BYTES if isinstance(producer(storage_of(op.inputs["x"])), Fused) else REREAD_BYTES
     w = op.input_types["w"]
     read = _weight_bytes(op) * max(1, LEAST_ROW_BYTES // (w.extent(2) * w.dtype.bytes))
     rows = min(max(reread // read, 1), MOST_ROWS)
-    return _decodable_rows(op, 1 << rows.bit_length() - 1)
+    return 1 << rows.bit_length() - 1
 
 
 def _most_tokens(experts: Experts, cores: int) -> int:
@@ -91,12 +88,12 @@ def _most_tokens(experts: Experts, cores: int) -> int:
         PAIR_BYTES // (_weight_bytes(up) + _weight_bytes(down)),
         up.top_k,
     )
-    return min([_decodable_rows(up, min(pairs, cores)) // up.top_k, MOST_ROWS, *map(_most_rows, shared)])
+    return min([min(pairs, cores) // up.top_k, MOST_ROWS, *map(_most_rows, shared)])
 
 
 def _split_dense(op: GroupedGemm) -> None:
     most = _most_rows(op)
-    if not most or (is_few := sizes.at_most(op.output_types["y"].shape[0], most)) == 0:
+    if (is_few := sizes.at_most(op.output_types["y"].shape[0], most)) == 0:
         return
     with ir.InsertionPoint(op), op.location:
         options = {"label": f"{op.label}_gemv", "most_rows": most, "only_if": guard_of(is_few)}

@@ -145,8 +145,13 @@ def _variants(
 
 
 def _pipelined(schedules: list[GemmSchedule]) -> list[GemmSchedule]:
-    """Those, if there are any. The model is fitted to them, and would flatter the others."""
-    return [schedule for schedule in schedules if isinstance(schedule, HopperGemm)] or schedules
+    """Those, if there are any. The model is fitted to them, and would flatter the others.
+
+    For a few rows, quantised weights need more warps to decode them than a pipeline has.
+    """
+    pipelined: list[GemmSchedule] = [s for s in schedules if isinstance(s, HopperGemm)]
+    is_decoding = any(s.quantised and (s.op.most_rows or 0) <= 2 * FEW_ROWS for s in schedules)
+    return [s for s in schedules if (s in pipelined) != is_decoding] or schedules
 
 
 def _runnable(op: GroupedGemm, target: Target) -> list[GemmSchedule]:

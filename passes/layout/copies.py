@@ -3,7 +3,7 @@
 from iree.compiler import ir
 
 from tilegate.dialect import tile
-from tilegate.dialect.ir.ops import find, walk
+from tilegate.dialect.ir.ops import find, producer, walk
 from tilegate.dialect.ir.types import dtype_of
 from tilegate.dialect.targets import Target
 from tilegate.dialect.tile import SmemView
@@ -27,6 +27,11 @@ def choose_swizzles(module: ir.OpView, target: Target) -> None:
     tall = {view.allocation for view in views if view.extents[ROWS] >= SmemLayout.PERIOD_ROWS}
     for allocation in tall:
         choose_swizzle(allocation)
+    # Each lane reads a long run of a dot's vector, which would start in the same bank as its neighbours'.
+    for load in (producer(dot.vector) for dot in find(module, tile.Dot)):
+        for allocation in (view.allocation for view in (smem_reads(load) if load else ())):
+            if allocation.layout.shape[ROWS] == 1 and allocation.layout.pitch % SmemLayout.SWIZZLES[0] == 0:
+                allocation.swizzle_bytes = SmemLayout.SWIZZLES[0]
     for mma in find(module, tile.TmemMma):
         for scales in mma.scales:
             SmemView.of(scales).allocation.holds_scales = True

@@ -23,7 +23,7 @@ from tilegate.passes.layout.scopes import scopes
 from tilegate.passes.manager import compiler_pass
 
 LOOP_BOUNDS = 3
-_REARRANGING = (tile.Transpose, tile.Slice, tile.Concatenate, tile.Interleave, tile.Deinterleave)
+_REARRANGING = (tile.Transpose, tile.Slice, tile.Concatenate, tile.Interleave, tile.Deinterleave, tile.Repack)
 
 
 @compiler_pass("infer-layouts")
@@ -132,7 +132,9 @@ class Inference:
                 continue
             offered = next((self.layouts[v] for v in op.operands if v in self.layouts), None)
             is_waiting = (
-                isinstance(op, tile.Reduce) and not offered and op.source not in self.rematerializable
+                isinstance(op, tile.Reduce | tile.Dot)
+                and not offered
+                and op.source not in self.rematerializable
             )
             if not is_waiting and (working := self.rules.working_layout(op, offered)):
                 self._settle(op, working)

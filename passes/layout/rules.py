@@ -48,18 +48,20 @@ class Rules:
                 return Layout.of([Digit(tile.TmemAlloc.ROWS, ROWS, 1)])
             case tile.Scan():
                 return self._one_run_per_lane(op)
-            case tile.Reduce():
+            case tile.Reduce() | tile.Dot():
                 is_in_warp = offered and offered.split(self.target.lanes)[1].span(op.axis) == 1
                 return offered if is_in_warp else self._within_warps(op)
             case tile.Slice() | tile.Concatenate() if offered and not offered.fits(_common_part(op)):
                 return self.coalesced(op.result, _common_part(op))
             case tile.Deinterleave() if offered and not _holds_runs(offered, op.axis, op.ways):
                 return self.coalesced(op.result).stretched(op.axis, op.ways)
+            case tile.Repack() if offered and not _holds_runs(offered, COLUMNS, _joined(op)):
+                return self.coalesced(op.source)
         return offered
 
     def result_layout(self, op: ir.OpView, working: Layout) -> Layout:
         match op:
-            case tile.Reduce():
+            case tile.Reduce() | tile.Dot():
                 return working.collapsed(op.axis)
             case tile.Transpose():
                 return working.transposed
@@ -67,6 +69,8 @@ class Rules:
                 return working.stretched(op.axis, len(op.operands))
             case tile.Deinterleave():
                 return working.coarsened(op.axis, op.ways)
+            case tile.Repack():
+                return working.coarsened(COLUMNS, _joined(op)).stretched(COLUMNS, _split(op))
         return working
 
     def layout_to_yield(self, op: ir.OpView, wanted: Layout) -> Layout:
@@ -80,6 +84,10 @@ class Rules:
                 return wanted.coarsened(op.axis, len(op.operands))
             case tile.Interleave():
                 return self.coalesced(op.operands[0])
+            case tile.Repack() if _holds_runs(wanted, COLUMNS, _split(op)):
+                return wanted.coarsened(COLUMNS, _split(op)).stretched(COLUMNS, _joined(op))
+            case tile.Repack():
+                return self.coalesced(op.source)
         return self.working_layout(op, wanted) or wanted
 
     def operand_layouts(self, op: ir.OpView, working: Layout) -> Sequence[Layout | None]:
@@ -90,6 +98,8 @@ class Rules:
                 block_k = shape_of(op.lhs)[COLUMNS] if op.blocks > 1 else 0
                 operands = [instruction.lhs_layout(working), instruction.rhs_layout(working, block_k)]
                 return [*operands, working][: len(op.operands)]
+            case tile.Dot():
+                return [working, working.collapsed(ROWS)]
             case tile.Broadcast():
                 for axis, repeats in enumerate(op.repeats):
                     working = working.coarsened(axis, repeats)
@@ -97,7 +107,7 @@ class Rules:
                 return [working.collapsed(COLUMNS) if is_tile(index) else None for index in op.operands]
         return [working] * len(op.operands)
 
-    def _within_warps(self, op: tile.Reduce) -> Layout:
+    def _within_warps(self, op: tile.Reduce | tile.Dot) -> Layout:
         """Lanes exchange partial results cheaply, and warps do not."""
         shape = shape_of(op.source) if op.axis == COLUMNS else shape_of(op.source)[::-1]
         run = self.target.vector_bytes // dtype_of(op.source).bytes
@@ -137,6 +147,16 @@ def _common_part(op: tile.Slice | tile.Concatenate) -> Shape:
         gcd(shape_of(op.operands[0])[a], shape_of(op.result)[a], origin[a]) for a in (ROWS, COLUMNS)
     )
     return rows, columns
+
+
+def _joined(op: tile.Repack) -> int:
+    """The elements that make one of the result."""
+    return max(1, op.widths[1] // op.widths[0])
+
+
+def _split(op: tile.Repack) -> int:
+    """The elements of the result that one makes."""
+    return max(1, op.widths[0] // op.widths[1])
 
 
 def _holds_runs(layout: Layout, axis: int, length: int) -> bool:

@@ -37,6 +37,23 @@ class Reduce(Op, name="tile.reduce"):
         require(tuple(shape) == shape_of(self.result), f"must return {tuple(shape)}")
 
 
+class Dot(Op, name="tile.dot"):
+    """The product of each row of `source` with the one row of `vector`, summed in f32."""
+
+    is_pure = True
+    source = Operand(0)
+    vector = Operand(1)
+    axis = COLUMNS
+
+    def check(self) -> None:
+        require(is_tile(self.source) and is_tile(self.vector), "multiplies tiles")
+        (rows, columns), dtype = shape_of(self.source), dtype_of(self.source)
+        require(dtype.is_float and dtype.bits == 16, f"got {dtype}; it multiplies 16-bit floats")
+        vector = shape_of(self.vector), dtype_of(self.vector)
+        require(vector == ((1, columns), dtype), f"takes a vector of 1x{columns} {dtype}")
+        require((shape_of(self.result), dtype_of(self.result)) == ((rows, 1), f32), f"gives {rows}x1 of f32")
+
+
 class Scan(Op, name="tile.scan"):
     """Inclusive prefix sums along `axis`."""
 

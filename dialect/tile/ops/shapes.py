@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tilegate.dialect.ir.ops import Attribute, Op, Operand, require
+from tilegate.dialect.ir.types import dtype_of
 from tilegate.dialect.tile.layout import Shape
 from tilegate.dialect.tile.ops.operands import is_matrix, require_axis
 from tilegate.dialect.tile.types import TileType, is_tile, shape_of
@@ -78,6 +79,23 @@ class Deinterleave(Op, name="tile.deinterleave"):
             is_tile(self.source) and tuple(shape) == shape_of(self.source), f"takes a tile of {tuple(shape)}"
         )
         require(0 <= self.first < self.ways, f"first is {self.first}; it must be below {self.ways}")
+
+
+class Repack(Op, name="tile.repack"):
+    """The bits of each row as elements of another width, of which the first has the lowest."""
+
+    is_pure = True
+    source = Operand(0)
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """The bits of an element, before and after."""
+        return dtype_of(self.source).bits, dtype_of(self.result).bits
+
+    def check(self) -> None:
+        require(is_tile(self.source) and min(self.widths) >= 8, "takes a tile of whole bytes")
+        (rows, columns), (old, new) = shape_of(self.source), self.widths
+        require((rows, columns * old / new) == shape_of(self.result), "must keep the bits of each row")
 
 
 class Broadcast(Op, name="tile.broadcast"):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, ClassVar
 
 from tilegate.dialect.formats import FORMATS, Format
 from tilegate.dialect.ir import sizes
@@ -15,6 +15,7 @@ from tilegate.dialect.kernels.quantization import decoded_depth
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.gemm.tiles import Tiles, WorkTile
 from tilegate.passes.schedules.gemm.tiling import row_rule
+from tilegate.passes.schedules.quantization.formats import cheapest_unit
 from tilegate.passes.schedules.quantization.operands import Operand, Rows
 from tilegate.passes.schedules.schedule import Buffers, Schedule
 from tilegate.passes.schedules.tile_scheduler import round_robin
@@ -25,6 +26,8 @@ TYPICAL_SIZE = 1024
 """What tilings are chosen for, in place of an N or K that is known only at run time."""
 TYPICAL_ROWS = 8192
 """What an estimate is given for, where the rows have no bound."""
+DECODING_ROWS = 96
+"""Decoding a weight takes as long as multiplying it by so many tokens."""
 
 
 class GemmSchedule(Schedule[GroupedGemm]):
@@ -36,6 +39,8 @@ class GemmSchedule(Schedule[GroupedGemm]):
     depth: int
     band = 8
     """Row tiles that sweep the weights together, so that both operands are reused from L2."""
+    is_swapped: ClassVar[bool] = False
+    """Whether neighbouring rows of weights go to different threads."""
 
     @property
     def wanted_rows(self) -> int:
@@ -73,12 +78,34 @@ class GemmSchedule(Schedule[GroupedGemm]):
         """The gate and the linear part, or just one."""
         return 2 if self.op.is_gated else 1
 
+    @property
+    def gathers_parts(self) -> bool:
+        """Whether it takes interleaved rows apart as it loads them, so that a thread has both parts."""
+        return (
+            self.is_swapped and self.op.interleaved and not ("row_bias" in self.types or self.op.transposed)
+        )
+
     def format_of(self, array: str) -> Format | None:
         return FORMATS.get(self.op.options.get(f"{array}_format", ""))
 
     @cached_property
     def quantised(self) -> list[str]:
         return [name for name in ("x", "w") if self.format_of(name)]
+
+    @cached_property
+    def unit(self) -> float:
+        """Of weights that are decoded in registers, and so of their sums."""
+        return cheapest_unit(self.format_of("w"), self.dtype)
+
+    @cached_property
+    def scale_blocks(self) -> list[int]:
+        """For each product's weights with several scales to a row, the columns that share one."""
+        names = (numbered("w_scales", number) for number in range(count_products(self.types)))
+        counts = [self.types[name].extent(2) for name in names if name in self.types]
+        if (format := self.format_of("w")) is None:
+            return []
+        fixed = format.block_size("w_metadata" in self.types)
+        return [self.full_depth // count if format.is_grouped else fixed for count in counts if count > 1]
 
     @property
     def has_fixed_weights(self) -> bool:
@@ -161,7 +188,7 @@ class GemmSchedule(Schedule[GroupedGemm]):
             memory_bytes=weight_bytes,
             loaded_bytes=int(depth * (live_rows * x.dtype.bytes + weight_rows * element_bytes)),
             stored_bytes=live_rows * self.columns * y.dtype.bytes,
-            flops=2 * self.rows * weight_rows * depth,
+            flops=2 * max(self.rows, DECODING_ROWS * ("w" in self.quantised)) * weight_rows * depth,
             round_trips=self.k_tiles,
             resident=max(1, int(self.target.smem_bytes / (2 * stage_bytes))),
         )
@@ -208,10 +235,12 @@ class GemmSchedule(Schedule[GroupedGemm]):
             rows = tl.where(rows < 0, -1, tl.unsigned(rows) // self.op.top_k)
         return Operand.of(self.op, buffers, "x", rows=rows)
 
-    def weight_rows(self, work: WorkTile) -> list[tl.Span]:
-        """The gate's rows, then the linear ones; or, if they are interleaved, the two halves of both."""
+    def weight_rows(self, work: WorkTile) -> list[Rows]:
+        """The gate's rows, then the linear ones; or, if they stay interleaved, the two halves of both."""
         if self.op.paired:
             return [tl.Span(work.column, work.width)] * 2
+        if self.gathers_parts:
+            return [2 * (tl.iota(work.width, tl.ROWS) + work.column) + part for part in range(2)]
         if self.op.interleaved:
             return [tl.Span(2 * work.column + part * work.width, work.width) for part in range(2)]
         return [tl.Span(work.column + part * self.width, work.width) for part in range(self.parts)]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tilegate.dialect.formats import Format
 from tilegate.dialect.graph.moe import GATE_CONSTANTS
 from tilegate.dialect.ir.dtypes import f32
-from tilegate.dialect.kernels.gemm import numbered
+from tilegate.dialect.kernels.gemm import numbered, of_product
 from tilegate.dialect.kernels.regions import PRODUCT
 from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.types import is_tile
@@ -35,7 +35,7 @@ def epilogue(
     op = gemm.op
     operands = zip(gemm.part_buffers(buffers), gemm.weights(buffers, work), accumulators, strict=True)
     parts = [scale_and_shift(gemm, own, work, weights, acc) for own, weights, acc in operands]
-    if op.interleaved:
+    if op.interleaved and not gemm.gathers_parts:
         parts = tl.deinterleave(tl.concatenate(parts, tl.COLUMNS), 2, tl.COLUMNS)
     constants = {key: op.options[key] for key in GATE_CONSTANTS if key in op.options}
     constants |= {key: buffers[key].read(work.group).to(f32) for key in GATE_CONSTANTS if key in buffers}
@@ -55,7 +55,13 @@ def scale_and_shift(
 ) -> tl.Value:
     if (scale := gemm.tokens(buffers, work).row_scale()) is not None:
         acc = acc * scale
-    if (scale := weights.row_scale()) is not None:
+    scale = weights.row_scale()
+    if "w_row_scales_1" in buffers:
+        for number, (is_inside, own) in enumerate(gemm.within_results(work)):
+            other = gemm.weights(of_product(buffers, number), own)[0].row_scale()
+            assert scale is not None and other is not None
+            scale = tl.where(is_inside, other, scale)
+    if scale is not None:
         acc = acc * (scale.T if is_tile(scale.ir) else scale)
     if "token_scales" in buffers:
         rows = gemm.sources(buffers, work)
@@ -68,7 +74,8 @@ def scale_and_shift(
             ]
             acc = acc + bias.load().to(f32)
     elif "bias" in buffers:
-        acc = acc + buffers["bias"][work.group, weights.rows].load().to(f32)
+        shift = buffers["bias"][work.group, weights.rows].load().to(f32)
+        acc = acc + (shift if isinstance(weights.rows, tl.Span) else shift.T)
     if "row_bias" in buffers:
         acc = acc + buffers["row_bias"][work.rows, weights.rows].load().to(f32)
     return acc

@@ -1,9 +1,10 @@
 """Matrix-vector products, for decoding: each warp streams whole rows of weights through its registers."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from operator import or_
 
+from tilegate.dialect.formats import Format
 from tilegate.dialect.ir import sizes
 from tilegate.dialect.ir.dtypes import f32
 from tilegate.dialect.ir.sizes import Size, ceil_div, round_up
@@ -16,21 +17,24 @@ from tilegate.passes.schedules.gemm.epilogue import epilogue, epilogue_arguments
 from tilegate.passes.schedules.gemm.prefetching import prefetch_weights
 from tilegate.passes.schedules.gemm.prologue import Prologue, folded_views
 from tilegate.passes.schedules.gemm.tiles import WorkTile
-from tilegate.passes.schedules.quantization.operands import Operand
+from tilegate.passes.schedules.gemm.tiling import SM_THREADS
+from tilegate.passes.schedules.quantization import formats
+from tilegate.passes.schedules.quantization.operands import Operand, loaded
 from tilegate.passes.schedules.regions import apply_epilogue
 from tilegate.passes.schedules.routing.combine import shared_term
 from tilegate.passes.schedules.routing.router import Choice
 from tilegate.passes.schedules.schedule import Buffers, table_row
-from tilegate.passes.schedules.tiling import Rule, Rules, one_of, power_of_two_above
+from tilegate.passes.schedules.tiling import Rule, Rules, power_of_two_above
 
 LOADS_IN_FLIGHT = 8
 """Vectors of weights that a lane asks for before it needs the first."""
 BATCH_LOADS = 12
 """The same, over a batch of a token's experts."""
-SM_THREADS = 512
 
 KTiles = Callable[[tl.Value], tl.Value]
 """Gives a K tile of the row of x, by its number."""
+RowsOfX = Callable[[tl.Operand, tl.Operand], tl.Value]
+"""The same for one of a block's rows."""
 
 
 class PortableGemv(GemmSchedule):
@@ -38,36 +42,46 @@ class PortableGemv(GemmSchedule):
 
     op: Gemv
     rows = 1
+    is_swapped = True
     per_sm: int
 
     def rules(self) -> Rules:
-        """Blocks that usually find nothing to do should be small. Others share a prologue, and are large."""
-        threads = (128, 256) if "overflows" in self.types else (512, 256)
         return {
-            "warps": one_of(
-                [size // self.target.lanes for size in threads], "a block has 128 to 512 threads"
-            ),
+            "warps": self._warps,
             "columns": lambda warps: Rule([warps, 2 * warps], "a warp takes one or two rows of each matrix"),
             "depth": self._depth,
             "per_sm": self._per_sm,
         }
 
+    def _warps(self) -> Rule:
+        """Blocks that usually find nothing to do should be small. Others share a prologue, and are large."""
+        threads = (128, 256) if "overflows" in self.types else (512, 256)
+        return Rule([size // self.target.lanes for size in threads], "a block has 128 to 512 threads")
+
     def _per_sm(self, warps: int, **_: int) -> Rule:
         threads = 2 * SM_THREADS if "overflows" in self.types else SM_THREADS
         return Rule([threads // (warps * self.target.lanes)], "an SM has registers for so many blocks")
 
+    @cached_property
+    def dot_format(self) -> Format | None:
+        """That of the weights, if they are decoded to 16 bits for `tl.dot`, which spares widening them."""
+        x = self.dtype if self.op.prologue else self.types["x"].dtype
+        return self.format_of("w") if x.bits == 16 else None
+
     @property
     def step(self) -> int:
         """The columns that a warp loads with one instruction."""
-        return self.target.lanes * self.target.vector_bytes // self.dtype.bytes
+        lanes, vector = self.target.lanes, self.target.vector_bytes
+        if (format := self.dot_format) is None:
+            return lanes * vector // self.dtype.bytes
+        return min(lanes * vector * format.per_byte, max(8 * lanes, power_of_two_above(self.full_depth)))
 
     def _depth(self, warps: int, columns: int) -> Rule:
         step = self.step
         most = LOADS_IN_FLIGHT * step * warps // (columns * self.parts)
-        if self.quantised:
-            best = min(most, power_of_two_above(max(self.full_depth, step)))
-        else:
-            best = round_up(ceil_div(self.full_depth, ceil_div(self.full_depth, most)), step)
+        best = round_up(ceil_div(self.full_depth, ceil_div(self.full_depth, most)), step)
+        if any(best % block for block in self.scale_blocks):
+            best = power_of_two_above(best)
         others = [depth for depth in (most // 2, most, 2 * most) if depth != best and depth >= step]
         return Rule([best, *others], f"each lane loads whole vectors, about {LOADS_IN_FLIGHT} at a time")
 
@@ -112,11 +126,12 @@ class PortableGemv(GemmSchedule):
         group = self.group(buffers, row)
         if is_routed and prologue:
             self.prefetch(buffers, group)
-        x = _from_ring(prologue.finish()) if prologue else self.row_of_x(buffers, row // self.op.top_k)
+        token = row // self.op.top_k
+        x = self.staged(prologue.finish()) if prologue else self.rows_of_x(buffers, token, 1)
         for column, is_last in self.own_columns(buffers):
             for own, work in self.products(buffers, self.tile(group, row, column)):
                 arguments, weights = epilogue_arguments(self, own, work), self.weights(own, work)
-                sums = self.row_sums(weights, [x] * len(weights), is_last)
+                sums = self.row_sums(weights, [partial(x, 0)] * len(weights), is_last)
                 self.output(own, work).store(epilogue(self, own, work, sums, arguments))
 
     def tile(self, group: tl.Value, row: tl.Value, column: tl.Value) -> WorkTile:
@@ -134,28 +149,41 @@ class PortableGemv(GemmSchedule):
         """For each of `weights`, the products of its rows with one of `rows`, side by side."""
         sums = [tl.Variable(tl.zeros((self.columns, 1))) for _ in weights]
         for k_tile in tl.loop(0, self.k_tiles):
+            loads = [self.start_loads(w, k_tile) for w in weights]
+            # Here it also keeps ptxas from putting off some loads until the first have been decoded.
             with tl.when(is_last & (k_tile == self.k_tiles - 1)):
                 tl.launch_dependents()
-            parts = [self.loaded(w, k_tile) for w in weights]
             values = {x: x(k_tile) for x in dict.fromkeys(rows)}
-            for total, part, x in zip(sums, parts, rows, strict=True):
-                total += tl.reduce("sum", part * values[x], tl.COLUMNS)
-        return [total.T for total in sums]
+            for total, w, (stored, blocks), x in zip(sums, weights, loads, rows, strict=True):
+                if self.dot_format:
+                    total += tl.dot(w.decoded(stored, k_tile, self.dtype, blocks, True, self.unit), values[x])
+                else:
+                    numbers = w.decoded(stored, k_tile, f32, blocks) if w.format else stored
+                    total += tl.reduce("sum", numbers * values[x].to(f32), tl.COLUMNS)
+        return [total.T * (self.unit if self.dot_format else 1) for total in sums]
 
-    def loaded(self, w: Operand, k_tile: tl.Operand) -> tl.Value:
-        """Bytes pass through f32 anyway, and nibbles decode faster as pairs of 16 bits."""
+    def start_loads(self, w: Operand, k_tile: tl.Value) -> tuple[tl.Value, dict[str, tl.Value]]:
+        """A K tile as it is stored, and its scales."""
         window = w.window(k_tile, self.depth)
         if w.format is None:
-            return window.load().to(f32)
+            return window.load().to(f32), {}
         stored = window.load(run=self.step // self.target.lanes * window.shape[tl.COLUMNS] // self.depth)
-        return w.decoded(stored, k_tile, f32 if w.format.per_byte == 1 else self.dtype).to(f32)
+        return stored, loaded(w.block_windows(k_tile, self.depth))
 
-    def row_of_x(self, buffers: Buffers, row: tl.Value) -> KTiles:
-        return lambda k_tile: buffers["x"][row, tl.Span(k_tile * self.depth, self.depth)].load().to(f32)
+    def rows_of_x(self, buffers: Buffers, first: tl.Value, count: int) -> RowsOfX:
+        def load(row: tl.Operand, k_tile: tl.Operand) -> tl.Value:
+            return buffers["x"][first + row, tl.Span(k_tile * self.depth, self.depth)].load()
 
+        if self.dot_format:
+            return self.staged([load(row, k_tile) for row in range(count) for k_tile in range(self.k_tiles)])
+        return load
 
-def _from_ring(ring: tl.Ring) -> KTiles:
-    return lambda k_tile: ring[k_tile].load().to(f32)
+    def staged(self, k_tiles: list[tl.Value]) -> RowsOfX:
+        """In shared memory, and in the order in which the weights' columns are decoded."""
+        ring, format = tl.Ring("x", len(k_tiles), (1, self.depth), self.dtype), self.dot_format
+        for slot, values in enumerate(k_tiles):
+            ring[slot].store(formats.shuffled(format, values) if format else values)
+        return lambda row, k_tile: ring[row * self.k_tiles + k_tile].load()
 
 
 class PortableRoutingGemv(PortableGemv):
@@ -178,6 +206,11 @@ class PortableCombiningGemv(PortableGemv):
 
     together: int
 
+    def _warps(self) -> Rule:
+        """One token's rows are all that there is to share out, so a block may be smaller than usual."""
+        rule = super()._warps()
+        return rule._replace(values=[*rule.values, rule.values[0] * 3 // 4]) if self.dot_format else rule
+
     @cached_property
     def choices(self) -> int:
         return self.types["ids"].extent(1)
@@ -187,13 +220,16 @@ class PortableCombiningGemv(PortableGemv):
 
     def _together(self, warps: int, columns: int, depth: int, **_: int) -> Rule:
         loads = depth * columns // (warps * self.step)
-        counts = [count for count in (1, 2, 3, 4, 5) if self.choices % count == 0]
+        counts = [
+            count for count in (1, 2, 3, 4, 5, *[8] * bool(self.dot_format)) if self.choices % count == 0
+        ]
         counts.sort(key=lambda count: abs(count * loads - BATCH_LOADS))
         return Rule(counts, "a token's choices are loaded in equal batches")
 
     def program(self, **buffers: tl.Buffer) -> None:
         token, ids = self.place(buffers)[0], buffers["ids"]
         self.prefetch(buffers, self.matrix_of(ids.peeked.read(token, 0)))
+        x = self.rows_of_x(buffers, token * self.choices, self.choices)
         for column, is_last in self.own_columns(buffers):
             own = self.tile(tl.as_value(0), token, column)
             columns, arguments = tl.Span(column, self.columns), epilogue_arguments(self, buffers, own)
@@ -206,7 +242,7 @@ class PortableCombiningGemv(PortableGemv):
                 ]
                 shares = [buffers["weights"].read(token, c) if "weights" in buffers else None for c in batch]
                 weights = [self.weights(buffers, work)[0] for work in works]
-                rows = [self.row_of_x(buffers, work.start) for work in works]
+                rows: list[KTiles] = [partial(x, choice) for choice in batch]
                 sums = self.row_sums(weights, rows, is_last & (start + self.together == self.choices))
                 for work, w, acc, share in zip(works, weights, sums, shares, strict=True):
                     term = scale_and_shift(self, buffers, work, w, acc)

@@ -66,7 +66,7 @@ class HopperFp8Gemm(HopperGemm):
         if "w_scales" in buffers:
             distance = self.width if self.parts == 2 and not self.op.interleaved else self.scaled_rows
             rows = tl.iota(len(self.slices(self.scaled_rows)), tl.ROWS) * distance
-            blocks = (rows + self.weight_rows(work)[0].start) // BLOCK_ROWS
+            blocks = (rows + work.column * (2 if self.op.interleaved else 1)) // BLOCK_ROWS
             _load_scales(buffers["w_scales"][work.group, blocks, tl.Span(k_tile, 1)], stage, "w_scales")
 
     def mainloop(

@@ -1,4 +1,4 @@
-"""A GEMV's prologue: the whole block computes its row of x once, into shared memory."""
+"""A GEMV's prologue: the whole block computes its row of x once."""
 
 from dataclasses import replace
 from functools import cache
@@ -37,8 +37,8 @@ class Prologue:
         self.summed = {name: _folded(gemm, buffers, name, row) for name in region.arguments}
         self.k_tiles = [load_arguments(region, buffers, tl.Span(row, 1), span) for span in spans]
 
-    def finish(self) -> tl.Ring:
-        """A slot for each K tile."""
+    def finish(self) -> list[tl.Value]:
+        """Its K tiles."""
         gemm, region = self.gemm, self.region
 
         @cache
@@ -46,13 +46,13 @@ class Prologue:
             terms = evaluate(region, op.source, self.summed.__getitem__, row_sum)
             return tl.scalar(tl.reduce("sum", tl.reduce("sum", terms, tl.COLUMNS), tl.ROWS))
 
-        ring = tl.Ring("x", gemm.k_tiles, (1, gemm.depth), gemm.dtype)
+        k_tiles = []
         for k_tile, arguments in enumerate(self.k_tiles):
             values = evaluate(region, region.result, arguments.__getitem__, row_sum)
             if (left := gemm.full_depth - k_tile * gemm.depth) < gemm.depth:
                 values = tl.where(tl.iota(gemm.depth, tl.COLUMNS) < left, values, 0.0)
-            ring[k_tile].store(values)
-        return ring
+            k_tiles.append(values.to(gemm.dtype))
+        return k_tiles
 
 
 def _folded(gemm: GemmSchedule, buffers: Buffers, name: str, row: tl.Value) -> tl.Value:

@@ -4,19 +4,24 @@ An MMA's N can be as small as eight, so a handful of tokens wastes little of it.
 registers, which is where quantised weights are decoded.
 """
 
+from typing import Self
+
 from tilegate.dialect.ir.sizes import Size, ceil_div
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.gemm.common import GemmSchedule
 from tilegate.passes.schedules.gemm.epilogue import epilogue
 from tilegate.passes.schedules.gemm.tiles import WorkTile
-from tilegate.passes.schedules.gemm.tiling import FEW_ROWS
-from tilegate.passes.schedules.quantization.operands import Operand
+from tilegate.passes.schedules.gemm.tiling import FEW_ROWS, SM_THREADS
+from tilegate.passes.schedules.quantization import formats
+from tilegate.passes.schedules.quantization.operands import Operand, loaded
 from tilegate.passes.schedules.schedule import MMA_STEP, Buffers
-from tilegate.passes.schedules.tiling import Rule, Rules
+from tilegate.passes.schedules.tiling import Rule, Rules, Tiling
 
 DEPTHS = (256, 128, 64)
 DECODED_DEPTH = 64
 """Columns of weights that are decoded at a time."""
+LANE_RUN = 16
+"""Those of them that a lane has in one row."""
 K_TILE_BYTES = 36 * 1024
 """What an iteration should load, so that several double-buffered blocks share an SM."""
 MOST_ACCUMULATORS = 128
@@ -25,7 +30,7 @@ MOST_ACCUMULATORS = 128
 
 class SwappedGemm(GemmSchedule):
     name = "swapped"
-    may_not_fit = True
+    may_not_fit = is_swapped = True
     ranked = ("rows", "columns")
 
     def why_it_cannot_run(self) -> str | None:
@@ -41,9 +46,16 @@ class SwappedGemm(GemmSchedule):
     def rules(self) -> Rules:
         return {"rows": self.row_rule, "columns": self._columns, "warps": self._warps, "depth": self._depth}
 
+    def tiled(self, tiling: Tiling) -> Self:
+        """Unless told how many blocks will fit, ptxas may spill to make room for more."""
+        tiled = super().tiled(tiling)
+        if "w" in self.quantised and tiled.rows <= 2 * FEW_ROWS:
+            tiled.per_sm = SM_THREADS // (tiled.warps * self.target.lanes)
+        return tiled
+
     def _columns(self, rows: int) -> Rule:
         legal = [size for size in (64, 128) if size >= self.output_block]
-        prefers_wide = self.parts == 1 and self.width > 64 and rows > FEW_ROWS
+        prefers_wide = self.parts == 1 and self.width > 64 and (rows > FEW_ROWS or "w" in self.quantised)
         because = "four or eight warps take 16 weights each, in whole blocks"
         return Rule(legal[::-1] if prefers_wide else legal, because)
 
@@ -83,16 +95,47 @@ class SwappedGemm(GemmSchedule):
         for k_tile in tl.loop(first, stop):
             tokens = x.staged("tokens", k_tile, self.depth, self.dtype)
             parts = [tl.staged("weights", w.window(k_tile, self.depth), w.values.dtype) for w in weights]
-            for acc, w, stored in zip(accumulators, weights, parts, strict=True):
-                acc.set(self._mma(w, stored, tokens, k_tile, acc))
-        return [acc.T for acc in accumulators]
+            staged = [w.staged_blocks(k_tile, self.depth, self.dtype) if w.format else {} for w in weights]
+            blocks = list(map(loaded, staged))
+            if weights[0].format and self.rows <= 2 * FEW_ROWS:
+                stages = zip(weights, parts, blocks, strict=True)
+                decoded = [
+                    w.decoded(own.load(), k_tile, self.dtype, scales, True, self.unit)
+                    for w, own, scales in stages
+                ]
+                self._mma_dealt(decoded, formats.shuffled(weights[0].format, tokens.load()), accumulators)
+                continue
+            for acc, w, stored, scales in zip(accumulators, weights, parts, blocks, strict=True):
+                acc.set(self._mma(w, stored, scales, tokens, k_tile, acc))
+        return [acc.T * self.unit for acc in accumulators]
+
+    def _mma_dealt(self, weights: list[tl.Value], tokens: tl.Value, accumulators: list[tl.Variable]) -> None:
+        """A sum's order is free, so a lane loads one run of both operands, and deals it to several MMAs."""
+        held = self.target.mma_instruction(self.dtype).lhs.run(tl.COLUMNS, MMA_STEP)
+
+        def dealt(tile: tl.Value) -> tl.Value:
+            columns = tl.deinterleave(tile, LANE_RUN, tl.COLUMNS)
+            runs = [tl.interleave(columns[i : i + held], tl.COLUMNS) for i in range(0, LANE_RUN, held)]
+            return tl.concatenate(runs, tl.COLUMNS)
+
+        for first in range(0, self.depth, DECODED_DEPTH):
+            some = slice(first, first + DECODED_DEPTH)
+            x = dealt(tokens[:, some]).T
+            for acc, w in zip(accumulators, weights, strict=True):
+                acc.set(tl.mma(dealt(w[:, some]), x, acc))
 
     def _mma(
-        self, w: Operand, stored: tl.Matrix, tokens: tl.Matrix, k_tile: tl.Value, acc: tl.Value
+        self,
+        w: Operand,
+        stored: tl.Matrix,
+        blocks: dict[str, tl.Value],
+        tokens: tl.Matrix,
+        k_tile: tl.Value,
+        acc: tl.Value,
     ) -> tl.Value:
         if w.format is None:
             return tl.mma(w.k_major(stored), tokens.T, acc)
-        decoded = w.decoded(stored.load(), k_tile, self.dtype)
+        decoded = w.decoded(stored.load(), k_tile, self.dtype, blocks, unit=self.unit)
         for first in range(0, self.depth, DECODED_DEPTH):
             some = slice(first, first + DECODED_DEPTH)
             acc = tl.mma(decoded[:, some], tokens[:, some].T, acc)

@@ -7,6 +7,8 @@ from tilegate.passes.schedules.tiling import Rule
 FEW_ROWS = 16
 """The rows of a tile where groups are small."""
 MOST_SPLITS = 8
+SM_THREADS = 512
+"""So many have the registers to stream weights through them."""
 
 
 def row_rule(dtype: DType, target: Target) -> Rule:

@@ -21,34 +21,77 @@ def decode(
     scales: tl.Value | None,
     dtype: DType,
     zero_points: tl.Value | None = None,
+    is_shuffled: bool = False,
+    unit: float = 1.0,
 ) -> tl.Value:
-    """Dense stored elements, less their blocks' zero points and times their scales, as `dtype`."""
+    """Dense stored elements, less their blocks' zero points and times their scales, as `dtype`.
+
+    If `is_shuffled`, that has 16 bits, and the columns come in the order that `shuffled` gives others.
+    The numbers are multiples of `unit`, which is 1 or the `cheapest_unit`.
+    """
     if format.integers:
         assert scales is not None
-        is_paired = format.element == "int4" and scales.dtype == dtype != f32
-        numbers, offset = _offset_pairs(stored, dtype) if is_paired else _offset_integers(format, stored)
+        is_paired = format.element == "int4" and dtype != f32
+        numbers, offset = (
+            _offset_pairs(stored, dtype, is_shuffled) if is_paired else _offset_integers(format, stored)
+        )
         if zero_points is not None:
             offset = tl.broadcast((zero_points.to(f32) + offset).to(numbers.dtype), numbers.shape)
-        numbers = numbers - offset
+        numbers = (numbers - offset).to(numbers.dtype if scales.dtype == dtype else f32)
+    elif format.element == "e2m1":
+        assert scales is not None
+        numbers, factor = _decode_e2m1(stored, dtype, is_shuffled)
+        if unit == 1:
+            numbers = numbers * factor
+        else:
+            scales = (scales if scales.dtype == dtype else decode_scales(scales)) * (factor / unit)
     else:
-        numbers = _decode_e2m1(stored, dtype) if format.element == "e2m1" else stored.to(f32)
+        numbers = stored.to(f32)
     if scales is not None:
         scales = scales if scales.dtype == numbers.dtype else decode_scales(scales).to(numbers.dtype)
         numbers = numbers * tl.broadcast(scales, numbers.shape)
     return numbers.to(dtype)
 
 
+def cheapest_unit(format: Format | None, dtype: DType) -> float:
+    """In this one, a scale has room for the factor that FP4's bits lack, which halves the multiplications."""
+    return 2.0**32 if format and format.element == "e2m1" and dtype == bf16 else 1.0
+
+
+def shuffled(format: Format, x: tl.Value) -> tl.Value:
+    """Columns in the order in which `format` decodes fastest: the halves of a word hold nibbles 4 apart."""
+    if format.per_byte == 1:
+        return x
+    columns = tl.deinterleave(x, 8, tl.COLUMNS)
+    return tl.interleave([columns[nibble + 4 * half] for nibble in range(4) for half in (0, 1)], tl.COLUMNS)
+
+
+def widened_dtype(format: Format, scales: DType, dtype: DType) -> DType:
+    """A type that holds `scales` exactly, and from which `decode` has least to convert."""
+    return scales if scales.bits > 8 else bf16 if format.element == "e2m1" and dtype == bf16 else f32
+
+
 def decode_scales(scales: tl.Value) -> tl.Value:
     return (_unsigned(scales) << MANTISSA_BITS).bitcast(f32) if scales.dtype == i8 else scales.to(f32)
 
 
-def _decode_e2m1(stored: tl.Value, dtype: DType) -> tl.Value:
+def _decode_e2m1(stored: tl.Value, dtype: DType, is_shuffled: bool) -> tuple[tl.Value, float]:
     """A code's bits, put at the low end of a wider type's exponent, are its value over a power of two."""
     narrow, shift, power = (bf16, 6, 126) if dtype == bf16 else (f16, 9, 14)
-    byte = _unsigned(stored)  # both of its codes at once, in the halves of a word
-    sizes = byte * (0x1001 << shift) & 0x0007_0007 << shift
-    numbers = _halves(sizes | byte * (0x1001 << 12) & 0x8000_8000, narrow)
-    return (numbers if dtype == bf16 else numbers.to(f32)) * 2.0**power
+    sizes, signs = 0x0007_0007 << shift, 0x8000_8000
+    if not is_shuffled:
+        byte = _unsigned(stored)  # both of its codes at once, in the halves of a word
+        numbers = _halves(byte * (0x1001 << shift) & sizes | byte * (0x1001 << 12) & signs, narrow)
+    elif narrow == bf16:  # one product makes two copies of a code, which do not overlap
+        codes = [(words & 0x000F_000F << low, low) for words in _shifted_words(stored, 8) for low in (0, 4)]
+        numbers = _pairs(
+            [pair * ((1 << shift | 1 << 12) >> low) & (sizes | signs) for pair, low in codes], bf16
+        )
+    else:
+        numbers = _pairs(
+            [words << shift & sizes | words << 12 & signs for words in _shifted_words(stored, 4)], f16
+        )
+    return (numbers if dtype == bf16 else numbers.to(f32)), 2.0**power
 
 
 def _offset_integers(format: Format, stored: tl.Value) -> tuple[tl.Value, tl.Operand]:
@@ -57,10 +100,23 @@ def _offset_integers(format: Format, stored: tl.Value) -> tuple[tl.Value, tl.Ope
     return (codes ^ tl.as_value(_UNITS + sign).bitcast(i32)).bitcast(f32), _UNITS + sign
 
 
-def _offset_pairs(stored: tl.Value, dtype: DType) -> tuple[tl.Value, tl.Operand]:
-    """The same for both nibbles of a byte at once, in the 16-bit halves of a word."""
+def _offset_pairs(stored: tl.Value, dtype: DType, is_shuffled: bool) -> tuple[tl.Value, tl.Operand]:
+    """The same for two nibbles at once, in the 16-bit halves of a word."""
     bits, offset = (0x4308, 128.0 + 8) if dtype == bf16 else (0x6408, 1024.0 + 8)
+    if is_shuffled:
+        return _pairs(
+            [w & 0x000F_000F ^ bits * 0x0001_0001 for w in _shifted_words(stored, 4)], dtype
+        ), offset
     return _halves(_unsigned(stored) * (1 | 1 << 12) & 0x000F_000F ^ bits * 0x0001_0001, dtype), offset
+
+
+def _shifted_words(stored: tl.Value, step: int) -> list[tl.Value]:
+    words = tl.unsigned(tl.repack(stored, i32))
+    return [words >> bits for bits in range(0, 16, step)]
+
+
+def _pairs(words: list[tl.Value], dtype: DType) -> tl.Value:
+    return tl.repack(tl.interleave(words, tl.COLUMNS), dtype)
 
 
 def _halves(words: tl.Value, dtype: DType) -> tl.Value:

@@ -1,6 +1,6 @@
 """An operand of a GEMM as it lies in memory, quantised or not."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias, cast
 
@@ -63,21 +63,52 @@ class Operand:
         destination.store(decoded)
         return destination
 
-    def decoded(self, stored: tl.Value, k_tile: tl.Operand, dtype: DType) -> tl.Value:
-        """The tile that was loaded from a `window`, as numbers. It still lacks `row_scale`."""
+    def decoded(
+        self,
+        stored: tl.Value,
+        k_tile: tl.Operand,
+        dtype: DType,
+        blocks: Mapping[str, tl.Value] | None = None,
+        is_shuffled: bool = False,
+        unit: float = 1.0,
+    ) -> tl.Value:
+        """The tile that was loaded from a `window`, as numbers. It still lacks `row_scale`.
+
+        `blocks` are its `block_windows`, loaded. For `is_shuffled` and `unit`, see `formats.decode`.
+        """
         assert self.format
         depth = stored.shape[tl.COLUMNS] * self._columns_per_stored
         if self.metadata:
             count = stored.shape[tl.COLUMNS] // 4
             places = self.metadata[(*self.matrix, self.rows, tl.Span(k_tile * count, count))].load()
             stored = formats.expand(stored, places)
-        zero_points = self._of_blocks(self.zero_points, k_tile, depth).load() if self.zero_points else None
-        numbers = formats.decode(self.format, stored, self.block_scales(k_tile, depth), dtype, zero_points)
-        if (
-            self.zero_points and _width(self.zero_points) == 1 and self._block % depth
-        ):  # its one scale has no end
-            return tl.where(tl.iota(depth, tl.COLUMNS) + k_tile * depth < self._block, numbers, 0.0)
-        return numbers
+        given = blocks or loaded(self.block_windows(k_tile, depth))
+        scales, zero_points = given.get("scales"), given.get("zero_points")
+        numbers = formats.decode(self.format, stored, scales, dtype, zero_points, is_shuffled, unit)
+        has_endless_scale = self.zero_points and _width(self.zero_points) == 1 and self._block % depth
+        if not has_endless_scale:
+            return numbers
+        columns = tl.iota(depth, tl.COLUMNS) + k_tile * depth
+        return tl.where(
+            (formats.shuffled(self.format, columns) if is_shuffled else columns) < self._block, numbers, 0.0
+        )
+
+    def block_windows(self, k_tile: tl.Operand, depth: int) -> dict[str, tl.Matrix]:
+        """The scales and the zero points of a K tile, where there are any."""
+        buffers = {"scales": self.scales, "zero_points": self.zero_points}
+        return {name: self._of_blocks(buffer, k_tile, depth) for name, buffer in buffers.items() if buffer}
+
+    def staged_blocks(self, k_tile: tl.Operand, depth: int, dtype: DType) -> dict[str, tl.Matrix]:
+        """The `block_windows` in new shared memory, where a loop prefetches them."""
+        assert self.format
+        blocks = self.block_windows(k_tile, depth)
+        for name, window in blocks.items():
+            wide = (
+                formats.widened_dtype(self.format, window.dtype, dtype) if name == "scales" else window.dtype
+            )
+            blocks[name] = tl.smem(name, window.shape, wide)
+            fill_blocks(window, blocks[name], tl.copy)
+        return blocks
 
     def block_scales(self, k_tile: tl.Operand, depth: int) -> tl.Value | None:
         window = self.scale_window(k_tile, depth)
@@ -126,6 +157,20 @@ class Operand:
             if isinstance(self.rows, tl.Span)
             else self.rows
         )
+
+
+def loaded(matrices: Mapping[str, tl.Matrix]) -> dict[str, tl.Value]:
+    return {name: matrix.load() for name, matrix in matrices.items()}
+
+
+def fill_blocks(
+    window: tl.Matrix, destination: tl.Matrix, copy: Callable[[tl.Matrix, tl.Matrix], None]
+) -> None:
+    """Scales that are to be widened pass through registers."""
+    if window.dtype == destination.dtype:
+        copy(window, destination)
+    else:
+        destination.store(formats.decode_scales(window.load()))
 
 
 def _height(buffer: tl.Buffer) -> int | None:

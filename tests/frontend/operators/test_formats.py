@@ -289,7 +289,7 @@ def test_arrays_that_do_not_fit_their_format_are_refused(arguments, message):
 
 def test_hopper_multiplies_fp8_as_it_is_only_when_asked():
     inputs = quantized(LAYER.inputs(1), "fp8_block")
-    for options, schedule in [({"activation_format": "fp8_block"}, "hopper_fp8"), ({}, "swapped")]:
+    for options, schedule in [({"activation_format": "fp8_block"}, "hopper_fp8"), ({}, "hopper_mixed")]:
         program, _ = split_call("moe", inputs | options)
         text = str(lower(program, *program.specs, target="sm_90a", stage="kernels"))
         chosen = [line for line in text.splitlines() if "grouped_gemm" in line and "_few" not in line]

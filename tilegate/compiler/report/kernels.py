@@ -21,7 +21,7 @@ from tilegate.runtime.spec import describe
 
 Facts = dict[str, Any]
 
-_PLAIN_STEPS = (tile.MmaWait, tile.Barrier, tile.Reduce, tile.Scan, tile.TmemMma, tile.TmemLoad)
+_PLAIN_STEPS = (tile.MmaWait, tile.Barrier, tile.Reduce, tile.Dot, tile.Scan, tile.TmemMma, tile.TmemLoad)
 
 
 def describe_kernels(plan: Plan, history: History, target: Target) -> list[Facts]:

@@ -167,6 +167,17 @@ def _deinterleave(op: tile.Deinterleave) -> Function:
 
 
 @meaning_of.register
+def _repack(op: tile.Repack) -> Function:
+    dtype = numpy_dtype(dtype_of(op.result))
+    return lambda _, source: np.ascontiguousarray(source).view(dtype)
+
+
+@meaning_of.register
+def _dot(_op: tile.Dot) -> Function:
+    return lambda _, source, vector: source.astype(np.float32) @ vector.astype(np.float32).T
+
+
+@meaning_of.register
 def _scalar(_op: tile.Scalar) -> Function:
     return lambda _, source: np.asarray(source[0, 0])
 

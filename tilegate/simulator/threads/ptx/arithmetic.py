@@ -93,6 +93,13 @@ def _permute_bytes(lanes: Lanes, opcode: Opcode, a: Number, b: Number, selector:
     return [np.where(nibbles & 8, chosen >> 7, chosen)]
 
 
+@instruction(r"lop3.b32", is_pure=True)
+def _look_up_bits(lanes: Lanes, opcode: Opcode, a: Number, b: Number, c: Number, table: int) -> list[Array]:
+    x, y, z = ((~word(lanes, operand), word(lanes, operand)) for operand in (a, b, c))
+    terms = (x[row >> 2] & y[row >> 1 & 1] & z[row & 1] for row in range(8) if table >> row & 1)
+    return [sum(terms, word(lanes, 0))]
+
+
 @instruction(r"mapa.shared::cluster.u32", is_pure=True)
 def _map_address(lanes: Lanes, opcode: Opcode, address: Number, rank: Number) -> list[Array]:
     return [word(lanes, address) % (1 << RANK_SHIFT) | word(lanes, rank) + 1 << RANK_SHIFT]
