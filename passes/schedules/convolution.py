@@ -18,6 +18,8 @@ from tilegate.passes.schedules.sequences import Sequences, entry
 from tilegate.passes.schedules.tiling import Rules, halving, one_of, power_of_two_above
 
 BLOCKS_AHEAD = 768
+SEQUENCES = 4
+"""A block takes the first tokens of so many."""
 
 
 class Channels:
@@ -29,7 +31,7 @@ class Channels:
         self.weights = tl.deinterleave(weights, taps, tl.COLUMNS)
         self.biases = [buffers["bias"][columns].load().to(f32)] if "bias" in buffers else []
 
-    def x(self, rows: tl.Span) -> tl.Value:
+    def x(self, rows: tl.Span | tl.Value) -> tl.Value:
         columns = tl.Span(self.columns.start + self.op.first_column, self.columns.size)
         return self.buffers["x"][rows, columns].load().to(f32)
 
@@ -63,11 +65,11 @@ class PortableConv(Schedule[CausalConvKernel]):
 
     def blocks(self) -> Size:
         tiles = ceil_div(self.types["x"].shape[0], self.rows)
-        return (self.types["slots"].shape[0] + tiles) * self.column_tiles
+        return (ceil_div(self.types["slots"].shape[0], SEQUENCES) + tiles) * self.column_tiles
 
     def program(self, **buffers: tl.Buffer) -> None:
         """It reads tables and weights first, as those need not wait for the launch before."""
-        number, count = tl.block_id() // self.column_tiles, buffers["slots"].size(0)
+        number, count = tl.block_id() // self.column_tiles, ceil_div(buffers["slots"].size(0), SEQUENCES)
         columns = tl.Span(tl.block_id() % self.column_tiles * self.columns, self.columns)
         sequences, first = (
             Sequences(buffers["cu_seqlens"], buffers["x"].size(0)),
@@ -77,7 +79,9 @@ class PortableConv(Schedule[CausalConvKernel]):
             later = tl.Span(first + ceil_div(BLOCKS_AHEAD, self.column_tiles) * self.rows, self.rows)
             tl.prefetch(buffers["x"][later, tl.Span(columns.start + self.op.first_column, self.columns)])
         channels = Channels(self.op, buffers, columns)
-        bounds, slot = sequences.bounds(number), entry(buffers["slots"], number)
+        own = tl.iota(SEQUENCES, tl.ROWS) + number * SEQUENCES
+        (starts, lengths), slots = sequences.bounds(own), entry(buffers["slots"], own)
+        has_longer = tl.scalar(tl.reduce("max", (lengths > 1).to(i32), tl.ROWS))
         sees_tail = tl.Variable(tl.full((self.rows, 1), 0))
         tokens = tl.iota(self.rows, tl.ROWS) + first
         is_live = (tokens >= sequences.offset(0)) & (tokens < sequences.offset(sequences.count))
@@ -86,11 +90,26 @@ class PortableConv(Schedule[CausalConvKernel]):
                 start = sequences.offset(each)
                 sees_tail.set(sees_tail | ((tokens >= start) & (tokens < start + self.tail)).to(i32))
         with tl.when(number < count):
-            self.first_tokens(channels, *bounds, slot)
+            self.single_tokens(
+                channels, tl.where(lengths == 1, starts, -1), tl.where(lengths == 1, slots, -1)
+            )
+            for each in tl.loop(number * SEQUENCES, (number + has_longer) * SEQUENCES):
+                start, length = sequences.bounds(each)
+                with tl.when(length > 1):
+                    self.first_tokens(channels, start, length, entry(buffers["slots"], each))
         with tl.when(number >= count):
             y = channels.convolved(lambda tap: channels.x(tl.Span(first + (tap - self.tail), self.rows)))
             rows = tl.where(is_live & (sees_tail != 0), -1, tokens)
             buffers["y"][rows, columns].store(tl.where(is_live, y, 0.0))
+
+    def single_tokens(self, channels: Channels, tokens: tl.Value, slots: tl.Value) -> None:
+        """Sequences that decode, side by side."""
+        columns, pool = channels.columns, channels.buffers["pool"]
+        rows = [pool[slots, row, columns].load().to(f32) for row in range(self.tail)]
+        rows.append(channels.x(tokens))
+        channels.buffers["y"][tokens, columns].store(channels.convolved(rows.__getitem__))
+        for row in range(self.tail):
+            pool[slots, row, columns].store(rows[row + 1])
 
     def first_tokens(self, channels: Channels, start: tl.Value, length: tl.Value, slot: tl.Value) -> None:
         rows, columns, pool = power_of_two_above(self.tail), channels.columns, channels.buffers["pool"]
@@ -103,7 +122,7 @@ class PortableConv(Schedule[CausalConvKernel]):
 
         y, tail = channels.convolved(after_tail), after_tail(length)
         channels.buffers["y"][tl.Span(start, rows, start + tl.minimum(length, self.tail)), columns].store(y)
-        pool[tl.where(length > 0, slot, -1), tl.Span(0, rows), columns].store(tail)
+        pool[slot, tl.Span(0, rows), columns].store(tail)
 
 
 register_schedules(CausalConvKernel, PortableConv)
