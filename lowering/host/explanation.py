@@ -8,7 +8,7 @@ from tilegate.runtime.plan import Array, Dispatch, Plan
 from tilegate.runtime.spec import describe
 
 
-def explain(plan: Plan, steps: Sequence[tile.Launch | graph.Call]) -> str:
+def explain(plan: Plan, steps: Sequence[tile.Launch | graph.Call], left: Sequence[str]) -> str:
     buffers, dispatches, calls = plan.buffers, iter(plan.dispatches), iter(plan.calls)
     outputs = [describe(output.shape, buffers[output.buffer].dtype) for output in plan.outputs]
     lines = [f"target: {plan.target}", f"inputs: {_arrays(plan.inputs)}", f"outputs: {', '.join(outputs)}"]
@@ -16,6 +16,7 @@ def explain(plan: Plan, steps: Sequence[tile.Launch | graph.Call]) -> str:
         lines += [f"weights: {len(plan.weights)} arrays of {sum(int(w.bytes) for w in plan.weights)} bytes"]
     if functions := dict.fromkeys(call.function for call in plan.calls):
         lines += [f"left to IREE's code generator: {', '.join(functions)}"]
+    lines += [f"stays as it is: {layers}" for layers in left]
     lines += [f"only where: {condition.text}" for condition in plan.conditions]
     lines += [f"checks: the indices at {check.place.rpartition('/')[2]}" for check in plan.checks]
     first_uses: dict[str, int] = {}

@@ -102,7 +102,8 @@ def plan_launches(main: ir.OpView, target: Target) -> Plan:
     }
     plan = Plan(**fields, explanation="")
     plan = replace(plan, slots=share_slots(plan, list(touched.values())))
-    return replace(plan, explanation=explain(plan, steps))
+    left = [entry["text"] for entry in signature.listed(main, signature.LEFT)]
+    return replace(plan, explanation=explain(plan, steps, left))
 
 
 def _fresh(step: Step) -> dict[ir.Value, str]:

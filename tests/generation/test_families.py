@@ -10,7 +10,7 @@ import tilegate as tg
 from tests.generation.models import TIGHT, compiled, greedy, logits_of, model_of, prompts_of
 from tests.pytorch.models import FAMILIES, OTHERS, build
 
-ALL = ["llama", "qwen3", "mistral", "gemma3_text", "gpt2", *FAMILIES]
+ALL = ["llama", "qwen3", "mistral", "gemma3_text", "gpt2", "deepseek_v4", *FAMILIES]
 """docs/families.md has more, in a slow test."""
 RAGGED = prompts_of(21, 1, 7, 37, 4, 16)
 
@@ -30,6 +30,21 @@ def test_sequences_that_outgrow_the_cache_are_recomputed(family):
     prompts = prompts_of(9, 5, 11, 3, 8)
     lm = compiled(family, cache_tokens=12 if family == "mistral" else 32)
     assert lm.generate(prompts, 20) == [greedy(model_of(family), prompt, 20) for prompt in prompts]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page_size", [3, 64])
+@pytest.mark.parametrize("family", ["deepseek_v4", "qwen4_text", "minimax_m3_vl_text", "llama4_text"])
+def test_groups_of_keys_cross_pages_and_chunks_and_are_taken_over_by_the_next_turn(family, page_size):
+    model, prompts = model_of(family), prompts_of(19, 5, 30, 3, 8)
+    with tg.LanguageModel(
+        model, "cpu", page_size=page_size, chunk_tokens=7, max_sequences=3, cache_tokens=66
+    ) as lm:
+        answers = lm.generate(prompts, 15)
+        assert answers == [greedy(model, prompt, 15) for prompt in prompts]
+        for kept in 15, 11:
+            follow_up = prompts[4] + answers[4][:kept] + prompts[3]
+            assert lm.generate(follow_up, 9) == greedy(model, follow_up, 9)
 
 
 @pytest.mark.parametrize("target", ["sm_90a", "gfx942"])
@@ -52,6 +67,16 @@ def test_a_gpu_generates(family, executor):
         assert lm.generate(RAGGED, 12) == [greedy(model, prompt, 12) for prompt in RAGGED]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "family", ["llama4_text", "deepseek_v32", "deepseek_v4", "qwen4_text", "minimax_m3_vl_text"]
+)
+def test_a_gpu_attends_to_chunks_and_to_chosen_keys(family):
+    model = model_of(family)
+    with tg.LanguageModel(model, **TIGHT) as lm:
+        assert lm.generate(RAGGED, 12) == [greedy(model, prompt, 12) for prompt in RAGGED]
+
+
 @pytest.mark.gpu(target="sm_90a")
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe_text"])
 def test_hoppers_own_schedules_decode_as_they_prefill(family):
@@ -66,20 +91,9 @@ def test_hoppers_own_schedules_decode_as_they_prefill(family):
         assert np.median(abs(expected - answer.logprobs)) < 0.03  # a router's near ties may fall either way
 
 
-@pytest.mark.parametrize(
-    ("family", "changes", "message"),
-    [
-        (
-            "llama4_text",
-            {"intermediate_size_mlp": 32, "head_dim": 16},
-            r"layers.0.self_attn .*\n.*chunked_overlay",
-        ),
-        ("mamba", {"state_size": 4}, r"layers.0.mixer \(MambaMixer\)"),
-    ],
-)
-def test_a_layer_that_cannot_be_bound_is_named(family, changes, message):
-    with pytest.raises(tg.CompileError, match=message):
-        tg.LanguageModel(build(family, **changes), "cpu")
+def test_a_layer_that_cannot_be_bound_is_named():
+    with pytest.raises(tg.CompileError, match=r"layers.0.mixer \(MambaMixer\)"):
+        tg.LanguageModel(build("mamba", state_size=4), "cpu")
 
 
 class Mixer(torch.nn.Module):

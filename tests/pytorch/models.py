@@ -55,7 +55,7 @@ FAMILIES = {
     "qwen3_next": (_HYBRID_MOE, {"experts", "linear_attn"}),
     "qwen3_5_text": (_HYBRID, {"linear_attn"}),
     "qwen3_5_moe_text": (_HYBRID_MOE, {"experts", "linear_attn"}),
-    "deepseek_v3": (_DEEPSEEK, {"experts"}),
+    "deepseek_v3": (_DEEPSEEK, {"experts", "self_attn"}),
     "mixtral": (_LOCAL, {"experts"}),
     "granitemoe": (_LOCAL, {"experts"}),
     "gpt_oss": (_LOCAL | {"head_dim": 16, "sliding_window": 8, "swiglu_limit": 1.5}, {"experts"}),
@@ -75,6 +75,12 @@ _SCAN = {"n_groups": 2, "chunk_size": 8}
 _KDA = _DEEPSEEK | _MIXED | _SECOND_SPARSE | _LOCAL | {"q_lora_rank": None}
 _CLAMPED = {"swiglu_limit": 1.0}
 _BLOCKS = {"index_n_heads": 2, "index_head_dim": 16, "index_block_size": 4, "index_topk_blocks": 3}
+_POOLED = (
+    _GROUPED
+    | {"layer_types": ["linear_attention", "indexed_attention"], "hc_lowrank": 8, "indexer_budget": 8}
+    | {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_compress_ratio": 2}
+)
+_RATES = {"compressed_sparse_attention": 2, "heavily_compressed_attention": 10}
 
 # The configurations of those that only some tests take.
 OTHERS = {
@@ -87,7 +93,10 @@ OTHERS = {
     | _QWEN
     | {"global_head_dim": 32, "hidden_size_per_layer_input": 0, "enable_moe_block": True, "top_k_experts": 2},
     "gpt2": {},
-    "llama4_text": _GROUPED | _LOCAL | {"intermediate_size_mlp": 32},
+    "llama4_text": _GROUPED
+    | _LOCAL
+    | {"intermediate_size_mlp": 32}
+    | {"attention_chunk_size": 6, "no_rope_layers": [1, 0], "floor_scale": 4, "attn_scale": 0.5},
     "lfm2_moe": _QWEN | {"num_dense_layers": 1, "layer_types": ["conv", "full_attention"]},
     "minimax": _GROUPED | _LOCAL | _MIXED | {"block_size": 8},
     "minimax_m3_vl_text": _GROUPED
@@ -98,9 +107,8 @@ OTHERS = {
     | {"dense_intermediate_size": 32, "shared_intermediate_size": 32, "rotary_dim": 8}
     | {"layer_types": ["full_attention", "minimax_m3_sparse"]},
     "olmo_hybrid": _HYBRID,
-    "qwen4_text": _HYBRID
-    | {"layer_types": ["linear_attention", "indexed_attention"], "hc_lowrank": 8, "indexer_budget": 8}
-    | {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_compress_ratio": 4},
+    "qwen4_text": _HYBRID | _POOLED,
+    "qwen4_moe_text": _HYBRID_MOE | _POOLED | {"indexer_budget": 9, "indexer_compress_ratio": 3},
     "kimi_linear": _KDA | {"linear_num_heads": 2, "linear_head_dim": 16},
     "bailing_hybrid": _KDA
     | {"head_dim": 16, "expert_swiglu_limit_list": [0.0, 1.0], "share_expert_swiglu_limit_list": [0.0, 0.0]},
@@ -117,10 +125,11 @@ OTHERS = {
     "dots3_note_text": _SPARSE | _SECOND_SPARSE | {"shared_experts_intermediate_size": 32},
     "hy_v4": _SPARSE | _SECOND_SPARSE | _CLAMPED | {"indexer_types": ["full", "shared"]},
     "deepseek_v4": _CLAMPED
-    | {"layer_types": ["sliding_attention", "compressed_sparse_attention"], "mlp_layer_types": ["moe", "moe"]}
+    | {"layer_types": list(_RATES), "compress_rates": _RATES, "mlp_layer_types": ["moe", "moe"]}
+    | {"hc_mult": 2, "hc_sinkhorn_iters": 1}
     | {"n_routed_experts": calls.EXPERTS, "moe_intermediate_size": calls.INNER, "num_key_value_heads": 1}
     | {"head_dim": 32, "partial_rotary_factor": 0.25, "q_lora_rank": 32, "o_groups": 2, "o_lora_rank": 16}
-    | {"index_topk": 4, "index_n_heads": 32, "index_head_dim": 32, "sliding_window": 8},
+    | {"index_topk": 4, "index_n_heads": 32, "index_head_dim": 32, "sliding_window": 6},
 }
 
 
@@ -136,6 +145,8 @@ def build(family, device="cpu", **changes):
     for name, parameter in model.named_parameters():
         if name.endswith(("_proj_bias", "embed_tokens.weight")):  # a token of zeros would tie every score
             torch.nn.init.normal_(parameter, std=0.3)
+        if name.endswith("position_bias"):
+            torch.nn.init.normal_(parameter)
         if name.endswith("A_log"):  # a state that decays slowly shows whether it is carried
             torch.nn.init.constant_(parameter, -3)
     return model.eval().to(device)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils.parametrize import register_parametrization
 
 import tilegate as tg
-from tests.pytorch.models import FAMILIES, build, padded_batch
+from tests.pytorch.models import FAMILIES, OTHERS, build, padded_batch
 from tilegate.pytorch import patch
 
 pytestmark = pytest.mark.filterwarnings("error:.*stays as it is")
@@ -21,6 +21,9 @@ OPERATORS = {
     "self_attn": {"SparseMla"},
     "indexer": {"LightningIndexer"},
 }
+POOLING = [
+    pytest.param(name, marks=pytest.mark.slow) for name in ("deepseek_v4", "qwen4_text", "minimax_m3_vl_text")
+]
 HAS_OUR_INDEXER = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
 
 
@@ -50,7 +53,8 @@ def test_a_patched_model_matches_itself(family, device, operators_run):
         actual = logits(model, device), *generated(model, device)
 
     assert changed == FAMILIES[family][1] - (set() if HAS_OUR_INDEXER else {"indexer"})
-    assert operators_run == set().union(*(OPERATORS[name] for name in changed))
+    operators = OPERATORS | ({"self_attn": {"Attention"}} if family == "deepseek_v3" else {})
+    assert operators_run == set().union(*(operators[name] for name in changed))
     assert_close([tensor.cpu() for tensor in actual], expected)
 
 
@@ -66,10 +70,10 @@ def test_in_bf16_patching_costs_no_accuracy(family):
     assert (after - exact).norm() <= 1.5 * (before - exact).norm()
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", "deepseek_v32"])
+@pytest.mark.parametrize("family", ["qwen3_next", "deepseek_v32", "deepseek_v3", *POOLING])
 @pytest.mark.parametrize("options", [{"cache_implementation": "static"}, {"num_beams": 2}], ids=str)
 def test_other_ways_to_generate(family, options):
-    model = build(family)
+    model = build(family, **OTHERS.get(family, {}))
     expected = generated(model, **options)
     patch(model)
     assert_close(generated(model, **options), expected)
@@ -87,9 +91,22 @@ def test_a_cache_can_roll_back_a_step():
         assert_close(model(ids[:, :1], cache=cache).logits, first)
 
 
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
 @torch.no_grad()
-def test_packed_sequences_stay_apart():
-    model = build("deepseek_v32")
+def test_latent_attention_keeps_to_a_mask_that_is_not_causal(implementation, operators_run):
+    model, ids = build("deepseek_v3", num_hidden_layers=1), padded_batch()["input_ids"][:1]
+    model.set_attn_implementation(implementation)
+    masks = [torch.zeros(1, 1, 21, 21), torch.full((1, 1, 21, 21), -1.0).triu(1)]
+    expected = [model(ids, attention_mask=mask).logits for mask in masks]
+    patch(model)
+    assert_close([model(ids, attention_mask=mask).logits for mask in masks], expected)
+    assert not operators_run
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v3"])
+@torch.no_grad()
+def test_packed_sequences_stay_apart(family):
+    model = build(family)
     ids = padded_batch()["input_ids"][:1]
     expected = torch.cat([model(part).logits for part in ids.split([15, 6], dim=1)], dim=1)
     patch(model)
@@ -151,6 +168,14 @@ def test_a_patched_model_compiles_as_one_graph(family):
     assert_close(logits(compiled), expected)
     called = {node.args[0] for node in graphs[0].graph.nodes if node.target is tg.pytorch.library.call}
     assert called == set().union(*(OPERATORS[name] for name in FAMILIES[family][1])) - {"LinearAttentionStep"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["deepseek_v3", "llama4_text", *POOLING])
+def test_other_patched_models_compile_as_one_graph(family):
+    expected = logits(model := build(family, **OTHERS.get(family, {})))
+    patch(model)
+    assert_close(logits(torch.compile(model, fullgraph=True, backend="eager")), expected)
 
 
 def test_training_a_patched_model_fails_at_backward():

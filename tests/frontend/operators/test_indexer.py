@@ -92,6 +92,7 @@ def test_the_indexer_chooses_the_best_scores(run):
     np.testing.assert_array_equal(*run("lightning_indexer", **inputs), reference.lightning_indexer(**inputs))
 
 
+@pytest.mark.slow
 def test_keys_are_scored_where_they_lie(run):
     inputs = indexer_inputs(7, 150) | {"k": 50}
     inputs |= {"keys": inputs["keys"][:90], "key_rows": np.random.default_rng(0).integers(-1, 91, 150)}

@@ -105,6 +105,7 @@ def test_single_tokens_on_and_beside_the_edges_of_pages(run, layer):
     check(run, layer.inputs([(300, 1)]))
 
 
+@slow
 def test_a_token_sees_only_into_its_own_chunk_of_the_keys(run):
     for sequences in [(170, 50), (200, 1)], [(99, 1), (100, 1), (0, 0), (0, 0), (198, 3), (290, 1), (0, 0)]:
         check(run, SLIDING.inputs(sequences) | {"chunked": True})

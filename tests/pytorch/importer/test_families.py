@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tilegate as tg
-from tests.pytorch.models import FAMILIES, VOCABULARY, build, padded_batch
+from tests.pytorch.models import VOCABULARY, build, padded_batch
 from tilegate.compiling import open_pipeline
 
 IDS, BATCH = [tg.Spec((1, "T"), "i64")], [tg.Spec(("B", "T"), "i64")] * 2
@@ -98,13 +98,26 @@ def test_positions_that_may_pack_sequences_keep_their_mask():
 
     graph = open_pipeline(WithPositions(), IDS * 2, "cpu").text_at("graph")
     assert operators_in(graph) == {"linear", "batched_matmul"}
+    assert "layers.0.self_attn (LlamaAttention): its mask says more than" in graph
 
 
-OTHERS = [*FAMILIES, "llama", "qwen3", "mistral"]
+def test_explain_names_the_layers_that_stay_as_they_are():
+    class Experts(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.experts = torch.nn.ModuleList([torch.nn.Identity()])
+
+        def forward(self, x):
+            return self.experts[0](x)
+
+    model = build("llama")
+    model.model.layers = torch.nn.ModuleList()
+    model.model.norm = torch.nn.Sequential(Experts(), Experts())
+    said = "\nstays as it is: model.norm.0 and 1 more (Experts): it is a mixture of experts of a form"
+    assert said in tg.compile(model, *IDS, target="cpu").explain()
 
 
-@pytest.mark.parametrize(
-    "family", ["gpt2", "gemma3_text", *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
-)
+@pytest.mark.parametrize("family", ["gpt2", "gemma3_text"])
 def test_no_language_model_needs_irees_code_generator(family):
+    """docs/families.md has more, in a slow test."""
     assert "tg.call" not in open_pipeline(build(family).bfloat16(), IDS, "cpu").text_at("graph")

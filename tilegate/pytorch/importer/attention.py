@@ -6,6 +6,7 @@ Then nothing reads the mask's values, and they are never computed.
 
 import inspect
 import sys
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +15,10 @@ from torch import Tensor, nn
 from tilegate.dialect.graph.attention import WIDEST_HEAD
 from tilegate.frontend.operators.attention import attention
 from tilegate.pytorch import masks
-from tilegate.pytorch.patching import sparse_attention
+from tilegate.pytorch.patching import compression, forwards, older_indexer
 
 _NAME = "tilegate"
-_PLAIN = {masks.BOTH, masks.CAUSAL, "bidirectional_mask_function"}
+_BIDIRECTIONAL = {masks.BOTH, "bidirectional_mask_function"}
 
 
 def is_of_transformers(module: nn.Module) -> bool:
@@ -39,7 +40,8 @@ def install(model: nn.Module) -> None:
             part.config._attn_implementation_internal = _NAME  # the public setter reaches all parts
             part.register_forward_pre_hook(_note_positions, with_kwargs=True)
     for module in model.modules():
-        sparse_attention.replace_dense_indexer(module)
+        older_indexer.replace_dense_indexer(module)
+        compression.allow_any_length(module)
 
 
 def _note_positions(model: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
@@ -62,11 +64,10 @@ def _mask(
     parts = masks.parts_of(mask_function) - (
         set() if getattr(config, "_may_be_packed", True) else masks.PACKING
     )
-    is_causal = masks.CAUSAL in parts
+    reach = {} if parts <= _BIDIRECTIONAL else masks.window_options(parts, others.get("local_size"))
     has_offsets = others.get("q_offset", 0) != 0 or others.get("kv_offset", 0) != 0
-    if parts <= _PLAIN | ({masks.WINDOW} if is_causal else set()) and not has_offsets:
-        window = others["local_size"] if masks.WINDOW in parts else None
-        mask._meaning = {"key_mask": attention_mask, "causal": is_causal, "window": window}
+    if reach is not None and not has_offsets:
+        mask._meaning = {"key_mask": attention_mask, "causal": masks.CAUSAL in parts} | reach
     return mask
 
 
@@ -79,19 +80,39 @@ def _attend(
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Tensors are [batch, heads, tokens, d], and the result is [batch, tokens, heads, d]."""
-    meaning = getattr(attention_mask, "_meaning", None)
+    meaning = masks.meaning_of(attention_mask)
     own = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
     if attention_mask is None:  # then every implementation but the eager one asks the module
         said, config = options.get("is_causal"), getattr(module, "config", None)
         is_causal = getattr(module, "is_causal", True) if said is None else said
         meaning = {"causal": is_causal and not getattr(config, "_was_eager", False)}
         own = None if meaning["causal"] else own
-    is_plain = (
-        options.get("softcap") is None and options.get("position_bias") is None and not options.get("dropout")
-    )
-    if meaning is None or not is_plain or max(key.shape[-1], value.shape[-1]) > WIDEST_HEAD:
+    if obstacle := _obstacle(meaning, max(key.shape[-1], value.shape[-1]), options):
         from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+        forwards.leave(module, f"{obstacle}, so all its scores are stored")
         return (own or sdpa_attention_forward)(module, query, key, value, attention_mask, **options)
     q, k, v = (tensor.transpose(1, 2).to(value.dtype) for tensor in (query, key, value))
-    return attention(q, k, v, scale=options.get("scaling"), sinks=options.get("s_aux"), **meaning), None
+    assert meaning is not None
+    attend = partial(
+        attention, scale=options.get("scaling"), sinks=options.get("s_aux"), softcap=options.get("softcap")
+    )
+    if not meaning.get("chunked") or (key_mask := meaning["key_mask"]) is None:
+        return attend(q, k, v, **meaning), None
+    padding = (key_mask.cumsum(1) == 0).sum(1, keepdim=True)  # chunks begin at the first token
+    q, k, v, key_mask = (_rolled(tensor, padding) for tensor in (q, k, v, key_mask))
+    return _rolled(attend(q, k, v, **meaning | {"key_mask": key_mask}), q.shape[1] - padding), None
+
+
+def _obstacle(meaning: dict[str, Any] | None, width: int, options: dict[str, Any]) -> str | None:
+    if meaning is None:
+        return "its mask says more than causality, padding and a window"
+    if options.get("position_bias") is not None or options.get("dropout"):
+        return "it has a position bias or dropout"
+    return f"its heads are wider than {WIDEST_HEAD}" if width > WIDEST_HEAD else None
+
+
+def _rolled(x: Tensor, steps: Tensor) -> Tensor:
+    """Each sequence of x [batch, tokens, ...] to the left, by steps [batch, 1]."""
+    owners, places = (torch.arange(extent, device=x.device) for extent in x.shape[:2])
+    return x[owners[:, None], (places + steps) % x.shape[1]]

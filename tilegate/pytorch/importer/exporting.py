@@ -3,8 +3,9 @@
 import copy
 import inspect
 import traceback
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
@@ -28,7 +29,7 @@ from tilegate.pytorch.importer.nodes import HELD, origin_of, users_frame
 from tilegate.pytorch.importer.symbols import Symbols
 from tilegate.pytorch.importer.tracer import Tracer
 from tilegate.pytorch.importer.weights import LiveWeights
-from tilegate.pytorch.patching import forwards, patch
+from tilegate.pytorch.patching import forwards, switch
 from tilegate.runtime import arrays
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.spec import Spec
@@ -54,6 +55,8 @@ class Exported(NamedTuple):
     returns_tuple: bool
     place: tuple[str, int] | None
     """Where `forward` begins."""
+    left: list[str]
+    """The layers that stay as they are, and why."""
 
 
 def _argument_specs(model: nn.Module, arguments: Sequence[Any]) -> dict[str, Spec]:
@@ -100,6 +103,7 @@ def _export(
             _store_assignments(weights, stand_ins)
             leaves = [leaf if isinstance(leaf, Traced) else leaf.clone() for leaf in _leaves(returned)]
             results = [leaf.read() for leaf in leaves]
+        left = _left_behind(ours)
     updates = {node: memory.node for node, memory in tracer.memories.items() if memory.node is not node}
     graph = tracer.recording.finish([*results, *updates.values()])
     held = {node: node.meta.pop(HELD) for node in graph.find_nodes(op="placeholder") if HELD in node.meta}
@@ -114,8 +118,19 @@ def _export(
     }
     is_tuple = type(returned) in (tuple, list)
     return Exported(
-        graph, symbols, arguments.specs, keys, list(updates), aliases, is_tuple, _place_of(model)
+        graph, symbols, arguments.specs, keys, list(updates), aliases, is_tuple, _place_of(model), left
     ), live
+
+
+def _left_behind(model: nn.Module) -> list[str]:
+    paths = defaultdict[tuple[str, str], list[str]](list)
+    for path, module in model.named_modules():
+        if reason := forwards.why_left(module):
+            paths[type(module).__name__, reason].append(path or "the model")
+    return [
+        f"{first}{f' and {len(others)} more' if others else ''} ({kind}): {reason}"
+        for (kind, reason), (first, *others) in paths.items()
+    ]
 
 
 def _place_of(model: nn.Module) -> tuple[str, int] | None:
@@ -206,8 +221,8 @@ def _with_our_operators(model: nn.Module) -> nn.Module:
     if forwards.is_installed(model) or not any(map(attention.is_of_transformers, model.modules())):
         return model
     patched = copy.deepcopy(model, {id(tensor): tensor for tensor in LiveWeights(model).values()})
-    with suppress(InputError):  # it has nothing to replace
-        patch(patched)
+    for module, reason in switch(patched).items():
+        forwards.leave(module, reason)
     attention.install(patched)
     return patched
 

@@ -23,6 +23,7 @@ from tilegate.frontend.lookups import Check
 from tilegate.lowering.host.signature import (
     CONDITIONS,
     INDEX_CHECKS,
+    LEFT,
     NAME,
     RETURNS_TUPLE,
     STATE,
@@ -132,7 +133,13 @@ class _Translation:
         outputs = enumerate(self.graph.output_node().args[0][: len(results)])
         unsigned = [{"output": number} for number, node in outputs if value_of(node).dtype == torch.uint8]
         checks = [fields for _, fields in self.checks.values()]
-        for key, entries in {CONDITIONS: conditions, UNSIGNED: unsigned, INDEX_CHECKS: checks}.items():
+        left = [{"text": text} for text in self.exported.left]
+        for key, entries in {
+            CONDITIONS: conditions,
+            UNSIGNED: unsigned,
+            INDEX_CHECKS: checks,
+            LEFT: left,
+        }.items():
             if entries:
                 main.attributes[key] = to_attribute(entries)
         if len(results) == 1 and self.exported.returns_tuple:

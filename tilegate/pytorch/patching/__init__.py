@@ -4,13 +4,26 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from functools import partial
+from itertools import filterfalse
 
 from torch import distributed, nn
 
-from tilegate.pytorch.patching import experts, forwards, indexer, recurrences, sparse_attention
+from tilegate.pytorch.patching import (
+    attention,
+    block_indexer,
+    experts,
+    forwards,
+    indexer,
+    recurrences,
+    scaled_experts,
+)
+from tilegate.pytorch.patching.forwards import Unsupported
 from tilegate.runtime.errors import InputError
 
-_EXPECTED = "expected one with mixture-of-experts layers, linear attention or sparse latent attention"
+Prepare = Callable[[nn.Module], Callable[[], None] | None]
+"""What would change a module, if it is of that kind. It changes nothing yet."""
+_EXPECTED = "expected one with mixture-of-experts layers, or linear, latent or sparse attention"
 
 
 def patch(model: nn.Module, *, expert_group: distributed.ProcessGroup | None = None) -> list[str]:
@@ -24,43 +37,65 @@ def patch(model: nn.Module, *, expert_group: distributed.ProcessGroup | None = N
     if any(map(forwards.is_installed, model.modules())) and expert_group is not None:
         raise InputError("expert_group: got one for a model that is patched; expected it in the first call")
 
-    changes, obstacles = {}, {}
-    for name, module in model.named_modules():
-        try:
-            if not forwards.is_installed(module) and (change := _prepare(module, expert_group)):
-                changes[name] = change
-        except forwards.Unsupported as reason:
-            obstacles[type(module).__name__] = f"{type(module).__name__} stays as it is: {reason}"
-    if not changes and not any(map(forwards.is_installed, model.modules())):
+    before = set(filter(forwards.is_installed, model.modules()))
+    obstacles = switch(model, expert_group)
+    reasons = {type(module).__name__: reason for module, reason in obstacles.items()}
+    said = [f"{kind} stays as it is: {reason}" for kind, reason in reasons.items()]
+    if not any(map(forwards.is_installed, model.modules())):
         problem = f"model: got a {type(model).__name__} with nothing to replace; {_EXPECTED}"
-        raise InputError(". ".join([problem, *obstacles.values()]))
-    for obstacle in obstacles.values():
+        raise InputError(". ".join([problem, *said]))
+    for obstacle in said:
         warnings.warn(obstacle, stacklevel=2)
-    for change in changes.values():
+    return [name for name, own in model.named_modules() if forwards.is_installed(own) and own not in before]
+
+
+def switch(model: nn.Module, group: distributed.ProcessGroup | None = None) -> dict[nn.Module, str]:
+    """Changes the modules that it can, and says why each other one of a known kind stays as it is."""
+    others = recurrences, attention, indexer, block_indexer
+    return _switch(model, [*_experts(group), *(kind.prepare for kind in others), _refuse_unknown])
+
+
+def switch_experts(model: nn.Module) -> dict[nn.Module, str]:
+    return _switch(model, _experts(None))
+
+
+def _experts(group: distributed.ProcessGroup | None) -> list[Prepare]:
+    return [
+        *(partial(kind.prepare, group=group) for kind in (experts, scaled_experts)),
+        _refuse_unknown_experts,
+    ]
+
+
+def _switch(model: nn.Module, kinds: list[Prepare]) -> dict[nn.Module, str]:
+    changes, obstacles = [], {}
+    for module in filterfalse(forwards.is_installed, model.modules()):
+        try:
+            if change := next(filter(None, (prepare(module) for prepare in kinds)), None):
+                if not forwards.has_own_forward(module):
+                    raise Unsupported("something else has replaced its forward")
+                changes.append(change)
+        except Unsupported as reason:
+            obstacles[module] = str(reason)
+    for change in changes:
         change()
-    return list(changes)
+    return {module: reason for module, reason in obstacles.items() if not forwards.is_installed(module)}
 
 
-def _prepare(module: nn.Module, group: distributed.ProcessGroup | None) -> Callable[[], None] | None:
-    """What would change the module, if it is of a kind that we know. This changes nothing yet."""
-    change = (
-        experts.prepare(module, group)
-        or recurrences.prepare(module)
-        or sparse_attention.prepare(module)
-        or indexer.prepare(module)
-    )
-    if not change and (kind := _kind_of(module)):
-        raise forwards.Unsupported(f"it is {kind} of a form that we do not know")
-    if change and not forwards.has_own_forward(module):
-        raise forwards.Unsupported("something else has replaced its forward")
-    return change
+# These go by looks alone, so that no such layer is left behind without a word.
 
 
-def _kind_of(module: nn.Module) -> str | None:
-    """By its looks alone, so that no such layer is left behind without a word."""
-    name, own = type(module).__name__, dict(module.named_parameters(recurse=False))
-    if name.endswith("Experts") and (own or isinstance(module, nn.ModuleList)):
-        return "a mixture of experts"
-    if "A_log" in own and not name.endswith("Gate"):
-        return "a recurrence"
-    return "an indexer" if name.endswith("Indexer") else None
+def _refuse_unknown_experts(module: nn.Module) -> None:
+    has_weights = any(True for _ in module.parameters(recurse=False)) or isinstance(module, nn.ModuleList)
+    has_list = type(getattr(module, "experts", None)) in (nn.ModuleList, nn.ModuleDict)
+    if has_list or (type(module).__name__.endswith("Experts") and has_weights):
+        raise Unsupported("it is a mixture of experts of a form that we do not know")
+
+
+def _refuse_unknown(module: nn.Module) -> None:
+    name = type(module).__name__
+    if "A_log" in module._parameters and not name.endswith("Gate"):
+        raise Unsupported("it is a recurrence of a form that we do not know")
+    if name.endswith("Indexer"):
+        raise Unsupported("it is an indexer of a form that we do not know")
+    if getattr(module, "indexer", None) is not None:
+        raise Unsupported("it is sparse attention of a form that we do not know")

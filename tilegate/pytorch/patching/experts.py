@@ -15,7 +15,7 @@ from tilegate.pytorch.parallel import expert_parallel_moe, local_experts
 from tilegate.pytorch.patching import forwards, quantized
 from tilegate.pytorch.patching.forwards import Unsupported
 from tilegate.pytorch.patching.gates import Gate
-from tilegate.pytorch.quantization.packed import Packed
+from tilegate.pytorch.quantization.packed import Packed, is_transposed
 from tilegate.runtime.errors import InputError
 
 
@@ -35,11 +35,7 @@ def prepare(module: nn.Module, group: distributed.ProcessGroup | None) -> Callab
         return partial(forwards.install, module, partial(_forward, module, gate, moe))
     if group is not None and parametrize.is_parametrized(module):
         raise Unsupported("its parametrised weights cannot be shared out")
-    for name, weight in module.named_parameters(recurse=False):
-        if type(weight.data) is not Tensor or weight.dtype not in (torch.float32, torch.bfloat16, torch.half):
-            raise Unsupported(f"{name} is a {type(weight.data).__name__} of {weight.dtype}")
-        if weight.is_meta and (not _as_rows(module, weight).is_contiguous() or group is not None):
-            raise Unsupported(f"{name} has to be rearranged, but is not loaded")
+    check_weights(module, are_shared_out=group is not None)
     operator: Callable[..., Tensor] = moe
     kept = None
     if group is not None:
@@ -47,10 +43,18 @@ def prepare(module: nn.Module, group: distributed.ProcessGroup | None) -> Callab
         operator = partial(expert_parallel_moe, num_experts=count, group=group)
 
     def change() -> None:
-        _rearrange(module, kept)
+        rearrange(module, kept)
         forwards.install(module, partial(_forward, module, gate, operator))
 
     return change
+
+
+def check_weights(module: nn.Module, are_shared_out: bool = False) -> None:
+    for name, weight in module.named_parameters(recurse=False):
+        if type(weight.data) is not Tensor or weight.dtype not in (torch.float32, torch.bfloat16, torch.half):
+            raise Unsupported(f"{name} is a {type(weight.data).__name__} of {weight.dtype}")
+        if weight.is_meta and (not _as_rows(module, weight).is_contiguous() or are_shared_out):
+            raise Unsupported(f"{name} has to be rearranged, but is not loaded")
 
 
 def _require_no_group(group: distributed.ProcessGroup | None) -> None:
@@ -74,7 +78,7 @@ def _forward(
         output: Tensor = type(module).forward(module, hidden_states, top_k_index, top_k_weights)
         return output
     first = "gate_up_proj" if module.has_gate else "up_proj"
-    w_gate_up, w_down = _operand(module, first), _operand(module, "down_proj")
+    w_gate_up, w_down = operand(module, first), operand(module, "down_proj")
     if module.has_bias:
         options = options | {
             "gate_up_bias": getattr(module, f"{first}_bias"),
@@ -90,14 +94,14 @@ def _forward(
     return operator(x, w_gate_up, w_down, top_k_index, top_k_weights, **options).to(hidden_states.dtype)
 
 
-def _operand(module: nn.Module, name: str) -> Any:
+def operand(module: nn.Module, name: str) -> Any:
     if quantized.is_fp8(module):
         return quantized.fp8_weight(module, name)
     weight = getattr(module, name)
     return weight.rows() if isinstance(weight, Packed) else _as_rows(module, weight)
 
 
-def _rearrange(module: nn.Module, kept: slice | None) -> None:
+def rearrange(module: nn.Module, kept: slice | None = None) -> None:
     """Replaces the parameters, one at a time, by the experts that are `kept`, laid out for `tg.moe`.
 
     A transposed one becomes a transposed view of memory in our order. It so keeps its shape and
@@ -115,4 +119,4 @@ def _rearrange(module: nn.Module, kept: slice | None) -> None:
 
 def _as_rows(module: nn.Module, tensor: Tensor) -> Tensor:
     """A view with a row for each output of an expert; or, of such a view, the module's own shape."""
-    return tensor.mT if module.is_transposed and tensor.ndim == 3 else tensor
+    return tensor.mT if is_transposed(module) and tensor.ndim == 3 else tensor

@@ -20,7 +20,7 @@ class Forward:
 
     def __init__(self, module: nn.Module, names: Mapping[str, Any]) -> None:
         self.module, self.names = module, names
-        self.function = _rebound(type(module).forward, names)
+        self.function = rebound(type(module).forward, names)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self.function(self.module, *arguments, **keywords)
@@ -30,7 +30,8 @@ class Forward:
 
 
 def uses(module: nn.Module, names: Collection[str]) -> bool:
-    return set(names) <= set(inspect.unwrap(type(module).forward).__code__.co_names)
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code is not None and set(names) <= set(code.co_names)
 
 
 def require_use(module: nn.Module, names: Collection[str]) -> None:
@@ -57,7 +58,26 @@ def has_own_forward(module: nn.Module) -> bool:
 
 def install(module: nn.Module, forward: Callable[..., Any]) -> None:
     setattr(module, _name_of_forward(module), forward)
+    mark(module)
+
+
+def mark(module: nn.Module) -> None:
     module._runs_tilegate = True
+
+
+def leave(module: nn.Module, reason: str) -> None:
+    """Notes, in a copy that is being compiled, why one of our operators does not run the module."""
+    module._stays_because = reason
+
+
+def why_left(module: nn.Module) -> str | None:
+    return vars(module).get("_stays_because")
+
+
+def rebind(module: nn.Module, names: Mapping[str, Any]) -> None:
+    """Adds to the names of its `Forward`, if it has one."""
+    if isinstance(old := module.__dict__.get(_name_of_forward(module)), Forward):
+        install(module, type(old)(module, {**old.names, **names}))
 
 
 def is_installed(module: nn.Module) -> bool:
@@ -69,11 +89,11 @@ def _name_of_forward(module: nn.Module) -> str:
     return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
 
 
-def _rebound(function: Any, names: Mapping[str, Any]) -> FunctionType:
+def rebound(function: Any, names: Mapping[str, Any]) -> FunctionType:
     """A copy of `function` and of the decorators around it."""
     scope, cells = function.__globals__, function.__closure__
     if wrapped := getattr(function, "__wrapped__", None):
-        inner = CellType(_rebound(wrapped, names))
+        inner = CellType(rebound(wrapped, names))
         cells = tuple(inner if cell.cell_contents is wrapped else cell for cell in cells)
     else:
         scope = {**scope, **names}

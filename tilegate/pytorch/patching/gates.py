@@ -10,7 +10,7 @@ from torch import nn
 from tilegate.frontend.activations import as_activation
 from tilegate.pytorch.patching import forwards
 
-_GATED = {"SiLU": "swiglu", "SiLUActivation": "swiglu", "GELUTanh": "geglu", "NewGELUActivation": "geglu"}
+GATED = {"SiLU": "swiglu", "SiLUActivation": "swiglu", "GELUTanh": "geglu", "NewGELUActivation": "geglu"}
 _PLAIN = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu", "ReLUSquaredActivation": "relu2"}
 
 
@@ -36,8 +36,8 @@ class Gate:
         name = type(activation).__name__
         if not module.has_gate:
             return {"activation": _PLAIN[name]} if name in _PLAIN else f"its activation is {name}"
-        if self._is_default and name in _GATED and module.is_concatenated:
-            return {"activation": _GATED[name]}
+        if self._is_default and name in GATED and module.is_concatenated:
+            return {"activation": GATED[name]}
         settings = [name, *[getattr(module, each) for each in self._names]]
         if settings != self._settings:
             self._traced, self._settings = _trace(module), settings

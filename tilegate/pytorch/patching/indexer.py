@@ -1,4 +1,4 @@
-"""The lightning indexer. Its own `forward` runs, on a stand-in for the scores of all tokens and keys."""
+"""The lightning indexer, whose keys are those of single tokens or are pooled over groups of them."""
 
 from __future__ import annotations
 
@@ -11,104 +11,104 @@ import torch
 from torch import Tensor, nn
 
 from tilegate.frontend.operators.sparse_mla import lightning_indexer
-from tilegate.pytorch.patching import forwards
+from tilegate.pytorch.patching import counts, forwards
 from tilegate.pytorch.patching.forwards import Unsupported
+from tilegate.pytorch.patching.scores import Scores, Scoring
 
 
 class Terms(NamedTuple):
-    """They begin [batch, tokens]. A positive scale changes no choice, so there is none."""
+    """q and weights begin [batch, tokens]. It chooses `budget` keys, each of which stands for a `group`."""
 
     q: Tensor
     keys: Tensor
     weights: Tensor
     budget: int
+    group: int
+    gives_groups: bool
+    """Or else their tokens."""
+    include_tail: bool
+    """Whether a token also gets those of its own group, while that is unfinished."""
+
+    def choose(
+        self, keys: Tensor, bases: Tensor, first: Any, end: Tensor, rows: Tensor | None = None
+    ) -> Tensor:
+        """[batch, tokens, k] groups or tokens, filled up with -1.
+
+        A token sees those from `first` to `end`, and its sequence's keys start at `bases`.
+        """
+        complete = end // self.group
+        chosen = lightning_indexer(
+            self.q.flatten(0, 1),
+            keys,
+            self.weights.flatten(0, 1),
+            self.budget,
+            (bases + complete).flatten(),
+            starts=(bases + first // self.group).flatten(),
+            key_rows=rows,
+        ).view(*end.shape, self.budget)
+        groups = torch.where(chosen >= 0, chosen - bases[..., None], -1)
+        if self.gives_groups or self.group == 1:
+            return groups
+        offsets = torch.arange(self.group, dtype=groups.dtype, device=groups.device)
+        tokens = (groups[..., None] * self.group + offsets).flatten(2).clamp(min=-1)
+        if not self.include_tail:
+            return tokens
+        tail = complete[..., None] * self.group + offsets[:-1]
+        return torch.cat([tokens, torch.where(tail < end[..., None], tail, -1)], dim=2)
 
 
-class _Scores:
-    """It follows `matmul(weights, relu(matmul(q, keys)))`, and notes the operands."""
-
-    def __init__(self, keys: Tensor, *_: Any, **__: Any) -> None:
-        self.keys = keys
-        self.steps: list[Tensor | None] = []
-
-    def _itself(self, *_: Any) -> _Scores:
-        return self
-
-    transpose = float = squeeze = unsqueeze = _itself
-
-    def __mul__(self, scale: Any) -> _Scores:
-        if isinstance(scale, Tensor) or scale <= 0:
-            raise Unsupported("its scores have a scale that is no positive number")
-        return self
-
-    @classmethod
-    def __torch_function__(cls, function: Any, _: Any, operands: Any = (), keywords: Any = None) -> _Scores:
-        if function not in (torch.matmul, nn.functional.relu) or not isinstance(scores := operands[-1], cls):
-            raise Unsupported(f"its scores go through {function.__name__}")
-        scores.steps.append(operands[0] if function is torch.matmul else None)
-        return scores
-
-
-def _terms(scores: _Scores, mask: Any, budget: int, **_: Any) -> Terms:
-    if [step is None for step in scores.steps] != [False, True, False]:
+def names_of(module: nn.Module) -> dict[str, Any] | None:
+    """For an indexer, those with which its `forward` returns its `Terms`."""
+    if not forwards.uses(module, ["update_compressed_states"]):
+        return None
+    if forwards.uses(module, ["select_indexer_tokens"]):
+        names = {"select_indexer_tokens": partial(_terms, False)}
+    elif forwards.uses(module, ["select_compression_indices"]):
+        select = sys.modules[type(module).__module__].select_compression_indices
+        names = {"select_compression_indices": partial(_terms, _gives_groups(select))}
+    else:
+        return None
+    if not any(forwards.uses(part, ["matmul", "relu"]) for part in (module, *module.children())):
         raise Unsupported("its scores are no weighted sum of rectified products")
-    q, _relu, weights = scores.steps
-    assert q is not None and weights is not None
-    return Terms(q.to(scores.keys.dtype), scores.keys, weights[..., 0, :], budget)
+    return names
 
 
-_NAMES = {"prepare_indexer_keys": _Scores, "select_indexer_tokens": _terms}
+def _gives_groups(select: Callable[..., Tensor]) -> bool:
+    """Families mean different things by this function. It is shown 7 tokens in groups of 2."""
+    scores, mask = torch.tensor([[[0.0, 2, 1, 3]]], device="cpu"), torch.arange(8, device="cpu")[None]
+    chosen = set(select(scores, mask, 2, group_size=2).flatten().tolist())
+    if chosen not in ({1, 2}, {2, 3, 6}):
+        raise Unsupported("it chooses neither finished groups nor their tokens")
+    return chosen == {1, 2}
 
 
-def terms_of(module: nn.Module) -> Callable[..., Terms] | None:
-    """For an indexer, a function of its arguments without a cache."""
-    is_indexer = forwards.uses(module, [*_NAMES, "matmul", "relu", "update_compressed_states"])
-    return forwards.Forward(module, _NAMES) if is_indexer else None
+def _terms(
+    gives_groups: bool,
+    scores: Scores,
+    mask: Tensor,
+    budget: int,
+    group_size: int = 1,
+    include_tail: bool = True,
+    **_: Any,
+) -> Terms:
+    if scores.steps != ["matmul", "relu", "sum"]:
+        raise Unsupported("its scores are no weighted sum of rectified products")
+    weights = scores.q.new_ones(scores.q.shape[:3]) if scores.weights is None else scores.weights
+    budget = budget if gives_groups else budget // group_size
+    return Terms(scores.q, scores.keys, weights, budget, group_size, gives_groups, include_tail)
 
 
 def prepare(module: nn.Module) -> Callable[[], None] | None:
-    if not (terms := terms_of(module)):
-        return None
-    drop_padding = sys.modules[type(module).__module__].prepare_indexer_keys
-    return partial(forwards.install, module, partial(_choose_rows, module, terms, drop_padding))
+    names = names_of(module)
+    return partial(forwards.install, module, _Indexer(module, names)) if names else None
 
 
-@torch.no_grad()
-def _choose_rows(
-    module: nn.Module,
-    terms: Callable[..., Terms],
-    drop_padding: Callable[..., Tensor],
-    hidden_states: Tensor,
-    q_resid: Tensor,
-    position_embeddings: tuple[Tensor, Tensor],
-    attention_mask: Tensor,
-    cache: Any = None,
-    **keywords: Any,
-) -> Tensor:
-    q, keys, weights, budget = terms(hidden_states, q_resid, position_embeddings, attention_mask)
-    keys = drop_padding(keys, attention_mask, **keywords)
-    if cache is not None:
-        keys = cache.update_compressed_states(keys, module.layer_idx, attention_mask, q.shape[1])
-    return _best_rows(q, keys, weights, torch.atleast_2d(attention_mask), budget)
-
-
-def _best_rows(q: Tensor, keys: Tensor, weights: Tensor, counts: Tensor, k: int) -> Tensor:
-    """[batch, tokens, k] rows of the latent cache, which holds padding while `keys` does not.
-
-    `counts` says how many keys precede each cached row, and then how many there are. It stands still
-    at padding, jumps where a packed sequence begins, and starts below 0 by a static cache's free rows.
-    """
-    batch, tokens = q.shape[:2]
-    ends, steps = counts[:, -tokens:], counts[:, -tokens - 1 :].diff()
-    starts = torch.where(steps > 1, ends - 1, 0).cummax(dim=1).values
-    first_keys = keys.shape[1] * torch.arange(batch, device=q.device)[:, None]
-    chosen = lightning_indexer(
-        q.flatten(0, 1),
-        keys.flatten(0, 1),
-        weights.flatten(0, 1),
-        k,
-        (first_keys + torch.where(steps > 0, ends, 0)).flatten(),
-        starts=(first_keys + starts).flatten(),
-    ).view(batch, tokens * k)
-    rows = torch.searchsorted(counts, chosen - first_keys, right=True, out_int32=True) - 1 + counts[0, 0]
-    return torch.where(chosen >= 0, rows, -1).view(batch, tokens, k)
+class _Indexer(Scoring):
+    @torch.no_grad()
+    def __call__(self, *arguments: Any, **keywords: Any) -> Tensor:
+        """The cache of keys holds no padding, while that of the attention does."""
+        terms, mask = self.run(arguments, keywords)
+        mask, (batch, keys, _) = torch.atleast_2d(mask), terms.keys.shape
+        bases = keys * torch.arange(batch, device=mask.device)[:, None]
+        chosen: Tensor = terms.choose(terms.keys.flatten(0, 1), bases, *counts.ranges(mask, terms.q.shape[1]))
+        return chosen if terms.gives_groups else counts.rows_of(mask, chosen)

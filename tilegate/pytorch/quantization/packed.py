@@ -85,7 +85,13 @@ class Packed:
 
 def is_transposed(layer: nn.Module) -> bool:
     """Whether its matrices have a column for each output."""
-    return type(layer).__name__ == "Conv1D" or getattr(layer, "is_transposed", False)
+    return type(layer).__name__ == "Conv1D" or getattr(layer, "is_transposed", is_stack_of_experts(layer))
+
+
+def is_stack_of_experts(layer: nn.Module) -> bool:
+    """Whether it multiplies by all of its experts at once, as Llama 4's do, without the experts interface."""
+    names = getattr(getattr(type(layer).forward, "__code__", None), "co_names", ())
+    return all(name in names for name in ("bmm", "gate_up_proj", "chunk", "act_fn", "down_proj"))
 
 
 def packable(model: nn.Module) -> dict[str, nn.Module]:
@@ -93,7 +99,11 @@ def packable(model: nn.Module) -> dict[str, nn.Module]:
     found: dict[str, nn.Module] = {}
     for path, layer in model.named_modules():
         is_dense = isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D"
-        if (is_dense and not path.endswith(_ABSORBED)) or hasattr(layer, "_apply_gate"):
+        if (
+            (is_dense and not path.endswith(_ABSORBED))
+            or hasattr(layer, "_apply_gate")
+            or is_stack_of_experts(layer)
+        ):
             weights = layer.named_parameters(path, recurse=False)
             found |= {key: layer for key, weight in weights if weight.ndim == (2 if is_dense else 3)}
     return found

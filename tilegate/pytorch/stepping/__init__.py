@@ -7,7 +7,8 @@ quantized    keeps the quantised ones packed
 checkpoints  a folder's weights, read one at a time under the model's keys
 batch        the step's tables, and the pools that layers ask for
 attention    attention layers, bound to the paged caches
-indexer      the indexer of sparse attention, with a cache of its own
+compression  keys that are pooled over groups of tokens
+indexer      the indexers of sparse attention, with caches of their own
 recurrent    convolutions and recurrences, bound to a slot for each sequence
 step         the model's own forward, between looking up its ids and sampling
 mixing       the check that no other op lets one token see another

@@ -1,35 +1,51 @@
-"""The indexer of sparse attention, with a paged cache of its keys."""
+"""The indexers of sparse attention, which score their keys on the pages of a cache."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tilegate.frontend.operators.sparse_mla import lightning_indexer, write_mla_cache
-from tilegate.pytorch.patching import forwards, indexer
-from tilegate.pytorch.stepping import batch
+from tilegate.pytorch.patching import block_indexer, forwards, indexer
+from tilegate.pytorch.patching.forwards import Unsupported
+from tilegate.pytorch.patching.scores import Scoring
+from tilegate.pytorch.stepping import batch, compression
+from tilegate.pytorch.stepping.mixing import refusal
 
 
 def bind(model: nn.Module) -> None:
-    for module in model.modules():
-        if terms := indexer.terms_of(module):
-            forwards.install(module, partial(_choose_positions, module, terms))
+    for path, module in model.named_modules():
+        try:
+            names = indexer.names_of(module)
+        except Unsupported as reason:
+            raise refusal(model, path, str(reason)) from None
+        if names:
+            names |= compression.names_for(module) | {"prepare_indexer_keys": lambda keys, *_, **__: keys}
+            forwards.install(module, _Indexer(module, names))
+        elif block_indexer.is_one(module):
+            forwards.install(module, _BlockIndexer(module, {}))
 
 
-def _choose_positions(
-    module: nn.Module, terms: Callable[..., indexer.Terms], *arguments: Any, **keywords: Any
-) -> Tensor:
-    """[1, T, k] positions within each token's own sequence, filled up with -1."""
-    q, keys, weights, budget = terms(*arguments, **keywords)
-    step, width = batch.current(), keys.shape[-1]
-    cache = step.pages(module, "keys", (1, width), keys.dtype)
-    write_mla_cache(cache, keys[0], step.cache_rows(step.positions[:, None])[:, 0])
+class _Indexer(Scoring):
+    def __call__(self, *arguments: Any, **keywords: Any) -> Tensor:
+        """[1, T, k] positions or groups within each token's own sequence, filled up with -1."""
+        terms: indexer.Terms = self.run(arguments, keywords)[0]
+        step = batch.current()
+        if any(forwards.uses(self.module, [name]) for name in compression.names_for(self.module)):
+            cache = compression.append(self.module, terms.keys, terms.group)
+        else:
+            cache = step.append(self.module, "keys", terms.keys[0])
+        rows = step.all_rows(terms.group)
+        bases, end = (
+            step.owners.clamp(min=0) * rows.shape[1],
+            torch.where(step.owners >= 0, step.positions + 1, 0),
+        )
+        return terms.choose(cache.flatten(0, 2), bases[None], 0, end[None], rows.flatten())
 
-    table = step.block_table()
-    in_order = cache[table.clamp(0, cache.shape[0] - 1)].reshape(-1, width)
-    starts = step.owners.clamp(min=0) * (table.shape[1] * step.facts.page_size)
-    ends = torch.where(step.owners >= 0, starts + step.positions + 1, starts)
-    chosen = lightning_indexer(q[0], in_order, weights[0], budget, ends, starts=starts)[:, 0]
-    return torch.where(chosen >= 0, chosen - starts[:, None], -1)[None]
+
+class _BlockIndexer(Scoring):
+    def __call__(self, *arguments: Any, **keywords: Any) -> tuple[Tensor, ...]:
+        """The blocks and their positions, each [1, heads, T, k]."""
+        scores, step = self.run(arguments, keywords)[0], batch.current()
+        keys = step.append(self.module, "keys", scores.keys[0]).flatten(0, 2)
+        chosen = block_indexer.choose(self.module, scores, keys, step.all_rows(), step.owners, step.positions)
+        return tuple(each.transpose(0, 1)[None] for each in chosen)

@@ -12,7 +12,6 @@ from torch import nn
 from tilegate.dialect.graph import ordinary
 from tilegate.dialect.graph.arrays import Call, Reshape
 from tilegate.dialect.graph.attention import Attention
-from tilegate.dialect.graph.sparse_mla import WriteMlaCache
 from tilegate.dialect.ir.errors import CompileError
 from tilegate.dialect.ir.locations import layer_of, source_line
 from tilegate.dialect.ir.ops import MAIN, body_of, from_attribute, producer, symbol, users
@@ -23,6 +22,7 @@ from tilegate.lowering.host.signature import CONDITIONS, state_keys
 
 _ALL, _KEPT = "T", "K"
 """The symbols that count tokens."""
+_OF_TABLES = "N", "M", "P"
 
 
 class Refusal(CompileError):
@@ -67,7 +67,7 @@ def _mixing_in(op: ir.OpView) -> str | None:
     operands, results = (
         [ArrayType.of(value).shape for value in values] for values in (op.operands, op.results)
     )
-    if all(0 in shape for shape in results):
+    if all(0 in shape for shape in results) or any(map(_knows_sequences, operands + results)):
         return None
     for shape in results:
         if len(axes := _of_tokens(shape)) > 1:
@@ -92,8 +92,13 @@ def _mixing_in(op: ir.OpView) -> str | None:
         case Attention() | Call() if any(map(_of_tokens, operands)):
             return "it gives its tokens to an op that knows nothing of their sequences"
     if any(map(_of_tokens, operands)) and not any(map(_of_tokens, results)):
-        return None if isinstance(op, WriteMlaCache) else "it sums over its tokens"
+        return "it sums over its tokens"
     return None
+
+
+def _knows_sequences(shape: Iterable[Size]) -> bool:
+    """Only the layers that we have bound can get an axis of sequences or of pages."""
+    return any(name.startswith(_OF_TABLES) for extent in shape for name in symbols_in(extent))
 
 
 def _of_tokens(extents: Iterable[Size]) -> list[Size]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from tilegate.pytorch.quantization.packed import is_transposed
 from tilegate.runtime import arrays
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.spec import dtype_name
@@ -95,10 +96,9 @@ def set_dtype(model: Any, dtype: torch.dtype) -> None:
 def store_rows_first(model: nn.Module) -> None:
     """Some weights are [in, out]. As transposed views they are rearranged once, and not at every step."""
     for module in model.modules():
-        is_conv1d = isinstance(module, Conv1D)
-        if is_conv1d or getattr(module, "is_transposed", False):
+        if is_transposed(module):
             for weight in module.parameters(recurse=False):
-                if weight.ndim == (2 if is_conv1d else 3):
+                if weight.ndim == (2 if isinstance(module, Conv1D) else 3):
                     weight.data = weight.data.mT.contiguous().mT
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import traceback
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,9 +12,9 @@ from torch import Tensor, nn
 from tilegate.frontend.operators.sampling import sample
 from tilegate.generation import interface
 from tilegate.pytorch.importer import argument
-from tilegate.pytorch.patching import experts, forwards
+from tilegate.pytorch.patching import forwards, switch_experts
 from tilegate.pytorch.patching.forwards import Unsupported
-from tilegate.pytorch.stepping import attention, batch, indexer, recurrent, skeleton
+from tilegate.pytorch.stepping import attention, batch, compression, indexer, recurrent, skeleton
 from tilegate.pytorch.stepping.mixing import refusal
 from tilegate.runtime.spec import Spec, dtype_name
 
@@ -39,12 +38,11 @@ class Step(nn.Module):
         self.facts = interface.Facts(vocabulary, context, page_size, stop_ids, dtype, None)
 
         skeleton.store_rows_first(model)
-        for layers in (attention, indexer, recurrent):
+        for layers in (attention, compression, indexer, recurrent):
             layers.bind(model)
+        for module, reason in switch_experts(model).items():
+            forwards.leave(module, reason)  # its own code then has to pass the check of all ordinary ops
         for module in model.modules():
-            with suppress(Unsupported):  # its own code then has to pass the check of all ordinary ops
-                if change := not forwards.is_installed(module) and experts.prepare(module, None):
-                    change()
             if module._modules:
                 module.register_forward_hook(_require_any_length)
 
