@@ -11,6 +11,11 @@ from typing import Any, Literal
 FP8_ELEMENTS = {"e4m3": "f8E4M3FN", "e5m2": "f8E5M2"}
 PARTS = ("scales", "tensor_scale", "metadata", "zero_points")
 E2M1_LARGEST = 6.0
+NIBBLES = {
+    "int4": (*range(8), *range(-8, 0)),
+    "e2m1": tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)),
+}
+"""What each code of four bits stands for."""
 BLOCK_ROWS = 128
 """Rows of weights that share a scale in "fp8_block". Each row of activations has its own."""
 LEAST_GROUP = 16

@@ -90,6 +90,8 @@ class Target:
     has_ldmatrix: bool = False
     has_stmatrix: bool = False
     has_fp8: bool = False
+    has_bf16_dot: bool = False
+    """AVX-512's, which does two products of bf16 in each lane of f32; and the byte lookups that feed it."""
     has_dependent_launch: bool = False
     """Programmatic dependent launch: a kernel can start its prologue while the one before it finishes."""
     tmem_columns: int = 0
@@ -141,6 +143,7 @@ CPU = Target(
     smem_bytes=512 * KIB,
     cache_line_bytes=64,
     vector_bytes=64 if __cpu_features__.get("AVX512F") else 32 if __cpu_features__.get("AVX2") else 16,
+    has_bf16_dot=all(map(__cpu_features__.get, ("AVX512BF16", "AVX512VBMI"))),
 )
 
 SM_80 = Target(

@@ -186,14 +186,15 @@ CPU_EXTENSIONS = {
     "AVX512VBMI": "avx512vbmi",
     "AVX512VBMI2": "avx512vbmi2",
     "AVX512VNNI": "avx512vnni",
+    "AVX512BF16": "avx512bf16",
     "AVX512FP16": "avx512fp16",
     "ASIMDHP": "fullfp16",
     "ASIMDDP": "dotprod",
     "ASIMDFHM": "fp16fml",
 }
-"""With LLVM's name for each. Code uses only what every NumPy from 2.0 on can look for."""
+"""With LLVM's name for each. Code uses only what NumPy can look for."""
 _LINUX_FLAGS = {"GFNI": "gfni", "AVX512BF16": "avx512_bf16"}
-"""Files of format 2 may need these, which NumPy knows from 2.4 on."""
+"""Saved files may need these, which NumPy knows from 2.4 on."""
 
 
 def cpu_features() -> list[str]:
@@ -209,6 +210,6 @@ def missing_cpu_features(needed: list[str]) -> list[str]:
 
 
 def _has_feature(name: str) -> bool:
-    if name in __cpu_features__ or name not in _LINUX_FLAGS or sys.platform != "linux":
+    if name in __cpu_features__ or name not in _LINUX_FLAGS:
         return __cpu_features__.get(name, True)
-    return _LINUX_FLAGS[name] in Path("/proc/cpuinfo").read_text().split()
+    return sys.platform == "linux" and _LINUX_FLAGS[name] in Path("/proc/cpuinfo").read_text().split()

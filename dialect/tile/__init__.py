@@ -7,7 +7,7 @@ work is `arith` and `math`, `tensor.splat` spreads a scalar, and control flow is
 passes of the layout stage.
 """
 
-from tilegate.dialect.tile.ops.arithmetic import Dot, Iota, Mma, MmaWait, Reduce, Scan
+from tilegate.dialect.tile.ops.arithmetic import Dequantize, Dot, Iota, Mma, MmaWait, Reduce, Scan
 from tilegate.dialect.tile.ops.concurrency import (
     Acquire,
     Barrier,

@@ -10,6 +10,7 @@ from typing import Any, TypeGuard
 from iree.compiler import ir
 
 from tilegate.dialect import tile
+from tilegate.dialect.formats import NIBBLES
 from tilegate.dialect.ir.dtypes import DType, f32, i32
 from tilegate.dialect.ir.locations import following_python
 from tilegate.dialect.ir.ops import MAIN, Op, body_of, create, find, symbol, symbol_name
@@ -59,6 +60,7 @@ __all__ = [
     "concatenate",
     "copy",
     "deinterleave",
+    "dequantize",
     "dot",
     "exp2",
     "full",
@@ -361,6 +363,13 @@ def repack(value: Value, dtype: DType) -> Value:
 
 def dot(rows: Value, vector: Value) -> Value:
     return Value(tile.Dot.build([rows.ir, vector.ir], [TileType((rows.shape[ROWS], 1), f32).mlir]).result)
+
+
+def dequantize(element: str, stored: Value, scales: Value, zero_points: Value | None, dtype: DType) -> Value:
+    rows, columns = stored.shape
+    result = TileType((rows, columns * (2 if element in NIBBLES else 1)), dtype).mlir
+    operands = [value.ir for value in (stored, scales, zero_points) if value is not None]
+    return Value(tile.Dequantize.build(operands, [result], element=element).result)
 
 
 def reduce(kind: str, value: Value, axis: int, *, propagate_nan: bool = False) -> Value:

@@ -14,7 +14,6 @@ from tilegate.lowering.cpu.arithmetic import buffer_kind
 from tilegate.lowering.cpu.kernel import Lowering
 from tilegate.lowering.cpu.promotion import promote_smem, split_copies
 from tilegate.lowering.cpu.registers import Register, index
-from tilegate.lowering.cpu.scratch import WORD_BYTES
 from tilegate.lowering.cpu.windows import Buffer
 from tilegate.passes.layout.fp8 import emulate_fp8
 from tilegate.passes.manager import compiler_pass
@@ -45,7 +44,7 @@ def lower_to_vectors(module: ir.OpView, target: Target) -> None:
         arrays = [MemoryType.of(argument) for argument in body_of(kernel).arguments]
         executable, body = _empty_executable(kernel, arrays)
         with ir.InsertionPoint.at_block_terminator(body), kernel.location:
-            lowering = Lowering(kernel, target.vector_bytes // WORD_BYTES)
+            lowering = Lowering(kernel, target)
             lowering.block(body_of(kernel), _buffers(body, arrays))
         scratch_bytes = lowering.scratch.finish()
         if scratch_bytes > WORKER_SCRATCH_BYTES:

@@ -7,7 +7,6 @@ from iree.compiler import ir
 
 from tilegate.dialect import tile
 from tilegate.dialect.ir.ops import name_of, producer, users, walk
-from tilegate.dialect.tile.layout import COLUMNS
 from tilegate.dialect.tile.types import is_tile, space_of
 
 _LONGEST_CHAIN = 48
@@ -102,11 +101,8 @@ class Fusion:
             until_read = self.ops[place : max(self.readers[op.result], default=place) + 1]
             if space_of(op.source) != "window" or tile.window_of(op.source).buffer in _written(until_read):
                 return False
-        elif isinstance(
-            op, tile.Interleave
-        ):  # only as a matmul unpacks its weights, which it reads along rows
-            is_multiplied = all(isinstance(self.ops[loop], tile.Mma) for loop in self.readers[op.result])
-            if not (is_multiplied and op.axis == COLUMNS and len(op.operands) == 2):
+        elif isinstance(op, tile.Dequantize):
+            if not all(isinstance(self.ops[loop], tile.Mma) for loop in self.readers[op.result]):
                 return False
         elif not (tile.is_elementwise(op) and is_tile(op.result)):
             return False

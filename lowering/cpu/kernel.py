@@ -9,18 +9,22 @@ from typing import Any
 from iree.compiler import ir
 
 from tilegate.dialect import tile
+from tilegate.dialect.ir.dtypes import bf16
 from tilegate.dialect.ir.ops import body_of, error_at, name_of
 from tilegate.dialect.ir.types import dtype_of
+from tilegate.dialect.targets import Target
 from tilegate.dialect.tile.alignment import aligned_run
 from tilegate.dialect.tile.layout import COLUMNS, ROWS
 from tilegate.dialect.tile.types import is_tile, shape_of
 from tilegate.lowering.cpu import arithmetic, loops
 from tilegate.lowering.cpu.arithmetic import register_kind
+from tilegate.lowering.cpu.dequantized import Dequantized, element_name
 from tilegate.lowering.cpu.fusion import Fusion, is_only_lhs
 from tilegate.lowering.cpu.matmul import MICROKERNEL_ROWS, Matmul
+from tilegate.lowering.cpu.pairs import Paired, Unpaired
 from tilegate.lowering.cpu.registers import Index, Register, choose, constant, emit, fold, index, loop
-from tilegate.lowering.cpu.scratch import Scratch, Stored
-from tilegate.lowering.cpu.tiles import Broadcast, Interleaved, Iota, Mapped, Memory, Repeated, Splat, Tile
+from tilegate.lowering.cpu.scratch import WORD_BYTES, Scratch, Stored
+from tilegate.lowering.cpu.tiles import Broadcast, Iota, Mapped, Memory, Repeated, Splat, Tile
 from tilegate.lowering.cpu.windows import Buffer, Window
 
 Lowered = Register | Tile
@@ -28,8 +32,9 @@ _LINE_BYTES = 64
 
 
 class Lowering:
-    def __init__(self, kernel: ir.OpView, lanes: int) -> None:
-        self.lanes, self.fusion, self.scratch = lanes, Fusion(kernel), Scratch()
+    def __init__(self, kernel: ir.OpView, target: Target) -> None:
+        self.target, self.lanes = target, target.vector_bytes // WORD_BYTES
+        self.fusion, self.scratch = Fusion(kernel), Scratch()
         self.values: dict[ir.Value, Any] = {}
 
     def block(self, block: ir.Block, arguments: Sequence[Lowered | Buffer] = ()) -> list[Any]:
@@ -85,12 +90,19 @@ class Lowering:
         """Evaluates the op's result, unless it is fused into its reader."""
         if op.result in self.fusion.fused:
             return result
-        stored = self._place_for(op)
-        live = result.live_rows() if is_only_lhs(op.result) else None
+        if not is_only_lhs(op.result):
+            loops.assign(stored := self._place_for(op), result, self.lanes)
+            return stored
+        live, is_paired = result.live_rows(), self._is_paired(op.result)
+        source = Paired(result) if is_paired else result
+        stored = self.scratch.matrix(source.shape, source.kind) if is_paired else self._place_for(op)
         if isinstance(live, Register):
             stored.filled_rows, live = live, (live + (MICROKERNEL_ROWS - 1)).minimum(result.shape[ROWS])
-        loops.assign(stored, result, self.lanes, live)
-        return stored
+        loops.assign(stored, source, self.lanes, live)
+        return Unpaired(stored) if is_paired else stored
+
+    def _is_paired(self, lhs: ir.Value) -> bool:
+        return self.target.has_bf16_dot and dtype_of(lhs) == bf16 and shape_of(lhs)[COLUMNS] % 2 == 0
 
     def _elementwise(self, op: ir.OpView, operands: Sequence[Lowered]) -> Tile:
         shape = shape_of(op.result)
@@ -197,8 +209,6 @@ class Lowering:
 
     @lower.register
     def _interleave(self, op: tile.Interleave, *parts: Tile) -> Tile:
-        if op.result in self.fusion.fused:
-            return Interleaved(*parts)
         ways = len(parts)
         return self._shuffled(
             parts, op.axis, 1, ways, lambda n: [i % ways * n + i // ways for i in range(n * ways)]
@@ -248,6 +258,13 @@ class Lowering:
         return totals
 
     @lower.register
+    def _dequantize(self, op: tile.Dequantize, *operands: Tile) -> Tile:
+        numbers: Tile = Dequantized(element_name(op.element, dtype_of(op.stored)), *operands)
+        if op.result not in self.fusion.fused:
+            numbers = Mapped(lambda each: arithmetic.rounded(each[0], dtype_of(op.result)), [numbers], "f32")
+        return self._keep(op, numbers)
+
+    @lower.register
     def _load(self, op: tile.Load, source: Tile) -> Tile:
         return self._keep(op, source)
 
@@ -268,6 +285,8 @@ class Lowering:
 
     @lower.register
     def _mma(self, op: tile.Mma, lhs: Tile, rhs: Tile, addend: Tile | None = None) -> Tile:
+        if self._is_paired(op.lhs):
+            lhs = lhs.pairs if isinstance(lhs, Unpaired) else Paired(lhs)
         lhs = lhs if isinstance(lhs, Stored) else self._copy(lhs)
         acc = self._place_for(op)
         if addend is None and lhs.filled_rows is not None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from math import gcd
 
 from tilegate.dialect.tile.layout import COLUMNS, ROWS
-from tilegate.lowering.cpu.registers import Index, Register, chunks, constant, fold, loop
+from tilegate.lowering.cpu.registers import Index, Register, chunks, constant, fold, joined, loop
 from tilegate.lowering.cpu.tiles import Memory, Tile, other
 
 Picks = Callable[[int], Sequence[int]]
@@ -77,10 +77,8 @@ def shuffle(
     for line in loop(0, destination.shape[other(axis)]):
         readers, write = [part.reader(axis, line, {}) for part in parts], destination.writer(axis, line)
         for group, count in chunks(destination.shape[axis] // given, max(1, lanes * len(parts) // given)):
-            joined, *rest = (read(group * taken, count * taken) for read in readers)
-            for vector in rest:
-                joined = joined.shuffle(vector, range(joined.lanes + vector.lanes))
-            write(group * given, joined.shuffle(joined, picks(count)))
+            whole = joined([read(group * taken, count * taken) for read in readers])
+            write(group * given, whole.shuffle(whole, picks(count)))
 
 
 def _combine(kind: str, a: Register, b: Register) -> Register:
@@ -95,6 +93,17 @@ def across_lanes(kind: str, vector: Register) -> Register:
     low, high = (vector.shuffle(vector, range(start, start + half)) for start in (0, half))
     total = across_lanes(kind, _combine(kind, low, high))
     return _combine(kind, total, vector.shuffle(vector, [2 * half])) if vector.lanes % 2 else total
+
+
+def sums_of(vectors: Sequence[Register]) -> Register:
+    """A lane for each, with the sum of its own. Their length is a power of two."""
+    whole, size = joined(vectors), vectors[0].lanes
+    while size > 1:
+        size //= 2
+        lanes = range(whole.lanes)
+        low, high = (whole.shuffle(whole, [i for i in lanes if i // size % 2 == half]) for half in range(2))
+        whole = low + high
+    return whole
 
 
 def reduce(destination: Memory, source: Tile, kind: str, axis: int, lanes: int) -> None:

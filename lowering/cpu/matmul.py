@@ -1,13 +1,14 @@
 """Matmul as a microkernel of fused multiply-adds, whose tile of the accumulator stays in registers."""
 
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import product
 from math import gcd
 
 from tilegate.dialect.ir.sizes import ceil_div, round_up
 from tilegate.dialect.tile.layout import COLUMNS, ROWS
-from tilegate.lowering.cpu.loops import across_lanes, assign
+from tilegate.lowering.cpu.dequantized import Dequantized
+from tilegate.lowering.cpu.dot_products import Plain, Quantized
+from tilegate.lowering.cpu.loops import assign
+from tilegate.lowering.cpu.pairs import PAIR, Paired, multiply_add
 from tilegate.lowering.cpu.registers import (
     Index,
     Iteration,
@@ -25,21 +26,18 @@ from tilegate.lowering.cpu.tiles import Splat, Tile
 
 MICROKERNEL_ROWS = 6
 """By two vectors it fills 16 registers, and by four, 32, with the operands."""
-_FEW_ROWS = 4
-"""Up to here, transposing the right operand would cost more than it saves."""
 _BLOCK_K = 1024
 _UNROLLED = 2
-_STREAMS = 2
-"""More runs at once read memory more slowly, as their strides tend to be powers of two."""
-_STREAM_STEP, _STREAM_LEAD = 32, 1024
-"""The 16-bit elements that a run advances by, and how many lie between its loads and its prefetches."""
 _PREFETCH_DEPTH = 16
-"""Elements of f32 in a cache line."""
+"""Words in a cache line."""
 
 
 @dataclass(frozen=True)
 class Matmul:
-    """`acc += lhs @ rhs`, or with `starts_at_zero`, `acc = lhs @ rhs`; for the live rows of `lhs`."""
+    """`acc += lhs @ rhs`, or with `starts_at_zero`, `acc = lhs @ rhs`; for the live rows of `lhs`.
+
+    If `lhs` holds pairs, each of its columns meets two rows of `rhs`.
+    """
 
     acc: Stored
     lhs: Stored
@@ -54,18 +52,28 @@ class Matmul:
     def emit(self, blocks: int) -> None:
         rows, columns = self.acc.shape[ROWS] // blocks, self.acc.shape[COLUMNS]
         if blocks > 1:
+            depth = self.rhs.shape[ROWS] // blocks
             for block in loop(0, blocks):
                 acc = self.acc.part(block * rows, 0, (rows, columns))
                 lhs = self.lhs.part(block * rows, 0, (rows, self.depth))
-                rhs = self.rhs.part(block * self.depth, 0, (self.depth, columns))
-                replace(self, acc=acc, lhs=lhs, rhs=rhs).emit(1)
+                replace(self, acc=acc, lhs=lhs, rhs=self.rhs.part(block * depth, 0, (depth, columns))).emit(1)
             return
-        live = self.lhs.live_rows()
-        runs_along_depth = (self.lhs.contiguous_axis, self.rhs.contiguous_axis) == (COLUMNS, ROWS)
-        if isinstance(live, Register) and runs_along_depth and gcd(self.depth, columns) % self.lanes == 0:
-            choose(live.compare("sle", _FEW_ROWS), self._by_dot_products, self._by_k_blocks)
+        live, b = self.lhs.live_rows(), self.rhs.transposed()
+        alike = replace(self, rhs=Paired(b).transposed()) if self.lhs.kind == PAIR else self
+        operands = self.acc, self.lhs, self.starts_at_zero, self.lanes
+        dots = (
+            Quantized(*operands, b)
+            if isinstance(b, Dequantized)
+            else Plain(*operands, alike.rhs.transposed())
+        )
+        runs_along_depth = self.lhs.contiguous_axis == b.contiguous_axis == COLUMNS
+        suits_dots = runs_along_depth and gcd(b.shape[COLUMNS], columns) % self.lanes == 0
+        if suits_dots and rows == 1:
+            dots.emit()
+        elif suits_dots and isinstance(live, Register):
+            choose(live.compare("sle", dots.most_rows), dots.emit, alike._by_k_blocks)
         else:
-            self._by_k_blocks()
+            alike._by_k_blocks()
 
     def _by_k_blocks(self) -> None:
         """A part of the depth at a time, so that the left operand stays in the L2 cache."""
@@ -86,7 +94,7 @@ class Matmul:
         for column, width in chunks(columns, self.lanes * (4 if self.lanes >= 16 else 2)):
             panel = self.rhs.part(0, column, (self.depth, width))
             if not (isinstance(panel, Stored) and panel.contiguous_axis == COLUMNS):
-                source, panel = panel, self.acc.storage.scratch.matrix(panel.shape, "f32")
+                source, panel = panel, self.acc.storage.scratch.matrix(panel.shape, panel.kind)
                 assign(panel, source, self.lanes)
             for row in loop(0, whole if isinstance(live, int) else live.minimum(whole), MICROKERNEL_ROWS):
                 self._microkernel(panel, row, MICROKERNEL_ROWS, column)
@@ -111,56 +119,13 @@ class Matmul:
                 totals, acc = iter(acc), []
                 for i in range(height):
                     left = read_left(i, 1).lane(0)
-                    acc += [left.spread(vector.lanes).fma(vector, next(totals)) for vector in right]
+                    acc += [multiply_add(left.spread(each.lanes), each, next(totals)) for each in right]
             return acc
 
         acc = [self._initial(microtile, *place) for place in places]
         acc = self._along_depth(unrolled, acc, multiply, row, column, width)
         for (i, start, _), total in zip(places, acc, strict=True):
             microtile.writer(COLUMNS, i)(start, total)
-
-    def _by_dot_products(self) -> None:
-        """Streams through the right operand where it lies. If it has to be decoded, rows share that work."""
-        if self._density > 1 and self.acc.shape[ROWS] >= _FEW_ROWS:
-            is_one = index(self.lhs.live_rows()).compare("sle", 1)
-            choose(is_one, partial(self._stream, 1, _STREAMS), partial(self._stream, _FEW_ROWS, 1))
-        else:
-            self._stream(1, _STREAMS)
-
-    @property
-    def _density(self) -> int:
-        return max(16 // (self.rhs.buffer_bits or 16), 1)
-
-    def _stream(self, height: int, streams: int) -> None:
-        """For `height` rows at a time, and in a few long runs of columns."""
-        run, live = self.acc.shape[COLUMNS] // streams, index(self.lhs.live_rows())
-        for column in loop(0, run):
-            columns = [column + run * i for i in range(streams)]
-            for first in loop(0, live, height):
-                rows = [first + i for i in range(height)]
-                for (at, row), terms in zip(
-                    product(columns, rows), self._dot_products(rows, columns), strict=True
-                ):
-                    with when(index(row).compare("slt", live)):
-                        total = across_lanes("sum", terms) + self._initial(self.acc, row, at, 1)
-                        self.acc.writer(COLUMNS, row)(at, total)
-
-    def _dot_products(self, rows: list[Index], columns: list[Index]) -> list[Register]:
-        """A vector spans several registers, so that none waits for another and narrow types fill theirs."""
-        step = gcd(self.depth, _STREAM_STEP * self._density)
-        lanes = min(step, _STREAM_STEP, self.lanes * (2 if len(rows) > 1 else _STREAM_STEP))
-        left = [self.lhs.reader(COLUMNS, row, {}) for row in rows]
-        right = [self.rhs.reader(ROWS, column, {}) for column in columns]
-
-        def multiply(first: Index, acc: list[Register]) -> list[Register]:
-            for column in columns:
-                self.rhs.prefetch(first + _STREAM_LEAD * self._density, column)
-            for at in (first + offset for offset in range(0, step, lanes)):
-                pairs = product(*([read(at, lanes) for read in reads] for reads in (right, left)))
-                acc = [a.fma(b, total) for (a, b), total in zip(pairs, acc, strict=True)]
-            return acc
-
-        return fold(0, self.depth, step, [constant(0, "f32", lanes)] * len(columns) * len(rows), multiply)
 
     def _along_depth(
         self, step: int, acc: list[Register], multiply: Iteration, row: Index, column: Index, width: int

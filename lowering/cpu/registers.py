@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import reduce
 from math import gcd
 from typing import Any, TypeAlias
 
@@ -78,6 +79,20 @@ class Register:
         mask = ir.DenseI64ArrayAttr.get(list(picks))
         return emit("vector.shuffle", [self.ir, other.ir], self.kind, len(picks), mask=mask)
 
+    def interleave(self, other: Register) -> Register:
+        return self.shuffle(other, [lane // 2 + lane % 2 * self.lanes for lane in range(2 * self.lanes)])
+
+    def part(self, start: int, lanes: int) -> Register:
+        """So many lanes from `start` on, with zeros past the last."""
+        if (start, lanes) == (0, self.lanes):
+            return self
+        return self.shuffle(self.like(0), [min(start + lane, self.lanes) for lane in range(lanes)])
+
+    def viewed(self, kind: str) -> Register:
+        """The same bits, as lanes of another kind."""
+        # IREE's narrow-type emulation breaks a `vector.bitcast` of floats beside an integer conversion.
+        return emit("llvm.bitcast", [self.ir], kind, self.lanes * _bits(self.kind) // _bits(kind))
+
     def _arithmetic(self, name: str, other: Number, neutral: int) -> Register:
         if self.kind == "f32":
             return self.apply(f"arith.{name}f", other)
@@ -99,7 +114,11 @@ class Register:
         return self.apply("arith.divf", other)
 
     def __floordiv__(self, other: Number) -> Register:
-        return self.apply("arith.divui", other)
+        if other == 1:
+            return self
+        is_exact = isinstance(other, int) and self.divisor % other == 0
+        divisor = self.divisor // divisor_of(other) if is_exact else 1
+        return replace(self.apply("arith.divui", other), divisor=divisor)
 
     def __and__(self, other: Number) -> Register:
         return self.apply("arith.andi", other)
@@ -135,6 +154,32 @@ def constant(number: float, kind: str, lanes: int = 0) -> Register:
     if lanes:
         value = ir.DenseElementsAttr.get_splat(register_type(kind, lanes), value)
     return emit("arith.constant", [], kind, lanes, value=value)
+
+
+def vector_of(integers: Sequence[int], kind: str) -> Register:
+    value = ir.Attribute.parse(f"dense<{list(integers)}> : {register_type(kind, len(integers))}")
+    return emit("arith.constant", [], kind, len(integers), value=value)
+
+
+def joined(vectors: Sequence[Register]) -> Register:
+    """End to end."""
+    return reduce(lambda head, tail: head.shuffle(tail, range(head.lanes + tail.lanes)), vectors)
+
+
+def intrinsic(name: str, operands: Sequence[Register], kind: str, lanes: int) -> Register:
+    return emit(
+        "llvm.call_intrinsic",
+        [operand.ir for operand in operands],
+        kind,
+        lanes,
+        intrin=f"llvm.{name}",
+        op_bundle_sizes=ir.DenseI32ArrayAttr.get([]),
+        operandSegmentSizes=ir.DenseI32ArrayAttr.get([len(operands), 0]),
+    )
+
+
+def _bits(kind: str) -> int:
+    return int(kind.lstrip("bfi"))
 
 
 def index(number: Index) -> Register:

@@ -94,11 +94,6 @@ def _allocate(words: int) -> ir.Value:
     ).result
 
 
-def _reinterpret(vector: Register, kind: str, lanes: int) -> Register:
-    # IREE's narrow-type emulation breaks a `vector.bitcast` of floats beside an integer conversion.
-    return emit("llvm.bitcast", [vector.ir], kind, lanes)
-
-
 def _words(kind: str) -> int:
     return 2 if kind == "i64" else 1
 
@@ -169,12 +164,12 @@ class Stored(Memory):
         words = emit("vector.load", [self.storage.scratch.memory, word.ir], "f32", lanes * _words(self.kind))
         if self.kind == "f32":
             return words
-        bits = _reinterpret(words, "i64" if self.kind == "i64" else "i32", lanes)
+        bits = words.viewed("i64" if self.kind == "i64" else "i32")
         return bits if bits.kind == self.kind else bits.cast("trunci", self.kind)
 
     def _store(self, word: Register, vector: Register) -> None:
         if self.kind not in ("f32", "i32", "i64"):
             vector = vector.cast("extsi", "i32")
         if self.kind != "f32":
-            vector = _reinterpret(vector, "f32", vector.lanes * _words(self.kind))
+            vector = vector.viewed("f32")
         create("vector.store", [vector.ir, self.storage.scratch.memory, word.ir])

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cache
 from typing import TypeAlias
-
-from iree.compiler import ir
 
 from tilegate.dialect.ir.sizes import ceil_div
 from tilegate.dialect.tile.layout import COLUMNS, ROWS, Shape
@@ -17,10 +14,9 @@ from tilegate.lowering.cpu.registers import (
     Register,
     constant,
     divisor_of,
-    emit,
     fold,
     index,
-    register_type,
+    vector_of,
 )
 
 Reader: TypeAlias = Callable[[Index, int], Register]
@@ -58,6 +54,10 @@ class Tile(ABC):
         """If so, it likely comes from outside the cache."""
         return self.buffer_bits > 0
 
+    def bits(self) -> Tile | None:
+        """Its elements as integers, if that is how a buffer gives them."""
+        return None
+
     def part(self, row: Index, column: Index, shape: Shape) -> Tile:
         return View(self, shape, (row, column))
 
@@ -87,8 +87,7 @@ class Iota(Tile):
             first = index(position if axis == self.axis else line).cast("index_cast", "i32").spread(lanes)
             if axis != self.axis:
                 return first
-            steps = ir.Attribute.parse(f"dense<{list(range(lanes))}> : {register_type('i32', lanes)}")
-            return first + emit("arith.constant", [], "i32", lanes, value=steps)
+            return first + vector_of(range(lanes), "i32")
 
         return read
 
@@ -123,6 +122,14 @@ class View(Tile):
         if self.is_transposed:
             row, column = column, row
         self.source.prefetch(self.origin[ROWS] + row, self.origin[COLUMNS] + column)
+
+    def bits(self) -> Tile | None:
+        bits = self.source.bits()
+        return bits and View(bits, self.shape, self.origin, self.is_transposed)
+
+    def transposed(self) -> Tile:
+        is_whole = self.is_transposed and self.source.shape == self.shape[::-1]
+        return self.source if is_whole else super().transposed()
 
     def _in_source(self, axis: int) -> int:
         return other(axis) if self.is_transposed else axis
@@ -169,42 +176,6 @@ class Repeated(Tile):
             return some.shuffle(some, [lane // self.repeats for lane in range(lanes)])
 
         return read
-
-
-class Interleaved(Tile):
-    """The columns of two tiles in turn."""
-
-    def __init__(self, even: Tile, odd: Tile) -> None:
-        self.parts, self.kind, self.contiguous_axis = (even, odd), even.kind, COLUMNS
-        self.shape, self.buffer_bits = (even.shape[ROWS], 2 * even.shape[COLUMNS]), even.buffer_bits // 2
-
-    def reader(self, axis: int, line: Index, readers: Readers) -> Reader:
-        if axis == ROWS:
-            return lambda row, lanes: by_lane(
-                self.kind, lanes, lambda lane: self.reader(COLUMNS, row + lane, {})(line, 1)
-            )
-        reads = _shared_readers(self.parts, COLUMNS, line, {})
-
-        def read(position: Index, lanes: int) -> Register:
-            is_whole = divisor_of(position, lanes) % 2 == 0
-            if lanes > 1 and not is_whole:
-                return by_lane(self.kind, lanes, lambda lane: read(position + lane, 1))
-            half, count = (
-                replace(index(position) // 2, divisor=divisor_of(position) // 2 if is_whole else 1),
-                max(lanes // 2, 1),
-            )
-            even, odd = (each(half, count) for each in reads)
-            if is_whole and self.kind == "i16":  # LLVM then sees halves that came from one word
-                words = even.cast("extui", "i32") | odd.cast("extui", "i32") << 16
-                return emit("vector.bitcast", [words.ir], "i16", lanes)
-            if is_whole:
-                return even.shuffle(odd, [lane // 2 + lane % 2 * count for lane in range(lanes)])
-            return (index(position) & 1).compare("eq", 0).select(even, odd)
-
-        return read
-
-    def prefetch(self, row: Index, column: Index) -> None:
-        self.parts[0].prefetch(row, column // 2)
 
 
 def by_lane(kind: str, lanes: int, read: Callable[[Index], Register]) -> Register:

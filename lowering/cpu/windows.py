@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from typing import cast
 
 from iree.compiler import ir
 
-from tilegate.dialect.ir.dtypes import DType
+from tilegate.dialect.ir.dtypes import DType, bf16, i16
 from tilegate.dialect.ir.ops import create
 from tilegate.dialect.tile.layout import COLUMNS, ROWS, Shape
 from tilegate.lowering.cpu.arithmetic import buffer_kind, from_buffer, register_kind, to_buffer
@@ -98,11 +99,18 @@ class Window(Memory):
 
         return fold(0, rows, 1, [index(0)], count)[0]
 
+    def bits(self) -> Tile | None:
+        if self.buffer.dtype != bf16:
+            return None
+        bits = copy(self)
+        bits.buffer, bits.kind = replace(self.buffer, dtype=i16), i16.name
+        return bits
+
     def prefetch(self, row: Index, column: Index) -> None:
         if any(isinstance(start, Tile) for start in self.indices):
             row = index(row).minimum(self.shape[ROWS] - 1)
         offset = self._row(row)[0] + self.first_column + column
-        locality = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 2)
+        locality = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 3)
         operands = [self.buffer.memory, offset.ir]
         create("memref.prefetch", operands, isWrite=False, isDataCache=True, localityHint=locality)
 

@@ -23,7 +23,7 @@ LONGEST_ROW = 8192
 @compiler_pass("fuse-prologues")
 def fuse_prologues(module: ir.OpView, target: Target) -> None:
     """Skip a fused kernel at the sizes at which only GEMVs read its result, and they can do its work."""
-    for fused in find(module, Fused):
+    for fused in find(module, Fused) if target.is_gpu else ():
         readers = list(tracing.readers(fused.results[0]))
         if not (gemvs := [op for op in readers if isinstance(op, Gemv)]):
             continue

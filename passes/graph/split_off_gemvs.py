@@ -35,23 +35,41 @@ MOST_RANKED = 512
 """The logits of a token that every block of a GEMV can afford to rank."""
 LEAST_BYTES = 8192
 """A smaller matrix is not worth a kernel more."""
+LEAST_CPU_BYTES, CPU_EXPERTS_TO_A_PAIR = 2**18, 4
 
 
 @compiler_pass("split-off-gemvs")
 def split_off_gemvs(module: ir.OpView, target: Target) -> None:
     """Multiply one token, or a few, as vectors: with no tiles to fill, and no sort by expert."""
-    if not target.chip or keeps_old_launches(module):
+    if keeps_old_launches(module):
         return
     layers = [experts for combine in find(module, Combine) if (experts := Experts.of(combine))]
     taken = {op for experts in layers for op in experts.gemms}
     dense = [
         op for op in find(module, GroupedGemm) if not (op in taken or "groups" in op.names or op.group_rows)
     ]
+    if not target.chip:
+        return _split_for_cpu(module, layers, dense)
     for experts in layers:
         if all(map(_suits_gemv, experts.gemms)) and _can_stage(experts.down, experts.up.top_k):
-            _split_experts(experts, target.chip.cores)
+            _split_experts(experts, _most_tokens(experts, target.chip.cores), _router_of(experts))
     for op in filter(_suits_gemv, dense):
-        _split_dense(op)
+        _split_dense(op, _most_rows(op))
+    erase_unused(module)
+
+
+def _split_for_cpu(module: ir.OpView, layers: list[Experts], dense: list[GroupedGemm]) -> None:
+    """Rereading weights is slow there. A launch costs little, so the router keeps its own."""
+
+    def suits(op: GroupedGemm) -> bool:
+        return _suits_gemv(op) and _weight_bytes(op) >= LEAST_CPU_BYTES
+
+    for experts in layers:
+        if all(map(_suits_gemv, experts.gemms)) and suits(experts.up):
+            tokens = experts.sort.options["experts"] // (CPU_EXPERTS_TO_A_PAIR * experts.up.top_k)
+            _split_experts(experts, min(max(tokens, 1), MOST_ROWS), None)
+    for op in filter(suits, dense):
+        _split_dense(op, 1)
     erase_unused(module)
 
 
@@ -91,8 +109,7 @@ def _most_tokens(experts: Experts, cores: int) -> int:
     return min([min(pairs, cores) // up.top_k, MOST_ROWS, *map(_most_rows, shared)])
 
 
-def _split_dense(op: GroupedGemm) -> None:
-    most = _most_rows(op)
+def _split_dense(op: GroupedGemm, most: int) -> None:
     if (is_few := sizes.at_most(op.output_types["y"].shape[0], most)) == 0:
         return
     with ir.InsertionPoint(op), op.location:
@@ -101,11 +118,11 @@ def _split_dense(op: GroupedGemm) -> None:
         replace(op, Gemv.apply(op.inputs | results_of(under(op, 1 - is_few)), **options).results)
 
 
-def _split_experts(experts: Experts, cores: int) -> None:
-    (_, up, _, shared, combine), most = experts, _most_tokens(experts, cores)
+def _split_experts(experts: Experts, most: int, route: KernelOp | None) -> None:
+    _, up, _, shared, combine = experts
     if not most or (is_few := sizes.at_most(experts.tokens, most)) == 0:
         return
-    gemvs, route = ExpertGemvs(experts, "gemv", _why(most), guard_of(is_few), most), _router_of(experts)
+    gemvs = ExpertGemvs(experts, "gemv", _why(most), guard_of(is_few), most)
     with ir.InsertionPoint(up), up.location:
         inputs = gemvs.activate(route)
     with ir.InsertionPoint(shared[-1] if shared else combine), combine.location:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from tilegate.dialect.ir.dtypes import f32, i32
+from tilegate.dialect.formats import LEAST_GROUP, NIBBLES
+from tilegate.dialect.ir.dtypes import LARGEST, f32, i8, i32
 from tilegate.dialect.ir.ops import Attribute, Op, Operand, require
 from tilegate.dialect.ir.types import dtype_of
 from tilegate.dialect.tile.layout import COLUMNS, ROWS
@@ -69,6 +70,36 @@ class Scan(Op, name="tile.scan"):
 def _check_along_axis(op: Reduce | Scan) -> None:
     require(is_tile(op.source) and dtype_of(op.source) in (f32, i32), "works on tiles of f32 and i32")
     require_axis(op.axis)
+
+
+class Dequantize(Op, name="tile.dequantize"):
+    """(stored elements - zero points) * scales, for CPUs. An MMA that reads the result may skip its rounding.
+
+    A byte holds the earlier of two 4-bit elements in its low half. Scales and zero points are f32. Each
+    serves an equal group of columns, and one row of them may serve all. Zero points are whole bytes.
+    """
+
+    is_pure = True
+    stored = Operand(0)
+    scales = Operand(1)
+    zero_points = Operand(2)
+    element = Attribute[str]()
+
+    def check(self) -> None:
+        require(self.element in (*NIBBLES, "int8", "fp8"), f"knows no element {self.element!r}")
+        stored, (rows, columns) = dtype_of(self.stored), shape_of(self.result)
+        require(
+            stored in LARGEST if self.element == "fp8" else stored == i8, f"got {stored} for {self.element}"
+        )
+        per_byte = 2 if self.element in NIBBLES else 1
+        require(shape_of(self.stored) == (rows, columns / per_byte), "must return each stored element")
+        require(self.zero_points is None or "int" in self.element, "only integers have zero points")
+        for groups in filter(None, (self.scales, self.zero_points)):
+            height, count = shape_of(groups)
+            require(dtype_of(groups) == f32 and height in (1, rows), "needs f32 for each row, or for all")
+            size = columns // count
+            is_even = size * count == columns and (count == 1 or size.bit_count() == 1)
+            require(is_even and size % LEAST_GROUP == 0, f"cannot cut {columns} columns into {count} groups")
 
 
 class Mma(Op, name="tile.mma"):

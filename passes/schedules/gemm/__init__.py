@@ -9,6 +9,7 @@ from tilegate.dialect.kernels.gemm import (
     SplitKReduce,
 )
 from tilegate.passes.schedules.gemm.blackwell import BlackwellGemm
+from tilegate.passes.schedules.gemm.cpu_gemv import CpuCombiningGemv, CpuGemv
 from tilegate.passes.schedules.gemm.gemv import PortableCombiningGemv, PortableGemv, PortableRoutingGemv
 from tilegate.passes.schedules.gemm.hopper import HopperGemm
 from tilegate.passes.schedules.gemm.hopper_fp8 import HopperFp8Gemm
@@ -33,6 +34,6 @@ register_schedules(
 )
 register_schedules(SplitKGemm, HopperSplitK, SwappedSplitK)
 register_schedules(SplitKReduce, PortableReduce)
-register_schedules(Gemv, PortableGemv)
+register_schedules(Gemv, CpuGemv, PortableGemv)
 register_schedules(RoutingGemv, PortableRoutingGemv)
-register_schedules(CombiningGemv, PortableCombiningGemv)
+register_schedules(CombiningGemv, CpuCombiningGemv, PortableCombiningGemv)

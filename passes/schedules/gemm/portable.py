@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+from tilegate.dialect.ir.dtypes import DType, bf16
 from tilegate.dialect.ir.sizes import Size, ceil_div, round_up
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.gemm.common import GemmSchedule
 from tilegate.passes.schedules.gemm.epilogue import epilogue
 from tilegate.passes.schedules.gemm.tiles import WorkTile
+from tilegate.passes.schedules.quantization.operands import Operand
 from tilegate.passes.schedules.schedule import MMA_STEP, Buffers
 from tilegate.passes.schedules.tiling import Rule, Rules, halving, one_of, power_of_two_above
 
@@ -61,12 +63,21 @@ class PortableGemm(GemmSchedule):
                 self.output(own, place).store(y)
 
     def mainloop(self, buffers: Buffers, work: WorkTile) -> Sequence[tl.Value]:
-        dtype = self.target.operand_dtype(self.dtype)
         x, weights = self.tokens(buffers, work), self.weights(buffers, work)
         accumulators = [tl.Variable(tl.zeros((self.rows, self.columns))) for _ in weights]
         for k_tile in tl.loop(0, self.live_k_tiles(buffers)):
-            tokens = x.staged("tokens", k_tile, self.depth, dtype)
-            parts = [w.staged("weights", k_tile, self.depth, dtype) for w in weights]
+            tokens = x.staged("tokens", k_tile, self.depth, self.operand_dtype)
+            parts = [self.staged_weights(w, k_tile) for w in weights]
             for acc, part in zip(accumulators, parts, strict=True):
                 acc.set(tl.mma(tokens, part.T, acc))
         return accumulators
+
+    @property
+    def operand_dtype(self) -> DType:
+        is_native = self.target.has_bf16_dot and self.types["x"].dtype == self.dtype == bf16
+        return bf16 if is_native else self.target.operand_dtype(self.dtype)
+
+    def staged_weights(self, w: Operand, k_tile: tl.Operand) -> tl.Matrix | tl.Value:
+        if w.format and not self.target.is_gpu:
+            return w.dequantized(k_tile, self.depth, self.operand_dtype)
+        return w.staged("weights", k_tile, self.depth, self.operand_dtype)

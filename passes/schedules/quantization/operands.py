@@ -78,13 +78,11 @@ class Operand:
         """
         assert self.format
         depth = stored.shape[tl.COLUMNS] * self._columns_per_stored
-        if self.metadata:
-            count = stored.shape[tl.COLUMNS] // 4
-            places = self.metadata[(*self.matrix, self.rows, tl.Span(k_tile * count, count))].load()
-            stored = formats.expand(stored, places)
         given = blocks or loaded(self.block_windows(k_tile, depth))
         scales, zero_points = given.get("scales"), given.get("zero_points")
-        numbers = formats.decode(self.format, stored, scales, dtype, zero_points, is_shuffled, unit)
+        numbers = formats.decode(
+            self.format, self._dense(stored, k_tile), scales, dtype, zero_points, is_shuffled, unit
+        )
         has_endless_scale = self.zero_points and _width(self.zero_points) == 1 and self._block % depth
         if not has_endless_scale:
             return numbers
@@ -92,6 +90,22 @@ class Operand:
         return tl.where(
             (formats.shuffled(self.format, columns) if is_shuffled else columns) < self._block, numbers, 0.0
         )
+
+    def dequantized(self, k_tile: tl.Operand, depth: int, dtype: DType) -> tl.Value:
+        """The same for a CPU, whose matmul decodes the K tile as it goes."""
+        assert self.format
+        stored = self._dense(self.window(k_tile, depth).load(), k_tile)
+        given = loaded(self.block_windows(k_tile, depth))
+        scales = formats.decode_scales(given["scales"]) if given else tl.full((1, 1), 1.0)
+        zero_points = given["zero_points"].to(f32) if self.zero_points else None
+        return tl.dequantize(self.format.element, stored, scales, zero_points, dtype)
+
+    def _dense(self, stored: tl.Value, k_tile: tl.Operand) -> tl.Value:
+        if not self.metadata:
+            return stored
+        count = stored.shape[tl.COLUMNS] // 4
+        places = self.metadata[(*self.matrix, self.rows, tl.Span(k_tile * count, count))].load()
+        return formats.expand(stored, places)
 
     def block_windows(self, k_tile: tl.Operand, depth: int) -> dict[str, tl.Matrix]:
         """The scales and the zero points of a K tile, where there are any."""

@@ -5,13 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.lowering.programs import small_integers, whole
-from tests.support.tile_programs import NUMPY, module_of, random
+from tests.lowering.programs import whole
+from tests.support.tile_programs import module_of, random
 from tilegate.compiler.driver import Pipeline
 from tilegate.dialect import targets
-from tilegate.dialect.ir.dtypes import bf16, f16, f32, i16, i32, i64
+from tilegate.dialect.ir.dtypes import bf16, f16, f32, i32, i64
 from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.language import COLUMNS, ROWS, Span
+from tilegate.runtime.spec import NUMPY_DTYPES
 from tilegate.simulator.tile import interpret
 
 
@@ -27,7 +28,7 @@ def run(module, *arrays):
 
 
 def types_of(arrays):
-    names = {np.dtype(kind): name for name, kind in NUMPY.items()}
+    names = {np.dtype(kind): name for name, kind in NUMPY_DTYPES.items()}
     return {key: f"{','.join(map(str, a.shape))}:{names[a.dtype]}" for key, a in arrays.items()}
 
 
@@ -216,18 +217,3 @@ def test_a_long_chain_compiles():
         yield total
 
     check_tiles(compute, {"x": random((2, 8))}, ["2,8:f32"])
-
-
-def test_unpacking_and_block_scales_fuse_into_a_matmul_from_any_column(each_vector_width):
-    def compute(x, words, scales):
-        for first, depth, rows in [(0, 64, 1), (0, 64, 3), (3, 35, 8), (16, 32, 8)]:
-            word = tl.unsigned(whole(words).load())
-            halves = tl.interleave([word.to(i16), (word >> 16).to(i16)], COLUMNS)
-            w = halves.to(i32).to(f32) * tl.broadcast(whole(scales).load(), halves.shape)
-            left = x[Span(0, 8, stop=tl.block_id() + rows), Span(0, depth)].load()
-            yield tl.mma(left, w[:, first : first + depth].T)
-
-    rng = np.random.default_rng(0)
-    words = rng.integers(0, 8, (16, 64), np.int16).view(np.int32)
-    arrays = {"x": small_integers((8, 64), "f32"), "words": words, "scales": small_integers((16, 4), "f32")}
-    check_tiles(compute, arrays, ["8,16:f32"] * 4)

@@ -5,9 +5,10 @@ import tilegate as tg
 from tests.frontend.operators import test_moe
 from tests.passes.graph.layers import PLACES, Layer
 from tests.support.checks import bf16, f32, normal
-from tests.support.places import GPUS, Interpreter
+from tests.support.places import GPUS, Cpu, Interpreter
 from tilegate.dialect import tile
 from tilegate.dialect.targets import TARGETS
+from tilegate.passes.graph import split_off_gemvs
 
 SHAPES = "T 64, T 64, 64, 64 128 64, 64 64 64"
 
@@ -43,9 +44,27 @@ def test_a_gemv_chooses_as_the_router_does(layer, where):
         layer.check(where, tokens, lambda *arrays: layer.function(*arrays, operators=tg.reference))
 
 
-@pytest.mark.parametrize("run", [Interpreter(), *GPUS])
+def test_a_cpu_multiplies_one_token_by_large_matrices_as_a_vector():
+    experts = Layer(routed_by("softmax").function, "T 256, T 8, 8, 8 512 256, 8 256 256")
+    assert experts.launches(1, "cpu") == ["route", "experts_up_gemv", "experts_down_gemv"]
+    assert "experts_up" in experts.launches(2, "cpu")
+    assert "experts_up" in routed_by("softmax").launches(1, "cpu")
+
+
+@pytest.mark.parametrize("dtype", [bf16, pytest.param(f32, marks=pytest.mark.slow)])
+def test_a_cpus_gemvs_take_merged_products_and_epilogues(dtype):
+    def layer(x, y, a, b, gate, up, down):
+        return y @ a.T, y @ b.T, x + ((x @ gate.T) * (x @ up.T)) @ down.T
+
+    layer = Layer(layer, "1 400, 1 400, 330 400, 50 400, 350 400, 350 400, 400 350", dtype)
+    assert [name.endswith("_gemv") for name in layer.launches(1, "cpu")] == [True] * 3
+    layer.check("cpu", 1)
+
+
+@pytest.mark.parametrize("run", [Interpreter(), Cpu(), *GPUS])
 @pytest.mark.parametrize("format", [None, "mxfp4", pytest.param("fp8_block", marks=pytest.mark.slow)])
-def test_gemvs_take_every_option_of_the_layer(run, format):
+def test_gemvs_take_every_option_of_the_layer(run, format, monkeypatch):
+    monkeypatch.setattr(split_off_gemvs, "LEAST_CPU_BYTES", 0)
     rng, inputs = np.random.default_rng(0), test_moe.Layer(32, 2, 128, 128, bf16).inputs(2)
     inputs["ids"] = np.array([[4, -1], [35, 36]], np.int64)
     inputs |= {"gate_up_bias": normal(rng, (32, 256), bf16), "down_bias": normal(rng, (32, 128), bf16)}

@@ -11,6 +11,7 @@ import numpy as np
 from iree.compiler import ir
 
 from tilegate.dialect import tile
+from tilegate.dialect.formats import NIBBLES
 from tilegate.dialect.ir.ops import error_at, name_of
 from tilegate.dialect.ir.types import dtype_of
 from tilegate.dialect.tile.types import MemoryType, shape_of
@@ -200,6 +201,19 @@ def _reduce(op: tile.Reduce) -> Function:
 def _scan(op: tile.Scan) -> Function:
     axis = op.axis
     return lambda _, source: np.cumsum(source, axis, source.dtype)
+
+
+@meaning_of.register
+def _dequantize(op: tile.Dequantize) -> Function:
+    table, shape, dtype = NIBBLES.get(op.element), shape_of(op.result), dtype_of(op.result)
+
+    def run(_: Role, stored: np.ndarray, *groups: np.ndarray) -> np.ndarray:
+        if table:
+            stored = np.take(table, np.stack([stored & 15, stored >> 4 & 15], 2)).reshape(shape)
+        scales, *zero_points = (each.repeat(shape[1] // each.shape[1], 1) for each in groups)
+        return converted((stored.astype(np.float32) - sum(zero_points)) * scales, dtype)
+
+    return run
 
 
 @meaning_of.register

@@ -1,0 +1,120 @@
+"""Ways to decode a whole register of quantised elements, in whatever order takes the fewest instructions.
+
+Each result is a plane. The other operand of a dot product is put into the same order beforehand.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilegate.dialect.formats import NIBBLES
+from tilegate.lowering.cpu.dequantized import Dequantized
+from tilegate.lowering.cpu.pairs import PAIR, PAIR_LANES
+from tilegate.lowering.cpu.registers import Register, intrinsic, vector_of
+from tilegate.lowering.cpu.scratch import WORD_BYTES
+from tilegate.runtime.spec import NUMPY_DTYPES
+
+Terms = list[tuple[int, Register]]
+"""Vectors that add up to the elements, each with the number of its plane."""
+
+
+class Planes(ABC):
+    kind = PAIR
+    unit = 1.0
+
+    def __init__(self, matrix: Dequantized, lanes: int) -> None:
+        self.name, self.element = matrix.name, matrix.element
+        self.bytes = lanes * WORD_BYTES
+        self.elements = self.bytes * matrix.per_byte
+
+    @staticmethod
+    def of(matrix: Dequantized, lanes: int, has_pairs: bool) -> "Planes":
+        if not (has_pairs and lanes == PAIR_LANES):
+            return Converted(matrix, lanes)
+        return (ByteTables if matrix.name in NUMPY_DTYPES else NibbleTables)(matrix, lanes)
+
+    @property
+    def width(self) -> int:
+        """The lanes of a plane. Over all planes, a lane's elements lie in one group."""
+        return PAIR_LANES
+
+    @abstractmethod
+    def order(self) -> Sequence[Sequence[int]]:
+        """The elements of each plane."""
+
+    @abstractmethod
+    def terms(self, stored: Register, zero_points: Register | None) -> Terms: ...
+
+    def _every(self, step: int) -> list[range]:
+        return [range(first, self.elements, step) for first in range(step)]
+
+
+class Converted(Planes):
+    """To f32, on any CPU: the first element of every lane, then the second, and so on."""
+
+    kind = "f32"
+
+    def __init__(self, matrix: Dequantized, lanes: int) -> None:
+        super().__init__(matrix, lanes)
+        self.unit, self.count = self.element.unit, self.element.lane_bits // self.element.bits
+
+    @property
+    def width(self) -> int:
+        return self.elements // self.count
+
+    def order(self) -> list[range]:
+        return self._every(self.count)
+
+    def terms(self, stored: Register, zero_points: Register | None) -> Terms:
+        element = self.element
+        lanes = stored.viewed(f"i{element.lane_bits}")
+        planes = [element.decode(lanes << element.bits * left) for left in reversed(range(self.count))]
+        return [*enumerate(plane - zero_points if zero_points else plane for plane in planes)]
+
+
+class NibbleTables(Planes):
+    """To bf16, by looking each nibble up. An int8 is the sum of its two."""
+
+    def order(self) -> list[range]:
+        return self._every(16 // self.element.bits)
+
+    def terms(self, stored: Register, zero_points: Register | None) -> Terms:
+        tables = (
+            [NIBBLES[self.name]] if self.name in NIBBLES else [range(16), np.multiply(NIBBLES["int4"], 16)]
+        )
+        lanes, terms = stored.viewed("i16"), []
+        for nibble in range(4):
+            plane, part = divmod(nibble, len(tables))
+            table = vector_of(2 * _bf16_bits(tables[part]).tolist(), "i16")  # the lookup reads a fifth bit
+            numbers = intrinsic("x86.avx512.permvar.hi.512", [table, lanes >> 4 * nibble], "i16", 32)
+            terms.append((plane, numbers.viewed(PAIR)))
+        if zero_points:
+            bits = zero_points.apply("arith.negf").cast("bitcast", PAIR)
+            terms += [(plane, bits | bits.apply("arith.shrui", 16)) for plane in range(len(self.order()))]
+        return terms
+
+
+class ByteTables(Planes):
+    """FP8 to bf16, by looking up both of its bytes for the seven bits after the sign."""
+
+    def order(self) -> list[list[int]]:
+        """Bytes interleave within 16 in one instruction."""
+        return [[i for i in range(self.elements) if i // 8 % 2 == half] for half in range(2)]
+
+    def terms(self, stored: Register, zero_points: Register | None) -> Terms:
+        sizes = np.arange(128, dtype=np.int8).view(NUMPY_DTYPES[self.name])
+        low, high = (
+            self._look_up(table, stored) for table in _bf16_bits(sizes).view(np.int8).reshape(-1, 2).T
+        )
+        high |= stored & -128
+        picks = ([i + byte * self.bytes for i in plane for byte in range(2)] for plane in self.order())
+        return [*enumerate(low.shuffle(high, each).viewed(PAIR) for each in picks)]
+
+    def _look_up(self, table: np.ndarray, codes: Register) -> Register:
+        first, second = (vector_of(half.tolist(), "i8") for half in np.split(table, 2))
+        return intrinsic("x86.avx512.vpermi2var.qi.512", [first, codes, second], "i8", self.bytes)
+
+
+def _bf16_bits(numbers: Sequence[float] | np.ndarray) -> np.ndarray:
+    return np.asarray(numbers, np.float32).astype(NUMPY_DTYPES["bf16"]).view(np.int16)
