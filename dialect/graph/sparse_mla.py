@@ -119,6 +119,26 @@ class BlockMaxima(ArrayOp, name="tg.block_maxima"):
         return {"maxima": axes.array("T heads blocks", f32)}
 
 
+class PagedIndexer(ArrayOp, name="tg.paged_indexer"):
+    """q, keys, weights, block_table, owners, lengths, [key_scales] -> positions. Options: k."""
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        axes = Axes(inputs, dynamic=["T", "pages", "N", "P"])
+        _match_queries(axes)
+        axes.match("keys", "pages page_size d", "q")
+        require(
+            axes["page_size"] % 16 == 0,
+            f"keys: got {inputs['keys']}; expected pages of 16 keys or a multiple",
+        )
+        axes.optional("key_scales", "pages page_size", FLOATS)
+        axes.match("block_table", "N P", INDICES)
+        axes.match("owners", "T", INDICES)
+        axes.match("lengths", "T", INDICES)
+        axes.define("k", integer(options, "k", 1, MOST_SELECTED), "k")
+        return {"positions": axes.array("T k", i32)}
+
+
 def _match_softmax(axes: Axes, options: Options) -> None:
     axes.limit("d_qk", WIDEST_ROW)
     axes.optional("attn_sink", "h_q", FLOATS)
@@ -154,14 +174,18 @@ def _match_ranges(axes: Axes) -> None:
     axes.optional("starts", "T", INDICES)
 
 
-def _match_indexer(inputs: Inputs) -> Axes:
-    axes = Axes(inputs, dynamic=["T", "S", "R"])
+def _match_queries(axes: Axes) -> None:
     axes.match("q", "T heads d", (*FLOATS, e4m3))
     axes.limit("heads", LARGEST_INDEXER)
     axes.limit("d", LARGEST_INDEXER)
+    axes.match("weights", "T heads", FLOATS)
+
+
+def _match_indexer(inputs: Inputs) -> Axes:
+    axes = Axes(inputs, dynamic=["T", "S", "R"])
+    _match_queries(axes)
     axes.match("keys", "R d" if "key_rows" in inputs else "S d", "q")
     axes.optional("key_rows", "S", INDICES)
-    axes.match("weights", "T heads", FLOATS)
     axes.optional("key_scales", "S", FLOATS)
     _match_ranges(axes)
     return axes

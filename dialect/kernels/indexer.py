@@ -54,3 +54,19 @@ class ScoreAndSelect(KernelOp, name="kernel.score_and_select"):
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
         return {"scores": inputs["scores"], "positions": inputs["positions"]}
+
+
+class PagedScores(KernelOp, name="kernel.paged_scores"):
+    """`IndexerScores` on paged keys. While it `is_decoding`, no two tokens are expected to share them."""
+
+    masks = False
+    is_decoding = Attribute[bool]()
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        positions = inputs["block_table"].shape[1] * inputs["keys"].extent(1)
+        return {"scores": ArrayType((sizes.parse(options["rows"]), positions, 1), f32)}
+
+
+class PagedScoreAndSelect(ScoreAndSelect, name="kernel.paged_score_and_select"):
+    pass

@@ -9,7 +9,13 @@ from tilegate.reference.convolution import causal_conv
 from tilegate.reference.dense_attention import attention
 from tilegate.reference.experts import gated_gemm, moe, route
 from tilegate.reference.formats import dequantize, round_activations
-from tilegate.reference.indexer import block_maxima, lightning_indexer, lightning_scores, top_k_indices
+from tilegate.reference.indexer import (
+    block_maxima,
+    lightning_indexer,
+    lightning_scores,
+    paged_indexer,
+    top_k_indices,
+)
 from tilegate.reference.latent_attention import read_mla_cache, sparse_mla, sparse_mla_decode, write_mla_cache
 from tilegate.reference.recurrence import linear_attention, linear_attention_step
 
@@ -25,6 +31,7 @@ __all__ = [
     "linear_attention_step",
     "moe",
     "paged_attention",
+    "paged_indexer",
     "read_mla_cache",
     "round_activations",
     "route",

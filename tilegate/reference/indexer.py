@@ -70,6 +70,28 @@ def _gathered(keys: Any, rows: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.pad(keys, [(0, 1), (0, 0)])[np.where(is_key, rows, -1)], is_key
 
 
+def paged_indexer(
+    q: Any,
+    keys: Any,
+    weights: Any,
+    k: int,
+    block_table: Any,
+    owners: Any,
+    lengths: Any,
+    *,
+    key_scales: Any = None,
+) -> np.ndarray:
+    q, keys, weights, lengths = map(as_array, (q, keys, weights, lengths))
+    scales = np.ones(keys.shape[:2]) if key_scales is None else as_array(key_scales)
+    chosen = np.empty((len(q), k), np.int32)
+    for token, pages in enumerate(as_array(block_table, np.int64)[as_array(owners, np.int64)]):
+        pages, own = pages.clip(0, len(keys) - 1), slice(token, token + 1)
+        in_order = keys[pages].reshape(-1, keys.shape[2])
+        scores = lightning_scores(q[own], in_order, weights[own], key_scales=scales[pages].ravel())
+        chosen[own] = top_k_indices(scores, k, lengths[own])
+    return chosen
+
+
 def _in_range(shape: tuple[int, ...], lengths: Any, starts: Any) -> np.ndarray:
     positions = np.broadcast_to(np.arange(shape[1]), shape)
     first = 0 if starts is None else as_array(starts, np.int64)[:, None]

@@ -1,6 +1,6 @@
 """The lightning indexer and top-k as launches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from iree.compiler import ir
 
@@ -8,12 +8,21 @@ from tilegate.dialect.graph.builders import reshape
 from tilegate.dialect.graph.sparse_mla import (
     LightningIndexer,
     LightningScores,
+    PagedIndexer,
     TopKIndices,
 )
 from tilegate.dialect.ir import sizes
+from tilegate.dialect.ir.ops import ArrayOp
 from tilegate.dialect.ir.sizes import Size
 from tilegate.dialect.ir.types import ArrayType
-from tilegate.dialect.kernels.indexer import CollectPositions, FindThresholds, IndexerScores, ScoreAndSelect
+from tilegate.dialect.kernels.indexer import (
+    CollectPositions,
+    FindThresholds,
+    IndexerScores,
+    PagedScoreAndSelect,
+    PagedScores,
+    ScoreAndSelect,
+)
 from tilegate.dialect.targets import Target
 from tilegate.passes.kernels.decompose.rules import launches
 
@@ -53,18 +62,41 @@ def _lightning_scores(op: LightningScores, target: Target) -> Sequence[ir.Value]
 
 @launches.register
 def _lightning_indexer(op: LightningIndexer, target: Target) -> Sequence[ir.Value]:
+    def score(rows: str, fits: Size) -> ir.Value:
+        return IndexerScores.apply(op.inputs, rows=rows, masks=False, only_if=str(fits)).result
+
+    keys = op.input_types.get("key_rows", op.input_types["keys"]).shape[0]
+    positions = _score_and_select(op, keys, score, ScoreAndSelect, target)
+    return [reshape(positions, op.output_types["indices"].shape)]
+
+
+@launches.register
+def _paged_indexer(op: PagedIndexer, target: Target) -> Sequence[ir.Value]:
+    types = op.input_types
+    sequences, pages = types["block_table"].shape
+    is_decoding = sizes.at_most(types["q"].shape[0], sequences)
+
+    def score(rows: str, fits: Size) -> ir.Value:
+        scores = None
+        for kind, applies in {True: is_decoding, False: 1 - is_decoding}.items():
+            options = {"rows": rows, "is_decoding": kind, "only_if": str(fits * applies)}
+            scores = PagedScores.apply(op.inputs | {"scores": scores}, **options).result
+        return scores
+
+    return [_score_and_select(op, pages * types["keys"].extent(1), score, PagedScoreAndSelect, target)]
+
+
+def _score_and_select(
+    op: ArrayOp, keys: Size, score: Callable[[str, Size], ir.Value], at_once: type[ArrayOp], target: Target
+) -> ir.Value:
     """Scores and selection are separate launches while all scores fit, since each then fills the device."""
-    given, k = op.inputs, op.options["k"]
-    tokens, keys = (
-        op.input_types["q"].shape[0],
-        op.input_types["key_rows" if "key_rows" in given else "keys"].shape[0],
-    )
+    given, tokens = op.inputs, op.input_types["q"].shape[0]
     room = sizes.maximum(MOST_SCORES // sizes.maximum(keys, 1), ScoreAndSelect.BLOCK_ROWS)
-    fits, rows = sizes.at_most(tokens, room), str(sizes.minimum(tokens, room))
-    scores = IndexerScores.apply(given, rows=rows, masks=False, only_if=str(fits)).result
+    fits = sizes.at_most(tokens, room)
+    scores = score(str(sizes.minimum(tokens, room)), fits)
     ranges = {name: given[name] for name in ("lengths", "starts") if name in given}
-    positions = _select({"scores": scores} | ranges, k, tokens, target, only_if=fits)
+    positions = _select({"scores": scores} | ranges, op.options["k"], tokens, target, only_if=fits)
     if fits != 1:
         results = {"scores": scores, "positions": positions}
-        _, positions = ScoreAndSelect.apply(given | results, only_if=str(1 - fits)).results
-    return [reshape(positions, (tokens, 1, k))]
+        _, positions = at_once.apply(given | results, only_if=str(1 - fits)).results
+    return positions

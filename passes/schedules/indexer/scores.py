@@ -1,6 +1,7 @@
 """The lightning indexer. Keys are on the M side, so the sum over heads stays within a few lanes."""
 
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from math import inf
 
 from tilegate.dialect.ir.dtypes import f32
@@ -20,6 +21,15 @@ from tilegate.passes.schedules.tile_scheduler import persistent_blocks, round_ro
 from tilegate.passes.schedules.tiling import Rules, one_of
 
 BLOCK_KEYS = 2048
+KeyTile = tuple[tl.Matrix, tl.Matrix | None]
+"""The keys of some positions, and their scales."""
+
+
+def _key_tile(buffers: Buffers, span: tl.Span, depth: tl.Span) -> KeyTile:
+    rows: tl.Span | tl.Value = span
+    if "key_rows" in buffers:
+        rows = entry(buffers["key_rows"], tl.iota(span.size, tl.ROWS) + span.start)
+    return buffers["keys"][rows, depth], buffers["key_scales"][span] if "key_scales" in buffers else None
 
 
 class Scoring(Schedule[OpT]):
@@ -49,9 +59,25 @@ class Scoring(Schedule[OpT]):
         self, buffers: Buffers, first_token: tl.Value, first_row: tl.Value, start: tl.Operand, stop: tl.Value
     ) -> tuple[tl.Value, tl.Value]:
         """Scores what the tokens' ranges cover of `start` to `stop`, and returns that part's bounds."""
-        q, keys, dtype = buffers["q"], buffers["keys"], self.target.operand_dtype(buffers["q"].dtype)
-        tokens = [tl.minimum(first_token + index, q.size(0) - 1) for index in range(self.tokens)]
-        ranges = [range_of(buffers, token, buffers["scores"].size(1)) for token in tokens]
+        tokens, size = self.tokens_from(buffers, first_token), buffers["scores"].size(1)
+        rows = [first_row + index for index in range(self.tokens)]
+        ranges = [range_of(buffers, token, size) for token in tokens]
+        return self.score_ranges(buffers, tokens, rows, ranges, start, stop, partial(_key_tile, buffers))
+
+    def tokens_from(self, buffers: Buffers, first: tl.Value) -> list[tl.Value]:
+        return [tl.minimum(first + index, buffers["q"].size(0) - 1) for index in range(self.tokens)]
+
+    def score_ranges(
+        self,
+        buffers: Buffers,
+        tokens: Sequence[tl.Value],
+        rows: Sequence[tl.Value],
+        ranges: Sequence[tuple[tl.Value, tl.Value]],
+        start: tl.Operand,
+        stop: tl.Value,
+        key_tile: Callable[[tl.Span, tl.Span], KeyTile],
+    ) -> tuple[tl.Value, tl.Value]:
+        q, dtype = buffers["q"], self.target.operand_dtype(buffers["q"].dtype)
         starts, stops = zip(*ranges, strict=True)
         start = tl.clamp(reduce(tl.minimum, starts) // self.keys * self.keys, start, stop)
         stop = tl.clamp(ceil_div(reduce(tl.maximum, stops), self.keys) * self.keys, start, stop)
@@ -65,14 +91,14 @@ class Scoring(Schedule[OpT]):
             weights = [buffers["weights"][token, heads].load().to(f32) for token in tokens]
             for first in tl.loop(start, stop, self.keys):
                 span, positions = tl.Span(first, self.keys), tl.iota(self.keys, tl.ROWS) + first
-                scales = buffers["key_scales"][span].load().T.to(f32) if "key_scales" in buffers else 1
-                rows = entry(buffers["key_rows"], positions) if "key_rows" in buffers else span
-                qk = tl.mma(tl.staged("keys", keys[rows, depth], dtype), queries.T)
+                keys, key_scales = key_tile(span, depth)
+                scales = 1 if key_scales is None else key_scales.load().T.to(f32)
+                qk = tl.mma(tl.staged("keys", keys, dtype), queries.T)
                 for index, (least, end) in enumerate(ranges):
                     terms = tl.maximum(qk[:, parts[index]], 0.0) * weights[index]
                     scores = tl.reduce("sum", terms, tl.COLUMNS) * scales
                     masked = tl.where((positions >= least) & (positions < end), scores, -inf)
-                    buffers["scores"][first_row + index, span, 0].store(masked)
+                    buffers["scores"][rows[index], span, 0].store(masked)
         return start, stop
 
 

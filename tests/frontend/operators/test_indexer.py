@@ -141,6 +141,52 @@ def test_hoppers_threads_with_and_without_room_for_all_scores(monkeypatch):
         )
 
 
+def paged_inputs(owners, dtype=float8_e4m3fn, page_size=64):
+    """Three sequences. The table's entries past each one's end are not pages."""
+    rng, longest = np.random.default_rng(0), integers(320, 64, 129)
+    inputs = indexer_inputs(len(owners), 16 * 64, dtype, heads=32, width=128)
+    del inputs["starts"]
+    table = rng.permutation(16 * 64 // page_size)[: 960 // page_size].reshape(3, -1).astype(np.int32)
+    table[np.arange(table.shape[1]) * page_size >= longest[:, None]] = -1
+    return inputs | {
+        "keys": inputs["keys"].reshape(-1, page_size, 128),
+        "key_scales": inputs["key_scales"].reshape(-1, page_size),
+        "block_table": table,
+        "owners": integers(*owners),
+        "lengths": (longest[owners] - np.arange(len(owners)) * 9).clip(0).astype(np.int32),
+    }
+
+
+@pytest.mark.small
+@pytest.mark.parametrize("owners", [[2, 0, 1], [0, 0, 0, 0, 0, 1, 2, 0, 1]], ids=["decode", "mixed"])
+def test_paged_keys(run, owners):
+    inputs = paged_inputs(owners) | {"k": 50}
+    np.testing.assert_array_equal(*run("paged_indexer", **inputs), reference.paged_indexer(**inputs))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "page_size"), [("sm_90a", 64), ("sm_80", 16)])
+def test_threads_on_paged_keys_with_and_without_room_for_all_scores(monkeypatch, target, page_size):
+    monkeypatch.setattr(decomposition, "MOST_SCORES", 8 * 320)
+    inputs, per_token = (
+        paged_inputs([0, 0, 1, 1, 1, 1, 2, 0, 0], page_size=page_size),
+        ("q", "weights", "owners", "lengths"),
+    )
+    specs = [
+        tg.Spec(("T", *a.shape[1:]) if name in per_token else a.shape, a.dtype) for name, a in inputs.items()
+    ]
+
+    def indexer(*arrays):
+        return tg.paged_indexer(**dict(zip(inputs, arrays, strict=True)), k=50)
+
+    module = lower(indexer, *specs, target=target, stage="nvvm")
+    for tokens in (3, 7, 9):
+        some = {name: array[:tokens] if name in per_token else array for name, array in inputs.items()}
+        np.testing.assert_array_equal(
+            *simulate_ir(module, *some.values()), reference.paged_indexer(**some, k=50)
+        )
+
+
 def test_indexer_selection_and_attention_are_one_graph():
     def attend(library, q, kv, small_q, keys, weights, lengths):
         indices = library.lightning_indexer(small_q, keys, weights, 16, lengths)

@@ -130,6 +130,27 @@ def lightning_scores(
     )
 
 
+def paged_indexer(
+    q: Array,
+    keys: Array,
+    weights: Array,
+    k: int,
+    block_table: Array,
+    owners: Array,
+    lengths: Array,
+    *,
+    key_scales: Array | None = None,
+) -> Array:
+    """`lightning_indexer` on keys [pages, page_size, d]: int32 [T, k] positions in each token's sequence.
+
+    Token t chooses among the first lengths[t] keys on the pages block_table[owners[t]].
+    """
+    required = {"q": q, "keys": keys, "weights": weights}
+    required |= {"block_table": block_table, "owners": owners, "lengths": lengths}
+    dynamic = dict.fromkeys(required, "T") | {"keys": "pages", "key_scales": "pages", "block_table": "N P"}
+    return call("PagedIndexer", required, {"key_scales": key_scales}, dynamic, k=as_integer(k))
+
+
 def lightning_indexer(
     q: Array,
     keys: Array,

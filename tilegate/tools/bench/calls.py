@@ -23,6 +23,7 @@ _OWN_AXES: dict[str, dict[str, tuple[str, ...]]] = {
     "paged_attention": {"k_cache": ("P",), "v_cache": ("P",), "block_table": ("N", "M"), "seq_lens": ("N",)},
     "block_maxima": {"key_rows": ("N", "L"), "owners": ("T",)},
     "causal_conv": {"pool": ("S",), "slots": ("N",)},
+    "paged_indexer": {"owners": ("T",), "block_table": ("N", "M")},
 }
 
 
