@@ -4,10 +4,13 @@ Each returns the output and the final state, which is None unless it is asked fo
 initial state is left alone. Keywords that only tune that library's kernels are accepted and ignored.
 """
 
+import inspect
+from functools import partial
 from typing import Any
 
 from tilegate.compat.arguments import empty_like, nowhere, refuse
 from tilegate.frontend.dispatch import Array
+from tilegate.frontend.eager import target_for
 from tilegate.frontend.operators.linear_attention import linear_attention, linear_attention_step
 from tilegate.runtime.errors import InputError
 
@@ -18,10 +21,13 @@ __all__ = [
     "chunk_simple_gla",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_kda",
+    "register_backend",
 ]
 
 Results = tuple[Array, Array | None]
 
+_WIDEST_KEY = 256
+"""A GPU may have no room for a wider one."""
 _TUNING = {
     "chunk_indices",
     "chunk_size",
@@ -172,6 +178,35 @@ def fused_recurrent_kda(
 ) -> Results:
     """g is [B, T, Hv, dk]."""
     return _attend(delta=True, **locals())
+
+
+def register_backend() -> None:
+    """Has that library's own chunked delta rules run these, in calls that need no gradient."""
+    from fla import backends
+    from fla.ops import gated_delta_rule, kda
+
+    class Tilegate(backends.BaseBackend):
+        backend_type, env_var, priority = "tilegate", "FLA_TILEGATE", 0
+
+    for module, ours in ((gated_delta_rule, chunk_gated_delta_rule), (kda, chunk_kda)):
+        verifier = partial(_verify, ours)
+        backends.register(getattr(module, ours.__name__), backend=Tilegate, verifier=verifier)(ours)
+
+
+def _verify(function: Any, *arguments: Any, **keywords: Any) -> tuple[bool, str | None]:
+    """Whether to take a call, and if not, why. That library takes an exception as a reason too."""
+    import torch
+
+    given = inspect.signature(function).bind(*arguments, **keywords).arguments
+    given |= given.pop("kwargs", {})
+    if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in given.values()):
+        return False, "tilegate has no backward pass"
+    if len({given[name].dtype for name in "qkv"}) > 1 or given["k"].shape[-1] > _WIDEST_KEY:
+        return False, f"tilegate needs q, k and v of one type, and keys of at most {_WIDEST_KEY}"
+    target_for("q", given["q"].device.index)
+    known = inspect.signature(_attend).parameters
+    _conventions(given["g"], **{name: value for name, value in given.items() if name not in known})
+    return True, None
 
 
 def _attend(
