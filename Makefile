@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test test-slow
+.PHONY: demo test test-slow test-vllm
 
 demo: .venv/installed
 	.venv/bin/tilegate demo
@@ -16,10 +16,18 @@ test: .venv-test/installed
 test-slow: .venv-test/installed
 	OMP_NUM_THREADS=1 .venv-test/bin/pytest -n auto --maxprocesses 8 --dist worksteal --slow -m slow
 
+test-vllm: .venv-vllm/with-vllm
+	OMP_NUM_THREADS=1 .venv-vllm/bin/pytest tests/compat/vllm tests/compat/test_fla_backend.py
+
+.venv-vllm/with-vllm: .venv-vllm/installed
+	$(@D)/bin/pip install --quiet --no-deps vllm==0.35.0
+	touch $@
+
 # The demo has an environment of its own, because it needs no torch.
 .venv/installed: PACKAGE = .
 .venv-test/installed: PACKAGE = .[test]
-.venv/installed .venv-test/installed: pyproject.toml
+.venv-vllm/installed: PACKAGE = .[test-vllm]
+.venv/installed .venv-test/installed .venv-vllm/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --editable '$(PACKAGE)'
 	touch $@

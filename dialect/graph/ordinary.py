@@ -47,6 +47,7 @@ FUNCTIONS = {
     **dict.fromkeys(["left_shift", "right_shift"], Function(2, INTEGERS)),
     **dict.fromkeys(["and", "or", "xor"], Function(2, (*INTEGERS, i1))),
     **dict.fromkeys(["equal", "not_equal", "less", "less_equal"], Function(2, COMPUTED, is_test=True)),
+    "to_e4m3": Function(1, FLOATS),  # it saturates, where torch's cast would give NaN
     "where": Function(3, COMPUTED),
     "cast": Function(1, (*COMPUTED, e4m3, e5m2)),
 }
@@ -83,7 +84,7 @@ class Elementwise(OrdinaryOp, name="tg.elementwise"):
             )
         is_cast = kind == "cast" and options.get("dtype") != like.dtype.name
         dtype = _dtype(options) if is_cast else i1 if function.is_test else like.dtype
-        return {"y": ArrayType(broadcast_shape(list(inputs.values())), dtype)}
+        return {"y": ArrayType(broadcast_shape(list(inputs.values())), e4m3 if kind == "to_e4m3" else dtype)}
 
 
 class Constant(OrdinaryOp, name="tg.constant"):

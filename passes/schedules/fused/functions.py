@@ -298,7 +298,7 @@ def call(function: str, operands: Sequence[tl.Value], dtypes: Sequence[DType], r
     """`dtypes` and `result` are the arrays' own types."""
     if function in DISCONTINUOUS or (function == "cast" and not result.is_float):
         operands = list(map(rounded, operands, dtypes))
-    if function == "cast":
+    if function in ("cast", "to_e4m3"):
         return rounded(operands[0].to(held_as(result)), result)
     value = FUNCTIONS[function](*operands)
     return value if result.is_float or result == i1 else rounded(value, result)

@@ -5,17 +5,18 @@ import json
 import platform
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 
 import tilegate as tg
-from tilegate.tools.bench import generation
+from tilegate.tools.bench import generation, serving
 from tilegate.tools.bench.cases import Case
 from tilegate.tools.bench.measure import Result, measure
 from tilegate.tools.bench.suite import CPU_CASES, CPU_PEERS, GPU_CASES, GPU_PEERS
 
-AnyCase = Case | generation.Generation
+AnyCase = Case | generation.Generation | serving.Serving
 
 
 def _select(cases: Mapping[str, AnyCase], beginnings: Sequence[str]) -> dict[str, AnyCase]:
@@ -57,6 +58,8 @@ def measure_and_report(args: argparse.Namespace) -> int:
     cases: Mapping[str, AnyCase]
     if device == "cuda":
         cases, peers, rounds = GPU_CASES | generation.GPU_CASES, GPU_PEERS, 20
+        if args.cases and find_spec("vllm"):  # these take many minutes, so only by name
+            cases = {**cases, **serving.GPU_CASES}
         hardware = torch.cuda.get_device_name()
     else:
         hardware = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
@@ -67,8 +70,12 @@ def measure_and_report(args: argparse.Namespace) -> int:
     print(f"{hardware}; torch {torch.__version__}; median of {rounds}", flush=True)
     is_right = True
     for name, case in cases.items():
-        result: Result | generation.Result
-        if isinstance(case, generation.Generation):
+        result: Result | generation.Result | serving.Result
+        if isinstance(case, serving.Serving):
+            torch.cuda.empty_cache()
+            result = serving.measure(case, args.rounds or 3)
+            lines = result.lines(name)
+        elif isinstance(case, generation.Generation):
             torch.cuda.empty_cache()
             result = generation.measure(
                 case, case.model(device), args.rounds or 3, args.kernels, args.executor

@@ -1,0 +1,1 @@
+"""The plugin on vLLM's own classes. `make test-vllm` runs these."""

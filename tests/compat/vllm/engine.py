@@ -1,0 +1,61 @@
+"""The real engine's log-probabilities, with the plugin if the environment asks: engine.py FOLDER RESULT.
+
+Each request may only repeat one token, so that every run sees the same sequences.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from tests.compat.vllm.checkpoints import VOCABULARY
+
+NEW_TOKENS = 12
+
+
+def rounds_of_prompts():
+    """The longest takes two chunks. The second round begins as the first does."""
+    random = torch.Generator().manual_seed(0)
+    first = [torch.randint(VOCABULARY, (n,), generator=random).tolist() for n in (1, 1300, 37, 700, 130)]
+    return first, [first[1] + first[2], first[3][:650] + first[4], first[0]]
+
+
+def main(folder, result):
+    from vllm import LLM, SamplingParams
+
+    from tests.compat.vllm.serving import import_model
+    from tilegate.compat.vllm import chosen_parts
+
+    import_model(folder)
+    llm = LLM(
+        str(folder),
+        skip_tokenizer_init=True,
+        max_model_len=2048,
+        max_num_batched_tokens=1024,
+        max_num_seqs=8,
+        max_logprobs=VOCABULARY,
+        enable_prefix_caching=True,
+        kv_cache_memory_bytes=2**26,
+        gpu_memory_utilization=0.02,
+        moe_backend="auto" if chosen_parts() else "triton",  # vLLM's default takes minutes to build
+        compilation_config={"cudagraph_capture_sizes": [1, 4, 8, 64]},
+    )
+    cache = Path(os.environ["TILEGATE_CACHE_DIR"])
+    compiled, sequences, cached_tokens = set(cache.rglob("*")), [], 0
+    for prompts in rounds_of_prompts():
+        options = {"temperature": 0, "logprobs": VOCABULARY, "detokenize": False}
+        sampling = [
+            SamplingParams(max_tokens=NEW_TOKENS - i, allowed_token_ids=[i], **options)
+            for i in range(len(prompts))
+        ]
+        for answer in llm.generate([{"prompt_token_ids": ids} for ids in prompts], sampling, use_tqdm=False):
+            (output,), cached_tokens = answer.outputs, cached_tokens + answer.num_cached_tokens
+            logprobs = [[step[token].logprob for token in range(VOCABULARY)] for step in output.logprobs]
+            sequences.append(([*answer.prompt_token_ids, *output.token_ids[:-1]], torch.tensor(logprobs)))
+    late = len(set(cache.rglob("*")) - compiled)
+    torch.save({"sequences": sequences, "cached_tokens": cached_tokens, "compiled_late": late}, result)
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
