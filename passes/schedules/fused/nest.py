@@ -220,7 +220,13 @@ class Nest:
             is_gathered = self.column in access.row.variables
             cost += (1 if self.row in access.row.variables else 1 / VECTOR) if is_gathered else vector
         serial = sum(isinstance(n, Reduction) and n.over != self.column for n in self.nodes)
-        return cost / self.segments + SERIAL_COST * serial
+        return cost / self.segments * (VECTOR if self._repeats_rows else 1) + SERIAL_COST * serial
+
+    @property
+    def _repeats_rows(self) -> bool:
+        """Whether several elements of the result each go through one row."""
+        sums = (array for array in self.evaluated if isinstance(producer(array), ordinary.Reduce))
+        return not self.is_wide[-1] and any(elements_of(array) != self.rows for array in sums)
 
     def at(self, array: ir.Value, offset: Index) -> Expression:
         known = self.evaluated[array]

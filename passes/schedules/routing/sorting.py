@@ -137,8 +137,6 @@ class PortablePlacePairs(Schedule[PlacePairs]):
 class PortableSortPairs(Schedule[SortPairs]):
     """One block for each expert. It counts every expert's pairs, then places its own."""
 
-    warps = 8
-
     def blocks(self) -> Size:
         return self.op.experts
 

@@ -194,20 +194,19 @@ def test_a_nan_is_the_extreme_and_the_first_of_equals_counts(way):
 
 
 def rotated(x, cos):
-    half, normed = (
-        cos.shape[-1] // 2,
-        x / x.abs().amax(-1, keepdim=True) * x.pow(2).mean(-1, keepdim=True).rsqrt(),
-    )
+    half = cos.shape[-1] // 2
+    normed = x / x.abs().amax(-1, keepdim=True) * x.pow(2).mean(-1, keepdim=True).rsqrt()
     first, second, rest = normed[..., :half], normed[..., half : 2 * half], normed[..., 2 * half :]
     return [torch.cat([torch.cat([-second, first], -1) * cos, rest], -1)]
 
 
-@pytest.mark.parametrize(("width", "turned", "segment"), [(96, 96, 64), (128, 64, 32)])
+@pytest.mark.parametrize(("width", "turned", "segment"), [(96, 96, 64), (256, 64, 32)])
 @pytest.mark.parametrize("way", WAYS)
 def test_a_row_of_joined_parts_goes_by_segments(way, width, turned, segment):
     specs = [tg.Spec(("T", 3, width), "f32"), tg.Spec(("T", 1, turned), "f32")]
     kernels = str(lower(Function(rotated), *specs, target="sm_90a", stage="kernels"))
     assert kernels.count('"kernel.fused"') == kernels.count(f"columns = {segment} ") == 1
+    assert "ceil_div(T * 3, " in str(lower(Function(rotated), *specs, target="sm_90a", stage="tile"))
     check(runner(way, rotated, specs), rotated, randn(7, 3, width), randn(7, 1, turned), rtol=1e-5)
 
 
