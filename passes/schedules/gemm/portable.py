@@ -17,6 +17,7 @@ LEAST_QUANTISED_DEPTH = 32
 GPU_K_TILE_BYTES = 128
 CPU_DEPTHS = (8192, 1024)
 """The deeper a K tile, the longer the runs in which few rows read their weights."""
+CPU_DYNAMIC_SIDE = 128
 
 
 class PortableGemm(GemmSchedule):
@@ -32,7 +33,7 @@ class PortableGemm(GemmSchedule):
         else:
             most = min(LARGEST_SIDE // self.parts, round_up(self.width, least))
         because = f"a tile is whole steps of {least} columns, no wider than its accumulators or y allow"
-        return Rule(halving(most, least), because)
+        return Rule(self._ranked(halving(most, least), self.weight_count), because)
 
     def _depth(self, **_: int) -> Rule:
         least = LEAST_QUANTISED_DEPTH if self.quantised else MMA_STEP
@@ -43,7 +44,13 @@ class PortableGemm(GemmSchedule):
             best = [round_up(ceil_div(self.full_depth, count), self._depth_step) for count in k_tiles]
         smaller = [depth for depth in halving(LARGEST_SIDE, least) if depth < best[-1]]
         because = f"a K tile is a power of two from {least}, no deeper than fast memory or the operands allow"
-        return Rule([*best, *smaller], because)
+        return Rule(self._ranked([*best, *smaller], self.types["x"].shape[1]), because)
+
+    def _ranked(self, sides: list[int], size: Size) -> list[int]:
+        """A CPU multiplies all of a tile's padding, so a size that varies takes a short side."""
+        if self.target.is_gpu or isinstance(size, int):
+            return sides
+        return sorted(sides, key=lambda side: side != CPU_DYNAMIC_SIDE)
 
     @property
     def _depth_step(self) -> int:
