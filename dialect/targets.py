@@ -92,6 +92,8 @@ class Target:
     has_fp8: bool = False
     has_bf16_dot: bool = False
     """AVX-512's, which does two products of bf16 in each lane of f32; and the byte lookups that feed it."""
+    has_fast_bf16_dot: bool = False
+    """Whether it runs as often as an FMA. On Intel's CPUs it only saves widening the operands."""
     has_dependent_launch: bool = False
     """Programmatic dependent launch: a kernel can start its prologue while the one before it finishes."""
     tmem_columns: int = 0
@@ -135,6 +137,8 @@ def _fp8_instruction(name: str, n: int, lhs: str, accumulator: str) -> MmaInstru
     return MmaInstruction(name, (e4m3, e5m2), 16, n, 32, layout, layout.transposed, Layout.parse(accumulator))
 
 
+_HAS_BF16_DOT = all(map(__cpu_features__.get, ("AVX512BF16", "AVX512VBMI")))
+
 CPU = Target(
     "cpu",
     "vector",
@@ -143,7 +147,8 @@ CPU = Target(
     smem_bytes=512 * KIB,
     cache_line_bytes=64,
     vector_bytes=64 if __cpu_features__.get("AVX512F") else 32 if __cpu_features__.get("AVX2") else 16,
-    has_bf16_dot=all(map(__cpu_features__.get, ("AVX512BF16", "AVX512VBMI"))),
+    has_bf16_dot=_HAS_BF16_DOT,
+    has_fast_bf16_dot=_HAS_BF16_DOT and not __cpu_features__.get("AVX512FP16"),  # which all of Intel's have
 )
 
 SM_80 = Target(

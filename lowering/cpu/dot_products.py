@@ -11,11 +11,11 @@ from tilegate.dialect.ir.sizes import ceil_div, round_up
 from tilegate.dialect.tile.layout import COLUMNS, ROWS
 from tilegate.lowering.cpu.dequantized import Dequantized, spread
 from tilegate.lowering.cpu.loops import assign, sums_of
-from tilegate.lowering.cpu.pairs import PAIR, Unpaired, multiply_add, to_pairs
+from tilegate.lowering.cpu.pairs import PAIR, Paired, Unpaired, multiply_add, to_pairs
 from tilegate.lowering.cpu.planes import Planes
 from tilegate.lowering.cpu.registers import Index, Register, choose, chunks, constant, fold, index, loop, when
-from tilegate.lowering.cpu.scratch import LINE_BYTES, Stored
-from tilegate.lowering.cpu.tiles import Reader, Tile
+from tilegate.lowering.cpu.scratch import Stored
+from tilegate.lowering.cpu.tiles import LINE_BYTES, Reader, Tile
 
 _RUN_LEAD_BYTES, _LEAD_BYTES = 2048, 8192
 """Between loads and their prefetches, in each of two runs and in a single one."""
@@ -31,6 +31,7 @@ class DotProducts(ABC):
     a: Stored
     starts_at_zero: bool
     lanes: int
+    can_pair: bool
 
     @property
     def most_rows(self) -> int:
@@ -49,34 +50,41 @@ class DotProducts(ABC):
 
 
 def _prefetch(b: Tile, row: Index, first: Index, count: int) -> None:
-    for column in range(0, count, 8 * LINE_BYTES // (b.buffer_bits or 16)):
+    for column in range(0, count, b.line_length):
         b.prefetch(row, first + column)
 
 
 @dataclass(frozen=True)
 class Plain(DotProducts):
-    """Both operands are f32, or both pairs."""
-
     b: Tile
 
     def emit(self) -> None:
         """In two long runs. More read memory more slowly, as their strides tend to be powers of two."""
+        a, b = (self._paired_a(), Paired(self.b)) if self.can_pair else (self.a, self.b)
         run = self.acc.shape[COLUMNS] // 2
         for first in loop(0, run):
             columns = [first, first + run]
             for row in loop(0, self.a.live_rows()):
-                for column, vector in zip(columns, self._sums(row, columns), strict=True):
+                for column, vector in zip(columns, self._sums(a, b, row, columns), strict=True):
                     self._finish(row, column, [vector])
 
-    def _sums(self, row: Index, columns: Sequence[Index]) -> list[Register]:
+    def _paired_a(self) -> Stored:
+        if self.a.kind == PAIR:
+            return self.a
+        pairs = self.acc.storage.scratch.matrix((self.most_rows, self.a.shape[COLUMNS] // 2), PAIR)
+        assign(pairs, Paired(self.a), self.lanes, self.a.live_rows())
+        return pairs
+
+    @staticmethod
+    def _sums(a: Stored, b: Tile, row: Index, columns: Sequence[Index]) -> list[Register]:
         """A vector spans several registers, so that none waits for another."""
-        depth, lead = self.a.shape[COLUMNS], 8 * _RUN_LEAD_BYTES // (self.b.buffer_bits or 16)
-        step, left = gcd(depth, _STEP), self.a.reader(COLUMNS, row, {})
-        right = [self.b.reader(COLUMNS, column, {}) for column in columns]
+        depth, lead = a.shape[COLUMNS], _RUN_LEAD_BYTES // LINE_BYTES * b.line_length
+        step, left = gcd(depth, _STEP), a.reader(COLUMNS, row, {})
+        right = [b.reader(COLUMNS, column, {}) for column in columns]
 
         def multiply(at: Index, acc: list[Register]) -> list[Register]:
             for column in columns:
-                _prefetch(self.b, column, at + lead, step)
+                _prefetch(b, column, at + lead, step)
             x = left(at, step)
             return [multiply_add(x, read(at, step), total) for read, total in zip(right, acc, strict=True)]
 
@@ -91,7 +99,7 @@ class Quantized(DotProducts):
 
     @cached_property
     def planes(self) -> Planes:
-        return Planes.of(self.b, self.lanes, self.a.kind == PAIR)
+        return Planes.of(self.b, self.lanes, self.can_pair)
 
     @property
     def most_rows(self) -> int:

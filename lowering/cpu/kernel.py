@@ -28,7 +28,6 @@ from tilegate.lowering.cpu.tiles import Broadcast, Iota, Mapped, Memory, Repeate
 from tilegate.lowering.cpu.windows import Buffer, Window
 
 Lowered = Register | Tile
-_LINE_BYTES = 64
 
 
 class Lowering:
@@ -93,7 +92,7 @@ class Lowering:
         if not is_only_lhs(op.result):
             loops.assign(stored := self._place_for(op), result, self.lanes)
             return stored
-        live, is_paired = result.live_rows(), self._is_paired(op.result)
+        live, is_paired = result.live_rows(), self._is_kept_in_pairs(op.result)
         source = Paired(result) if is_paired else result
         stored = self.scratch.matrix(source.shape, source.kind) if is_paired else self._place_for(op)
         if isinstance(live, Register):
@@ -101,7 +100,10 @@ class Lowering:
         loops.assign(stored, source, self.lanes, live)
         return Unpaired(stored) if is_paired else stored
 
-    def _is_paired(self, lhs: ir.Value) -> bool:
+    def _is_kept_in_pairs(self, lhs: ir.Value) -> bool:
+        return self.target.has_fast_bf16_dot and self._can_pair(lhs)
+
+    def _can_pair(self, lhs: ir.Value) -> bool:
         return self.target.has_bf16_dot and dtype_of(lhs) == bf16 and shape_of(lhs)[COLUMNS] % 2 == 0
 
     def _elementwise(self, op: ir.OpView, operands: Sequence[Lowered]) -> Tile:
@@ -271,7 +273,7 @@ class Lowering:
     @lower.register
     def _prefetch(self, op: tile.Prefetch, window: Window) -> None:
         for row in loop(0, window.shape[ROWS]):
-            for column in loop(0, window.shape[COLUMNS], _LINE_BYTES // window.buffer.dtype.bytes):
+            for column in loop(0, window.shape[COLUMNS], window.line_length):
                 window.prefetch(row, column)
 
     @lower.register
@@ -285,7 +287,7 @@ class Lowering:
 
     @lower.register
     def _mma(self, op: tile.Mma, lhs: Tile, rhs: Tile, addend: Tile | None = None) -> Tile:
-        if self._is_paired(op.lhs):
+        if self._is_kept_in_pairs(op.lhs):
             lhs = lhs.pairs if isinstance(lhs, Unpaired) else Paired(lhs)
         lhs = lhs if isinstance(lhs, Stored) else self._copy(lhs)
         acc = self._place_for(op)
@@ -293,7 +295,7 @@ class Lowering:
             addend = Splat(acc.shape, constant(0, "f32"))
         if addend is not None and addend is not acc:
             loops.assign(acc, addend, self.lanes)
-        Matmul(acc, lhs, rhs, addend is None, self.lanes).emit(op.blocks)
+        Matmul(acc, lhs, rhs, addend is None, self.lanes, self._can_pair(op.lhs)).emit(op.blocks)
         return acc
 
     @lower.register

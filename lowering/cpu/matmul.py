@@ -44,6 +44,8 @@ class Matmul:
     rhs: Tile
     starts_at_zero: bool
     lanes: int
+    can_pair: bool
+    """Whether dot products may use pairs, even if `lhs` does not hold them."""
 
     @property
     def depth(self) -> int:
@@ -60,12 +62,8 @@ class Matmul:
             return
         live, b = self.lhs.live_rows(), self.rhs.transposed()
         alike = replace(self, rhs=Paired(b).transposed()) if self.lhs.kind == PAIR else self
-        operands = self.acc, self.lhs, self.starts_at_zero, self.lanes
-        dots = (
-            Quantized(*operands, b)
-            if isinstance(b, Dequantized)
-            else Plain(*operands, alike.rhs.transposed())
-        )
+        operands = self.acc, self.lhs, self.starts_at_zero, self.lanes, self.can_pair
+        dots = Quantized(*operands, b) if isinstance(b, Dequantized) else Plain(*operands, b)
         runs_along_depth = self.lhs.contiguous_axis == b.contiguous_axis == COLUMNS
         suits_dots = runs_along_depth and gcd(b.shape[COLUMNS], columns) % self.lanes == 0
         if suits_dots and rows == 1:
@@ -85,7 +83,8 @@ class Matmul:
         most = round_up(ceil_div(self.depth, ceil_div(self.depth, _BLOCK_K)), _PREFETCH_DEPTH)
         for start, depth in chunks(self.depth, most):
             lhs = replace(self.lhs.part(0, start, (rows, depth)), filled_rows=live)
-            Matmul(self.acc, lhs, self.rhs.part(start, 0, (depth, columns)), False, self.lanes)._by_panels()
+            rhs = self.rhs.part(start, 0, (depth, columns))
+            replace(self, lhs=lhs, rhs=rhs, starts_at_zero=False)._by_panels()
 
     def _by_panels(self) -> None:
         """A few columns of the right operand stay in the L1 cache while all rows pass by."""
@@ -131,13 +130,14 @@ class Matmul:
         self, step: int, acc: list[Register], multiply: Iteration, row: Index, column: Index, width: int
     ) -> list[Register]:
         """A microkernel's main loop. Those of one panel share the work of prefetching the next panel."""
-        if not (
-            self.rhs.is_in_buffer and self.rhs.contiguous_axis == ROWS and self.depth % _PREFETCH_DEPTH == 0
-        ):
+        if not (self.rhs.is_in_buffer and self.depth % _PREFETCH_DEPTH == 0):
             return fold(0, self.depth, step, acc, multiply)
-        share = index(width - 1) // ceil_div(index(self.lhs.live_rows()), MICROKERNEL_ROWS) + 1
+        # The cache lines in `_PREFETCH_DEPTH` rows of a panel: `across` in each of `down` rows.
+        down, apart = (1, 1) if self.rhs.contiguous_axis == ROWS else (_PREFETCH_DEPTH, self.rhs.line_length)
+        across = ceil_div(width, apart)
+        share = index(down * across - 1) // ceil_div(index(self.lhs.live_rows()), MICROKERNEL_ROWS) + 1
         first = share * (row // MICROKERNEL_ROWS)
-        stop = (first + share).minimum(width)
+        stop = (first + share).minimum(down * across)
         # After the last columns, a loop most likely goes on to the first ones at the next depth.
         is_last = index(column + width).compare("sge", self.acc.shape[COLUMNS])
         next_depth, next_column = (
@@ -146,8 +146,9 @@ class Matmul:
         )
 
         def prefetch_and_multiply(depth: Index, acc: list[Register]) -> list[Register]:
-            for ahead in loop(first, stop):
-                self.rhs.prefetch(next_depth + depth, next_column + ahead)
+            for line in loop(first, stop):
+                below = line // across if down > 1 else 0
+                self.rhs.prefetch(next_depth + depth + below, next_column + (line - below * across) * apart)
             return fold(0, _PREFETCH_DEPTH, step, acc, lambda offset, acc: multiply(depth + offset, acc))
 
         return fold(0, self.depth, _PREFETCH_DEPTH, acc, prefetch_and_multiply)

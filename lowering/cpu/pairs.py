@@ -52,7 +52,10 @@ class Paired(Tile):
 
     def __init__(self, source: Tile) -> None:
         self.source, self.shape = source, (source.shape[ROWS], source.shape[COLUMNS] // 2)
-        self.contiguous_axis, self.buffer_bits = source.contiguous_axis, 2 * source.buffer_bits
+        self.contiguous_axis = source.contiguous_axis
+        self.runs = 2 if self.contiguous_axis == ROWS else 1
+        """The places in memory that a pair comes from."""
+        self.buffer_bits = 2 * source.buffer_bits // self.runs
 
     def reader(self, axis: int, line: Index, readers: Readers) -> Reader:
         if axis == ROWS:
@@ -65,7 +68,8 @@ class Paired(Tile):
         return lambda position, lanes: to_pairs(read(2 * position, 2 * lanes))
 
     def prefetch(self, row: Index, column: Index) -> None:
-        self.source.prefetch(row, 2 * column)
+        for run in range(self.runs):
+            self.source.prefetch(row, 2 * column + run)
 
 
 class Unpaired(Tile):

@@ -12,9 +12,9 @@ from tilegate.dialect.ir.ops import create
 from tilegate.dialect.ir.sizes import round_up
 from tilegate.dialect.tile.layout import COLUMNS, ROWS, Shape
 from tilegate.lowering.cpu.registers import Index, Register, constant, emit, index
-from tilegate.lowering.cpu.tiles import Memory, Reader, Readers, Writer, other
+from tilegate.lowering.cpu.tiles import LINE_BYTES, Memory, Reader, Readers, Writer, other
 
-WORD_BYTES, LINE_BYTES = 4, 64
+WORD_BYTES = 4
 _LINE_WORDS = LINE_BYTES // WORD_BYTES
 
 

@@ -19,6 +19,8 @@ from tilegate.lowering.cpu.registers import (
     vector_of,
 )
 
+LINE_BYTES = 64
+
 Reader: TypeAlias = Callable[[Index, int], Register]
 """Gives so many lanes of one line, from a position along it."""
 Writer: TypeAlias = Callable[[Index, Register], None]
@@ -53,6 +55,11 @@ class Tile(ABC):
     def is_in_buffer(self) -> bool:
         """If so, it likely comes from outside the cache."""
         return self.buffer_bits > 0
+
+    @property
+    def line_length(self) -> int:
+        """The elements in a cache line of its buffer."""
+        return 8 * LINE_BYTES // (self.buffer_bits or 16)
 
     def bits(self) -> Tile | None:
         """Its elements as integers, if that is how a buffer gives them."""

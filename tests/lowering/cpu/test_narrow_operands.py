@@ -21,8 +21,9 @@ needs_bf16 = pytest.mark.skipif(not targets.CPU.has_bf16_dot, reason="this CPU h
 slow = pytest.mark.slow
 
 
-def pretend(monkeypatch, vector_bytes, has_bf16_dot):
-    cpu = replace(targets.CPU, vector_bytes=vector_bytes, has_bf16_dot=has_bf16_dot)
+def pretend(monkeypatch, vector_bytes, has_bf16_dot, is_fast=True):
+    features = {"has_bf16_dot": has_bf16_dot, "has_fast_bf16_dot": has_bf16_dot and is_fast}
+    cpu = replace(targets.CPU, vector_bytes=vector_bytes, **features)
     monkeypatch.setitem(targets.TARGETS, "cpu", cpu)
 
 
@@ -30,6 +31,7 @@ def pretend(monkeypatch, vector_bytes, has_bf16_dot):
     params=[
         pytest.param((64, True), id="BF16", marks=needs_bf16),
         pytest.param((32, False), id="AVX2"),
+        pytest.param((64, True, False), id="slow BF16", marks=[needs_bf16, slow]),
         pytest.param((64, False), id="AVX-512", marks=slow),
         pytest.param((16, False), id="SSE", marks=slow),
     ]
@@ -54,7 +56,10 @@ def test_only_a_module_that_asks_for_the_dot_product_has_it(monkeypatch, has_it)
 
 
 @needs_bf16
-def test_pairs_are_made_of_any_operand():
+@pytest.mark.parametrize("is_fast", [True, False])
+def test_pairs_are_made_of_any_operand(monkeypatch, is_fast):
+    pretend(monkeypatch, 64, True, is_fast)
+
     def compute(a, b):
         left, right = (tl.staged("operand", whole(buffer), bf16) for buffer in (a, b))
         yield tl.mma(left, right.T)
