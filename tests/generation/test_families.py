@@ -47,6 +47,15 @@ def test_groups_of_keys_cross_pages_and_chunks_and_are_taken_over_by_the_next_tu
             assert lm.generate(follow_up, 9) == greedy(model, follow_up, 9)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["deepseek_v4", "qwen4_moe_text", "minimax_m3_vl_text", "llama4_text"])
+def test_such_models_load_from_their_checkpoints_and_from_a_save(family, tmp_path):
+    (model := model_of(family)).save_pretrained(tmp_path / "checkpoint")
+    tg.LanguageModel(tmp_path / "checkpoint", "cpu", **TIGHT).save(tmp_path / "saved")
+    lm = tg.LanguageModel(tmp_path / "saved", chunk_tokens=9)
+    assert lm.generate(RAGGED[:2], 5) == [greedy(model, prompt, 5) for prompt in RAGGED[:2]]
+
+
 @pytest.mark.parametrize("target", ["sm_90a", "gfx942"])
 def test_a_simulated_gpu_generates(target):
     model, prompts = build("qwen3_moe", num_hidden_layers=1), prompts_of(5, 2)

@@ -22,7 +22,7 @@ def dequantised(model, format, layers=_LAYERS):
     for path, layer in model.named_modules():
         for name, weight in layer.named_parameters(recurse=False):
             if path.endswith(layers) and "kv_b" not in path and not name.endswith("bias"):
-                is_transposed = model.config.model_type == "gpt2" or getattr(layer, "is_transposed", False)
+                is_transposed = type(layer).__name__ in ("Conv1D", "Llama4TextExperts", "GptOssExperts")
                 rows = weight.data.mT if is_transposed else weight.data
                 rows.copy_(tg.quantize(rows.contiguous(), format).dequantize())
     return model
@@ -39,6 +39,7 @@ def weight_bytes(lm):
         pytest.param("gpt2", "nvfp4", marks=pytest.mark.slow),
         *(pytest.param("qwen3_moe", format, marks=pytest.mark.slow) for format in FORMATS),
         pytest.param("deepseek_v3", "fp8_block", marks=pytest.mark.slow),
+        pytest.param("llama4_text", "fp8_row", marks=pytest.mark.slow),
         pytest.param("qwen3_next", "fp8_row", marks=pytest.mark.slow),
     ],
 )

@@ -27,6 +27,8 @@ KINDS = {
     "moe": "experts",
     "linear_attention": "recurrence",
     "linear_attention_step": "recurrence",
+    "paged_attention": "attention",
+    "sparse_mla_decode": "sparse attention",
     "sparse_mla": "sparse attention",
     "lightning_indexer": "indexer",
     "block_maxima": "indexer",
@@ -99,4 +101,5 @@ def test_a_family_generates(family):
     with tg.LanguageModel(model, "cpu", **TIGHT) as lm:
         assert lm.generate(prompts, 12) == [greedy(model, prompt, 12) for prompt in prompts]
         np.testing.assert_allclose(lm.logits(prompts[3]), logits_of(model, prompts[3]), atol=1e-4)
+        assert kinds_of(re.findall(r'"tg\.(\w+)"', lm.module.ir("graph"))) == set.union(*ROWS[family])
         assert not re.search("code generator|stays as it is", lm.module.explain())

@@ -253,6 +253,16 @@ def test_a_model_generates_with_an_adapter_and_is_ours_again_without(operators_r
     assert "SparseMla" in operators_run
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["beam", "ergo"])
+def test_experts_that_cast_in_their_gate_or_normalise_their_output(family, operators_run):
+    sizes = {"num_hidden_layers": 4, "head_dim": 16, "num_experts": 16, "moe_intermediate_size": 32}
+    expected = logits(model := build(family, **sizes))
+    patch(model)
+    assert_close(logits(model), expected)
+    assert operators_run == {"Moe"}
+
+
 def test_nothing_to_replace():
     with pytest.raises(
         tg.InputError, match="got a LlamaForCausalLM with nothing to replace; expected one with"

@@ -10,7 +10,7 @@ from torch import nn
 from transformers.integrations import finegrained_fp8, mxfp4
 
 from tests.generation.test_checkpoints import in_mxfp4
-from tests.pytorch.models import build
+from tests.pytorch.models import OTHERS, build
 from tilegate.pytorch import patch
 
 IDS = torch.arange(2, 13)[None]
@@ -45,6 +45,24 @@ def in_fp8(model, block):
 def test_fp8_experts(block):
     ours = in_fp8(model := build("qwen3_moe", num_hidden_layers=1), block)
     assert patch(ours) == ["model.layers.0.mlp.experts"]
+    torch.testing.assert_close(ours(IDS).logits, model(IDS).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_mxfp4_in_the_module_of_fp8_experts():
+    ours = copy.deepcopy(model := build("deepseek_v4", **OTHERS["deepseek_v4"]))
+    dense = [path for path, module in model.named_modules() if isinstance(module, nn.Linear)]
+    settings = transformers.FineGrainedFP8Config(scale_fmt="ue8m0", expert_dtype="fp4")
+    finegrained_fp8.replace_with_fp8_linear(ours, dense, settings, pre_quantized=True)
+    for plain, layer in zip(model.model.layers, ours.model.layers, strict=True):
+        experts = layer.mlp.experts.to_empty(device="cpu")
+        for name in ("gate_up_proj", "down_proj"):
+            blocks, scales, numbers = in_mxfp4(getattr(plain.mlp.experts, name).shape)
+            getattr(plain.mlp.experts, name).copy_(numbers.mT)
+            getattr(experts, name).view(torch.uint8).copy_(blocks.flatten(2))
+            getattr(experts, f"{name}_scale_inv").view(torch.uint8).copy_(scales)
+    assert "model.layers.1.mlp.experts" in patch(ours)
     torch.testing.assert_close(ours(IDS).logits, model(IDS).logits, atol=1e-4, rtol=0)
 
 

@@ -15,10 +15,14 @@ from tilegate.frontend.dispatch import as_name
 from tilegate.runtime.errors import InputError
 
 _MAX_POWER = 8
+_CASTS = ("float", "to", "type_as")
 
 
 class Term:
     """Stands for a number. Operators, and NumPy's and torch's functions of it, add steps."""
+
+    dtype = object()
+    """Every step is in f32, so a cast to that or back changes nothing."""
 
     def __init__(self, name: str, steps: list[str]) -> None:
         self._name, self._steps = name, steps
@@ -29,6 +33,8 @@ class Term:
 
     def _call(self, name: str, operands: Sequence[Any], keywords: Mapping[str, Any]) -> Term:
         name = _SYNONYMS.get(name, name)
+        if name in _CASTS and all(isinstance(x, Term) or x is Term.dtype for x in operands) and not keywords:
+            return self
         if OPERANDS.get(name) == len(operands) and not keywords:
             return self._step(name, *operands)
         if name not in _COMPOSITES:

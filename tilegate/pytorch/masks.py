@@ -3,6 +3,8 @@
 import inspect
 from typing import Any
 
+from torch import Tensor
+
 CAUSAL, WINDOW, BOTH = "causal_mask_function", "sliding_window_overlay", "and_masks"
 CHUNKS = "chunked_overlay"
 PACKING = {"packed_sequence_mask_function", "remap_positions_for_packed_sequence"}
@@ -27,3 +29,11 @@ def window_options(parts: set[str], size: int | None) -> dict[str, Any] | None:
 def meaning_of(mask: Any) -> dict[str, Any] | None:
     """The options of `tg.attention` that mean the same, if the mask was made for one pass without a cache."""
     return getattr(mask, "_meaning", None)
+
+
+def further_term(options: dict[str, Any]) -> str | None:
+    """An argument of the attention interface that changes the scores in a way that our operators cannot."""
+    floats = (
+        name for name, given in options.items() if isinstance(given, Tensor) and given.is_floating_point()
+    )
+    return "dropout" if options.get("dropout") else next((name for name in floats if name != "s_aux"), None)

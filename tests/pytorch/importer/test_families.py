@@ -101,20 +101,19 @@ def test_positions_that_may_pack_sequences_keep_their_mask():
     assert "layers.0.self_attn (LlamaAttention): its mask says more than" in graph
 
 
-def test_explain_names_the_layers_that_stay_as_they_are():
-    class Experts(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.experts = torch.nn.ModuleList([torch.nn.Identity()])
+@torch.no_grad()
+def test_experts_that_stay_as_they_are_still_compile_and_are_named():
+    model, ids = build("mixtral", hidden_act="mish"), torch.arange(2, 9)[None]
+    module = tg.compile(model, *IDS, target="cpu")
+    said = "model.layers.0.mlp.experts and 1 more (MixtralExperts): its gate cannot be traced"
+    assert f"\nstays as it is: {said}" in module.explain()
+    assert_close(module(ids), model(ids).logits)
 
-        def forward(self, x):
-            return self.experts[0](x)
 
-    model = build("llama")
-    model.model.layers = torch.nn.ModuleList()
-    model.model.norm = torch.nn.Sequential(Experts(), Experts())
-    said = "\nstays as it is: model.norm.0 and 1 more (Experts): it is a mixture of experts of a form"
-    assert said in tg.compile(model, *IDS, target="cpu").explain()
+@pytest.mark.slow
+def test_a_layer_that_fixes_the_length_is_named():
+    with pytest.raises(tg.CompileError, match=r"only T = 13\n +in backbone.layers.0.mixer \(MambaMixer\)"):
+        tg.compile(build("mamba", state_size=4, num_hidden_layers=1), *IDS, target="cpu")
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma3_text"])

@@ -42,6 +42,9 @@ def install(model: nn.Module) -> None:
     for module in model.modules():
         older_indexer.replace_dense_indexer(module)
         compression.allow_any_length(module)
+        is_attention = type(module).__name__.endswith("Attention") and forwards.uses(module, ["softmax"])
+        if is_attention and not forwards.uses(module, ["ALL_ATTENTION_FUNCTIONS"]):
+            forwards.leave(module, "it does without the attention interface, so all its scores are stored")
 
 
 def _note_positions(model: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
@@ -87,7 +90,7 @@ def _attend(
         is_causal = getattr(module, "is_causal", True) if said is None else said
         meaning = {"causal": is_causal and not getattr(config, "_was_eager", False)}
         own = None if meaning["causal"] else own
-    if obstacle := _obstacle(meaning, max(key.shape[-1], value.shape[-1]), options):
+    if obstacle := _obstacle(meaning, key, value, options):
         from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
         forwards.leave(module, f"{obstacle}, so all its scores are stored")
@@ -104,11 +107,16 @@ def _attend(
     return _rolled(attend(q, k, v, **meaning | {"key_mask": key_mask}), q.shape[1] - padding), None
 
 
-def _obstacle(meaning: dict[str, Any] | None, width: int, options: dict[str, Any]) -> str | None:
+def _obstacle(
+    meaning: dict[str, Any] | None, key: Tensor, value: Tensor, options: dict[str, Any]
+) -> str | None:
     if meaning is None:
         return "its mask says more than causality, padding and a window"
-    if options.get("position_bias") is not None or options.get("dropout"):
-        return "it has a position bias or dropout"
+    if extra := masks.further_term(options):
+        return f"its attention takes {extra}"
+    if isinstance(key.shape[1], torch.SymInt):
+        return "its number of heads varies"
+    width = max(key.shape[-1], value.shape[-1])
     return f"its heads are wider than {WIDEST_HEAD}" if width > WIDEST_HEAD else None
 
 

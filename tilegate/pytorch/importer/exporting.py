@@ -25,11 +25,11 @@ from tilegate.pytorch.importer import attention, decompositions
 from tilegate.pytorch.importer.aliasing import Traced
 from tilegate.pytorch.importer.arguments import Arguments
 from tilegate.pytorch.importer.complex_pairs import Pair
-from tilegate.pytorch.importer.nodes import HELD, origin_of, users_frame
+from tilegate.pytorch.importer.nodes import HELD, innermost_module, origin_of, users_frame, with_layer
 from tilegate.pytorch.importer.symbols import Symbols
 from tilegate.pytorch.importer.tracer import Tracer
 from tilegate.pytorch.importer.weights import LiveWeights
-from tilegate.pytorch.patching import forwards, switch
+from tilegate.pytorch.patching import forwards, patch_copy
 from tilegate.runtime import arrays
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.spec import Spec
@@ -78,17 +78,17 @@ def export(
     for examples in [sizes] if sizes else attempts:
         symbols = Symbols(examples)
         try:
-            exported = _export(model, ours, specs, symbols)
+            exported = _export(model, ours, specs, symbols, must_vary=not sizes)
             if not sizes:
                 symbols.require_free()
             return exported
         except Exception as problem:
             problems.append((problem, symbols))
-    raise _failure(model, *problems[0]) from problems[0][0]
+    raise _failure(model, ours, *problems[0]) from problems[0][0]
 
 
 def _export(
-    model: nn.Module, ours: nn.Module, specs: Mapping[str, Spec], symbols: Symbols
+    model: nn.Module, ours: nn.Module, specs: Mapping[str, Spec], symbols: Symbols, must_vary: bool
 ) -> tuple[Exported, LiveWeights]:
     weights, paths = LiveWeights(ours), {id(module): path for path, module in ours.named_modules()}
     device = next((tensor.device for tensor in weights.values() if tensor.is_cuda), torch.device("cpu"))
@@ -98,6 +98,8 @@ def _export(
         inputs = [arguments.add(name, spec) for name, spec in specs.items()]
         stand_ins = {key: _stand_in(tracer, tensor) for key, tensor in weights.items()}
         weights.replace(stand_ins)
+        if must_vary and ours is not model:
+            forwards.observe(ours, partial(_require_free, symbols))
         with _as_torch_exports(), arguments.open(), tracer:
             returned = ours(*inputs)
             _store_assignments(weights, stand_ins)
@@ -120,6 +122,11 @@ def _export(
     return Exported(
         graph, symbols, arguments.specs, keys, list(updates), aliases, is_tuple, _place_of(model), left
     ), live
+
+
+def _require_free(symbols: Symbols, self: nn.Module, *_: Any) -> None:
+    """As a hook, which `_restoring` removes, it fails in the layer that has fixed a size."""
+    symbols.require_free()
 
 
 def _left_behind(model: nn.Module) -> list[str]:
@@ -221,21 +228,21 @@ def _with_our_operators(model: nn.Module) -> nn.Module:
     if forwards.is_installed(model) or not any(map(attention.is_of_transformers, model.modules())):
         return model
     patched = copy.deepcopy(model, {id(tensor): tensor for tensor in LiveWeights(model).values()})
-    for module, reason in switch(patched).items():
-        forwards.leave(module, reason)
+    patch_copy(patched)
     attention.install(patched)
     return patched
 
 
-def _failure(model: nn.Module, problem: Exception, symbols: Symbols) -> CompileError:
+def _failure(model: nn.Module, ours: nn.Module, problem: Exception, symbols: Symbols) -> CompileError:
     frames = traceback.extract_tb(problem.__traceback__)
     place = users_frame((frame.filename, frame.lineno) for frame in reversed(frames)) or _place_of(model)
     cause = "\n    ".join(
         line[:300] for line in symbols.with_our_names(str(problem)).strip().splitlines()[:4]
     )
+    layer = innermost_module(problem, paths := {module: path for path, module in ours.named_modules()})
     return CompileError(
         f"tracing cannot follow {type(model).__name__}",
         at=place and "{}:{}".format(*place),
-        note=f"{type(problem).__name__}: {cause}",
+        note=with_layer(f"{type(problem).__name__}: {cause}", paths[layer], type(layer).__name__),
         help="no size or branch may depend on a tensor's values, and each named size must be free to vary",
     )

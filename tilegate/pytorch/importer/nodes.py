@@ -4,7 +4,8 @@ import contextlib
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+import traceback
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import wraps
 from pathlib import Path
 from types import FrameType
@@ -102,4 +103,18 @@ def place_of(node: Node) -> tuple[str, int] | None:
 
 def error_in(node: Node, message: str, note: str | None = None, help: str | None = None) -> CompileError:
     place = place_of(node)
-    return CompileError(message, at=place and "{}:{}".format(*place), note=note, help=help)
+    layer = node.meta.get("nn_module_stack", {}).get("", ("", ""))
+    return CompileError(
+        message, at=place and "{}:{}".format(*place), note=with_layer(note, *layer), help=help
+    )
+
+
+def with_layer(note: str | None, path: str, kind: str) -> str | None:
+    return "\n    ".join(filter(None, [note, path and f"in {path} ({kind})"])) or None
+
+
+def innermost_module(problem: Exception, modules: Collection[torch.nn.Module]) -> torch.nn.Module:
+    """The one that was running, or else the first."""
+    selves = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(problem.__traceback__)]
+    running = (own for own in selves[::-1] if isinstance(own, torch.nn.Module) and own in modules)
+    return next(running, next(iter(modules)))

@@ -38,7 +38,7 @@ def patch(model: nn.Module, *, expert_group: distributed.ProcessGroup | None = N
         raise InputError("expert_group: got one for a model that is patched; expected it in the first call")
 
     before = set(filter(forwards.is_installed, model.modules()))
-    obstacles = switch(model, expert_group)
+    obstacles = _switch(model, _all_kinds(expert_group))
     reasons = {type(module).__name__: reason for module, reason in obstacles.items()}
     said = [f"{kind} stays as it is: {reason}" for kind, reason in reasons.items()]
     if not any(map(forwards.is_installed, model.modules())):
@@ -49,14 +49,15 @@ def patch(model: nn.Module, *, expert_group: distributed.ProcessGroup | None = N
     return [name for name, own in model.named_modules() if forwards.is_installed(own) and own not in before]
 
 
-def switch(model: nn.Module, group: distributed.ProcessGroup | None = None) -> dict[nn.Module, str]:
-    """Changes the modules that it can, and says why each other one of a known kind stays as it is."""
+def patch_copy(model: nn.Module, *, only_experts: bool = False) -> None:
+    """For a model that is about to be compiled. What stays as it is gets a note, and no warning."""
+    for module, reason in _switch(model, _experts(None) if only_experts else _all_kinds(None)).items():
+        forwards.leave(module, experts.make_traceable(module, reason))
+
+
+def _all_kinds(group: distributed.ProcessGroup | None) -> list[Prepare]:
     others = recurrences, attention, indexer, block_indexer
-    return _switch(model, [*_experts(group), *(kind.prepare for kind in others), _refuse_unknown])
-
-
-def switch_experts(model: nn.Module) -> dict[nn.Module, str]:
-    return _switch(model, _experts(None))
+    return [*_experts(group), *(kind.prepare for kind in others), _refuse_unknown]
 
 
 def _experts(group: distributed.ProcessGroup | None) -> list[Prepare]:
@@ -67,6 +68,7 @@ def _experts(group: distributed.ProcessGroup | None) -> list[Prepare]:
 
 
 def _switch(model: nn.Module, kinds: list[Prepare]) -> dict[nn.Module, str]:
+    """Changes the modules that it can, and says why each other one of those kinds stays as it is."""
     changes, obstacles = [], {}
     for module in filterfalse(forwards.is_installed, model.modules()):
         try:

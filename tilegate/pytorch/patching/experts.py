@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -33,6 +34,8 @@ def prepare(module: nn.Module, group: distributed.ProcessGroup | None) -> Callab
         _require_no_group(group)
         quantized.check_fp8(module)
         return partial(forwards.install, module, partial(_forward, module, gate, moe))
+    if group is not None and getattr(module, "has_post_expert_norm", False):
+        raise Unsupported("its experts' norms cannot be shared out")
     if group is not None and parametrize.is_parametrized(module):
         raise Unsupported("its parametrised weights cannot be shared out")
     check_weights(module, are_shared_out=group is not None)
@@ -85,13 +88,29 @@ def _forward(
             "down_bias": module.down_proj_bias,
         }
     x = hidden_states if quantized.is_fp8(module) else hidden_states.to(module.down_proj.dtype)
-    if isinstance(weight := getattr(module, first), Packed) and (order := weight.order) is not None:
-        # Each expert takes its inputs in an order of its own, so each choice becomes a token.
-        x = x[:, None].expand(*top_k_index.shape, -1).gather(2, order[top_k_index.clamp(0, len(order) - 1)])
-        choices = top_k_index.reshape(-1, 1), top_k_weights.reshape(-1, 1)
-        y = operator(x.flatten(0, 1), w_gate_up, w_down, *choices, **options)
-        return y.view(x.shape).sum(1).to(hidden_states.dtype)
-    return operator(x, w_gate_up, w_down, top_k_index, top_k_weights, **options).to(hidden_states.dtype)
+    order = weight.order if isinstance(weight := getattr(module, first), Packed) else None
+    has_norm = getattr(module, "has_post_expert_norm", False)
+    if order is None and not has_norm:
+        return operator(x, w_gate_up, w_down, top_k_index, top_k_weights, **options).to(hidden_states.dtype)
+    # Each expert has an order of its inputs or a norm of its own, so each choice becomes a token.
+    x, ids = x[:, None].expand(*top_k_index.shape, -1), top_k_index.reshape(-1, 1)
+    if order is not None:
+        x = x.gather(2, order[top_k_index.clamp(0, len(order) - 1)])
+    y = operator(
+        x.flatten(0, 1), w_gate_up, w_down, ids, torch.ones_like(ids, dtype=torch.float32), **options
+    )
+    if has_norm:
+        y = module._apply_post_expert_norm(y, ids[:, 0].clamp(0, module.num_experts - 1))
+    return (y.view(x.shape) * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+
+
+def make_traceable(module: nn.Module, reason: str) -> str:
+    """For a copy's module that stays as it is. In Transformers' other ways, sizes depend on the routing."""
+    if not (hasattr(module, "_apply_gate") and hasattr(module, "config")):
+        return reason
+    module.config = copy.copy(module.config)
+    module.config._experts_implementation_internal = "batched_mm"
+    return f"{reason}, so the weights of each token's experts are gathered"
 
 
 def operand(module: nn.Module, name: str) -> Any:

@@ -74,6 +74,13 @@ def why_left(module: nn.Module) -> str | None:
     return vars(module).get("_stays_because")
 
 
+def observe(model: nn.Module, hook: Callable[..., None]) -> None:
+    """Hooks its layers, but none whose work we may do: those have no parts, or only a `mark`."""
+    for module in model.modules():
+        if module._modules and not (is_installed(module) and has_own_forward(module)):
+            module.register_forward_hook(hook)
+
+
 def rebind(module: nn.Module, names: Mapping[str, Any]) -> None:
     """Adds to the names of its `Forward`, if it has one."""
     if isinstance(old := module.__dict__.get(_name_of_forward(module)), Forward):

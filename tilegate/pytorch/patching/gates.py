@@ -26,8 +26,6 @@ class Gate:
 
     def options(self, module: nn.Module) -> dict[str, Any] | str:
         """Those that describe it as it is now, or else why there are none."""
-        if getattr(module, "has_post_expert_norm", False):
-            return "it normalises each expert's output"
         if "_apply_gate" in module.__dict__:
             return "its gate has been replaced"
         activation = getattr(module, "act_fn", None)

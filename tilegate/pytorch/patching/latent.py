@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from tilegate.dialect.graph.attention import WIDEST_HEAD, WIDEST_KEY
 from tilegate.frontend.operators.attention import attention
+from tilegate.pytorch import masks
 from tilegate.pytorch.patching import forwards
 
 _MOST_ABSORBED = 128
@@ -78,7 +79,7 @@ def _causal_reach(
     """How many rows are in use, and which are no padding; or None, if the mask says more than that."""
     name, (batch, _, tokens, width), cached = module.config._attn_implementation, query.shape, rows.shape[2]
     wants_weights = options.get("output_attentions", module.config.output_attentions)
-    is_plain = not (wants_weights or options.get("dropout") or options.get("softcap"))
+    is_plain = not (wants_weights or masks.further_term(options) or options.get("softcap"))
     if name not in ("eager", "sdpa") or not is_plain or max(width, module.v_head_dim) > WIDEST_HEAD:
         return None
     if mask is None:

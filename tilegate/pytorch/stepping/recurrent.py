@@ -29,9 +29,11 @@ def _convolve(
     weight: Tensor,
     bias: Tensor | None = None,
     activation: str | None = None,
-    **_: Any,
+    **others: Any,
 ) -> Tensor:
     """hidden_states is [1, channels, tokens], and weight [channels, width]."""
+    if others.get("dilation", 1) != 1:
+        raise forwards.Unsupported("its convolution is dilated")
     step, x, (channels, width) = batch.current(), hidden_states[0].T, weight.shape
     tails = step.states(layer, "tails", (width - 1, channels), x.dtype)
     fused = "silu" if activation in ("silu", "swish") else None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import traceback
 from typing import Any
 
 import torch
@@ -12,7 +11,8 @@ from torch import Tensor, nn
 from tilegate.frontend.operators.sampling import sample
 from tilegate.generation import interface
 from tilegate.pytorch.importer import argument
-from tilegate.pytorch.patching import forwards, switch_experts
+from tilegate.pytorch.importer.nodes import innermost_module
+from tilegate.pytorch.patching import forwards, patch_copy
 from tilegate.pytorch.patching.forwards import Unsupported
 from tilegate.pytorch.stepping import attention, batch, compression, indexer, recurrent, skeleton
 from tilegate.pytorch.stepping.mixing import refusal
@@ -40,11 +40,8 @@ class Step(nn.Module):
         skeleton.store_rows_first(model)
         for layers in (attention, compression, indexer, recurrent):
             layers.bind(model)
-        for module, reason in switch_experts(model).items():
-            forwards.leave(module, reason)  # its own code then has to pass the check of all ordinary ops
-        for module in model.modules():
-            if module._modules:
-                module.register_forward_hook(_require_any_length)
+        patch_copy(model, only_experts=True)
+        forwards.observe(model, _require_any_length)
 
     def forward(
         self,
@@ -72,7 +69,7 @@ class Step(nn.Module):
             ):
                 logits = self._logits(ids[None].long(), places[None].long(), kept.long())
         except Exception as problem:
-            layer = problem.args[1] if isinstance(problem, _FixedLength) else _innermost(problem, paths)
+            layer = problem.args[1] if isinstance(problem, _FixedLength) else innermost_module(problem, paths)
             cause = problem.args[0] if isinstance(problem, Unsupported) else repr(problem)
             raise refusal(self._model, paths[layer], cause) from problem
         seen = argument(interface.SEEN, Spec((interface.SLOTS, logits.shape[1]), "i8"))
@@ -95,10 +92,3 @@ def _require_any_length(module: nn.Module, *_: Any) -> None:
     for assumed in (guard.expr for guard in tokens.node.shape_env.guards):
         if assumed.free_symbols == {symbol} and not all(assumed.subs(symbol, n) for n in _LENGTHS):
             raise _FixedLength("it loops or branches on the number of tokens", module)
-
-
-def _innermost(problem: Exception, paths: dict[nn.Module, str]) -> nn.Module:
-    selves = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(problem.__traceback__)]
-    return next(
-        (own for own in selves[::-1] if isinstance(own, nn.Module) and own in paths), next(iter(paths))
-    )
