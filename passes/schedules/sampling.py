@@ -1,12 +1,12 @@
 """Sampling without a sort. Greedy rows need only the summaries of their chunks.
 
 For the others, top-k and top-p each find their threshold by bisection, and the draw is the Gumbel-max trick.
-A block reads its row from L2 once for each question, but for the chunks whose best score is already out.
+A pass over a row skips the chunks whose best score is already out.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from tilegate.dialect.graph.sampling import SETTINGS
 from tilegate.dialect.ir.dtypes import f32
@@ -14,6 +14,7 @@ from tilegate.dialect.ir.sizes import Size, ceil_div
 from tilegate.dialect.kernels import KernelOp
 from tilegate.dialect.kernels.sampling import CHUNK, SampleKernel, SummarizeLogits
 from tilegate.dialect.tile import language as tl
+from tilegate.passes.schedules.fused.reductions import within_block, within_warp
 from tilegate.passes.schedules.schedule import LOG2_E, Buffers, Schedule, register_schedules
 from tilegate.passes.schedules.tiling import Rules, one_of, power_of_two_above
 
@@ -21,8 +22,13 @@ LOWEST = -1e30
 """Stands for -inf, from which no bisection could start."""
 MOST_BISECTIONS = 256
 """Enough to halve the range from `LOWEST` down to the least difference of two f32."""
-MOST_THREADS, LANE_COLUMNS, CPU_COLUMNS = 1024, 4, 64
+LANE_COLUMNS, CPU_COLUMNS = 4, 256
 LOADS_IN_FLIGHT = 4
+CANDIDATES = 3
+"""Of each column."""
+Weight: TypeAlias = Callable[[tl.Value], tl.Operand]
+Scores: TypeAlias = Callable[[tl.Value], Iterable[tl.Value]]
+"""Tiles that hold at least those from a given score on."""
 Launch = TypeVar("Launch", bound=KernelOp)
 
 
@@ -37,8 +43,9 @@ class Part:
 
 
 class Row:
-    def __init__(self, buffers: Buffers, number: tl.Value, columns: int) -> None:
-        self.buffers, self.number, self.columns = buffers, number, columns
+    def __init__(self, buffers: Buffers, number: tl.Value, schedule: "RowSchedule[Any]") -> None:
+        self.buffers, self.number, self.columns = buffers, number, schedule.columns
+        self.threads = schedule.warps * schedule.target.lanes if schedule.target.is_gpu else 0
         self.vocabulary, self.slot = buffers["logits"].extent(1), buffers["slots"].read(number)
         self.penalty = self.setting("repetition_penalty")
 
@@ -47,7 +54,7 @@ class Row:
 
     def chunk(self, chunk: tl.Value) -> Iterator[Part]:
         logits, seen = self.buffers["logits"], self.buffers["seen"]
-        loads = min(LOADS_IN_FLIGHT, ceil_div(self.vocabulary, self.columns))
+        loads = min(LOADS_IN_FLIGHT, ceil_div(self.vocabulary, self.columns)) if self.threads else 1
         penalised_slot = tl.where(self.penalty != 1, self.slot, -1)
         for first in tl.loop(0, min(CHUNK, self.vocabulary), loads * self.columns):
             spans = [
@@ -66,6 +73,12 @@ class Row:
             with tl.when(self.buffers["best_scores"].read(self.number, chunk) >= least):
                 yield from self.chunk(chunk)
 
+    def across(self, kind: str, tile: tl.Value) -> tl.Value:
+        is_long = self.threads and tile.shape[tl.COLUMNS] == self.columns
+        return tl.scalar(
+            within_block(self.threads, LANE_COLUMNS, kind, tile) if is_long else within_warp(kind, tile)
+        )
+
     def variable(self, start: float) -> tl.Variable:
         return tl.Variable(tl.full((1, self.columns), start))
 
@@ -73,7 +86,7 @@ class Row:
         total = self.variable(0.0)
         for part in parts:
             total.set(total + term(part))
-        return _across("sum", total)
+        return self.across("sum", total)
 
     def argmax(self, parts: Iterator[Part], key: Callable[[Part], tl.Value]) -> tuple[tl.Value, tl.Value]:
         keys, tokens = self.variable(LOWEST), self.variable(0)
@@ -84,54 +97,67 @@ class Row:
 
     def first_highest(self, keys: tl.Value, tokens: tl.Value) -> tuple[tl.Value, tl.Value]:
         """The first token with the highest key, and that key."""
-        highest = _across("max", keys)
-        return _across("min", tl.where(keys == highest, tokens, self.vocabulary - 1)), highest
+        highest = self.across("max", keys)
+        return self.across("min", tl.where(keys == highest, tokens, self.vocabulary - 1)), highest
 
-    def threshold(
-        self, weight: Callable[[Part], tl.Operand], wanted: tl.Value, least: tl.Value, most: tl.Value
+    def candidates(self) -> tuple[list[tl.Value], tl.Value]:
+        """The best few scores of each column, and the best of all the others."""
+        *kept, dropped = (self.variable(LOWEST) for _ in range(CANDIDATES + 1))
+        for part in self.reaching(tl.as_value(LOWEST)):
+            loser = part.scores
+            for best in (*kept, dropped):
+                loser, winner = tl.minimum(best, loser), tl.maximum(best, loser)
+                best.set(winner)
+        return [best.get() for best in kept], self.across("max", dropped)
+
+    def bisect(
+        self, scores: Scores, weight: Weight, wanted: tl.Value, least: tl.Value, most: tl.Value
     ) -> tl.Value:
-        """The highest score such that the tokens which reach it weigh `wanted`.
+        """The highest score such that those which reach it weigh `wanted`.
 
         Each bound moves on to the nearest real score, so they meet after about log2 of the range over a gap.
         """
         low, high = tl.Variable(least), tl.Variable(most)
-        for _ in tl.loop(0, MOST_BISECTIONS):
+        for _ in tl.loop(0, tl.where(least < most, MOST_BISECTIONS, 0)):
             with tl.when(low < high):
                 middle = low * 0.5 + high * 0.5
                 pivot = tl.where(middle > low, middle, high)
                 total, above, below = self.variable(0.0), self.variable(-LOWEST), self.variable(LOWEST)
-                for part in self.reaching(low):
-                    reaches = part.scores >= pivot
-                    total.set(total + tl.where(reaches, weight(part), 0.0))
-                    above.set(tl.minimum(above, tl.where(reaches, part.scores, -LOWEST)))
-                    below.set(tl.maximum(below, tl.where(reaches, LOWEST, part.scores)))
-                is_enough = _across("sum", total) >= wanted
-                low.set(tl.where(is_enough, _across("min", above), low))
-                high.set(tl.where(is_enough, high, _across("max", below)))
+                for some in scores(low):
+                    total.set(total + tl.where(some >= pivot, weight(some), 0.0))
+                    above.set(tl.minimum(above, tl.where(some >= pivot, some, -LOWEST)))
+                    below.set(tl.maximum(below, tl.where(some >= pivot, LOWEST, some)))
+                is_enough = self.across("sum", total) >= wanted
+                nearest = self.across("max", tl.where(is_enough, -above, below))
+                low.set(tl.where(is_enough, -nearest, low))
+                high.set(tl.where(is_enough, high, nearest))
         return low.get()
 
 
 class RowSchedule(Schedule[Launch]):
+    MOST_THREADS = 1024
     columns: int
 
     def rules(self) -> Rules:
         if not self.target.is_gpu:
-            return {"columns": one_of([CPU_COLUMNS], "a few vectors hide the latency of a maximum")}
+            return {"columns": one_of([CPU_COLUMNS], "a tile stays in L1, and has many candidates")}
         lanes, vocabulary = self.target.lanes, self.types["logits"].extent(1)
         needed = power_of_two_above(ceil_div(vocabulary, lanes * LANE_COLUMNS * LOADS_IN_FLIGHT))
         return {
-            "warps": one_of([min(needed, MOST_THREADS // lanes)], "a block loads a whole chunk at once"),
+            "warps": one_of([min(needed, self.MOST_THREADS // lanes)], "many loads are under way"),
             "columns": lambda warps: one_of([warps * lanes * LANE_COLUMNS], "a lane loads one vector")(),
         }
 
 
 class PortableSummary(RowSchedule[SummarizeLogits]):
+    MOST_THREADS = 256
+
     def blocks(self) -> Size:
         return self.types["sums"].shape[0] * self.types["sums"].extent(1)
 
     def program(self, **buffers: tl.Buffer) -> None:
         chunks = buffers["sums"].extent(1)
-        row, chunk = Row(buffers, tl.block_id() // chunks, self.columns), tl.block_id() % chunks
+        row, chunk = Row(buffers, tl.block_id() // chunks, self), tl.block_id() % chunks
         token, best = row.argmax(row.chunk(chunk), lambda part: part.scores)
         largest = tl.Variable(best)
         with tl.when(row.penalty != 1):
@@ -146,7 +172,7 @@ class PortableSample(RowSchedule[SampleKernel]):
         return self.types["logits"].shape[0]
 
     def program(self, **buffers: tl.Buffer) -> None:
-        row, count = Row(buffers, tl.block_id(), self.columns), buffers["sums"].extent(1)
+        row, count = Row(buffers, tl.block_id(), self), buffers["sums"].extent(1)
 
         def of_chunks(name: str, beyond: float) -> tl.Value:
             loaded = buffers[name][row.number, tl.Span(0, power_of_two_above(count))].load()
@@ -154,8 +180,8 @@ class PortableSample(RowSchedule[SampleKernel]):
 
         greedy, best = row.first_highest(of_chunks("best_scores", LOWEST), of_chunks("best_tokens", 0))
         maxima = of_chunks("maxima", LOWEST)
-        row_max = _across("max", maxima)
-        row_sum = _across("sum", of_chunks("sums", 0.0) * tl.exp2((maxima - row_max) * LOG2_E))
+        row_max = row.across("max", maxima)
+        row_sum = row.across("sum", of_chunks("sums", 0.0) * tl.exp2((maxima - row_max) * LOG2_E))
         token = tl.Variable(greedy)
         with tl.when(row.setting("temperature") > 0):
             token.set(_drawn(row, best))
@@ -170,31 +196,37 @@ class PortableSample(RowSchedule[SampleKernel]):
 
 
 def _drawn(row: Row, best: tl.Value) -> tl.Value:
-    temperature, top_k, top_p = map(row.setting, ("temperature", "top_k", "top_p"))
-    least = tl.Variable(tl.as_value(LOWEST))
-
-    def exponent(part: Part) -> tl.Value:
-        return (part.scores - best) * (LOG2_E / temperature)
-
-    def weight(part: Part) -> tl.Value:
-        return tl.exp2(exponent(part))
-
-    with tl.when(top_k < row.vocabulary):
-        least.set(row.threshold(lambda _: 1.0, top_k, least, best))
-    with tl.when(top_p < 1):
-        kept = row.sum(row.reaching(least), lambda part: tl.where(part.scores >= least, weight(part), 0.0))
-        least.set(row.threshold(weight, top_p * kept, least, best))
+    scale, least = LOG2_E / row.setting("temperature"), tl.Variable(tl.as_value(LOWEST))
+    with tl.when((row.setting("top_k") < row.vocabulary) | (row.setting("top_p") < 1)):
+        least.set(_least_kept(row, lambda scores: tl.exp2((scores - best) * scale), best))
     seed = [row.buffers["seeds"].read(row.number, word) for word in range(2)]
 
     def noisy(part: Part) -> tl.Value:
         is_kept = (part.scores >= least) & (part.scores > LOWEST)
-        return tl.where(is_kept, exponent(part) + _gumbel(part.tokens, *seed), LOWEST)
+        return tl.where(is_kept, (part.scores - best) * scale + _gumbel(part.tokens, *seed), LOWEST)
 
     return row.argmax(row.reaching(least), noisy)[0]
 
 
-def _across(kind: str, tile: tl.Value) -> tl.Value:
-    return tl.scalar(tl.reduce(kind, tile, tl.COLUMNS))
+def _least_kept(row: Row, probability: Weight, best: tl.Value) -> tl.Value:
+    """The candidates settle a threshold above all other scores. Only a lower one reads the row again."""
+    top_k, top_p, least = row.setting("top_k"), row.setting("top_p"), tl.Variable(tl.as_value(LOWEST))
+    candidates, best_other = row.candidates()
+
+    def threshold(weight: Weight, wanted: tl.Value) -> tl.Value:
+        low = row.bisect(lambda _: candidates, weight, wanted, least, best)
+        return row.bisect(
+            lambda low: (part.scores for part in row.reaching(low)), weight, wanted, low, best_other
+        )
+
+    with tl.when(top_k < row.vocabulary):
+        least.set(threshold(lambda _: 1.0, top_k))
+    with tl.when(top_p < 1):
+        kept = row.sum(
+            row.reaching(least), lambda part: tl.where(part.scores >= least, probability(part.scores), 0.0)
+        )
+        least.set(threshold(probability, top_p * kept))
+    return least.get()
 
 
 def _gumbel(tokens: tl.Value, first_word: tl.Value, second_word: tl.Value) -> tl.Value:
