@@ -2,6 +2,8 @@
 
 from functools import partial
 
+from tilegate.dialect.ir import sizes
+from tilegate.dialect.ir.sizes import Size, ceil_div
 from tilegate.dialect.kernels.indexer import PagedScoreAndSelect, PagedScores
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.indexer.scores import KeyTile, PortableScoreAndSelect, PortableScores, Scoring
@@ -10,12 +12,19 @@ from tilegate.passes.schedules.schedule import MMA_STEP, Buffers, OpT, register_
 from tilegate.passes.schedules.sequences import entry
 from tilegate.passes.schedules.tiling import Rules, one_of
 
+BLOCKS_PER_SM = 8
+"""A block waits for each tile of keys, so it takes many to keep memory busy."""
+
 
 class OnPages(Scoring[OpT]):
+    @property
+    def is_decoding(self) -> bool:
+        return self.op.options.get("is_decoding", False)
+
     def rules(self) -> Rules:
-        sizes = [size for size in (64, MMA_STEP) if self.types["keys"].extent(1) % size == 0]
-        rules = {**super().rules(), "keys": one_of(sizes, "they are the rows of an MMA, and divide a page")}
-        if self.op.options.get("is_decoding"):
+        tiles = [size for size in (64, MMA_STEP) if self.types["keys"].extent(1) % size == 0]
+        rules = {**super().rules(), "keys": one_of(tiles, "they are the rows of an MMA, and divide a page")}
+        if self.is_decoding:
             rules["tokens"] = one_of([1], "each token has keys of its own")
         return rules
 
@@ -46,7 +55,23 @@ def _key_tile(buffers: Buffers, owner: tl.Value, span: tl.Span, depth: tl.Span) 
 
 
 class PortablePagedScores(OnPages, PortableScores):
-    pass
+    """While decoding, the grid follows the device, as the table may be far wider than any sequence."""
+
+    def blocks(self) -> Size:
+        if not self.is_decoding:
+            return super().blocks()
+        tokens = self.types["scores"].shape[0]
+        return tokens * ceil_div(sizes.CORES * BLOCKS_PER_SM, sizes.maximum(tokens, 1))
+
+    def program(self, **buffers: tl.Buffer) -> None:
+        if not self.is_decoding:
+            return super().program(**buffers)
+        tokens, size = buffers["scores"].size(0), buffers["scores"].size(1)
+        token, part, parts = tl.block_id() % tokens, tl.block_id() // tokens, tl.block_count() // tokens
+        length = tl.unsigned(range_of(buffers, token, size)[1])
+        share = ceil_div(length, parts * self.keys) * self.keys
+        self.score(buffers, token, token, part * share, (part + 1) * share)
+        return None
 
 
 class PortablePagedScoreAndSelect(OnPages, PortableScoreAndSelect):
