@@ -1,4 +1,4 @@
-"""The real engine's log-probabilities, with the plugin if the environment asks: engine.py FOLDER RESULT.
+"""The real engine's log-probabilities, with the plugin if the environment asks: engine.py MODEL FOLDER.
 
 Each request may only repeat one token, so that every run sees the same sequences.
 """
@@ -9,8 +9,9 @@ from pathlib import Path
 
 import torch
 
-from tests.compat.vllm.checkpoints import VOCABULARY
+from tests.compat.vllm.checkpoints import VOCABULARY, write
 
+MODELS = {"qwen3_moe": {}, "qwen3_next": {}, "deepseek_v32": {"index_topk": 512}}
 NEW_TOKENS = 12
 
 
@@ -21,13 +22,19 @@ def rounds_of_prompts():
     return first, [first[1] + first[2], first[3][:650] + first[4], first[0]]
 
 
-def main(folder, result):
+def main(name, folder):
     from vllm import LLM, SamplingParams
 
     from tests.compat.vllm.serving import import_model
     from tilegate.compat.vllm import chosen_parts
 
+    original = write(name, folder, **MODELS[name])[1]
     import_model(folder)
+    # To start sooner. vLLM's default experts would take minutes to build.
+    kernels = dict.fromkeys(
+        ("enable_jit_warmup", "enable_cutedsl_warmup", "enable_flashinfer_autotune"), False
+    )
+    kernels["moe_backend"] = "auto" if chosen_parts() else "triton"
     llm = LLM(
         str(folder),
         skip_tokenizer_init=True,
@@ -38,7 +45,7 @@ def main(folder, result):
         enable_prefix_caching=True,
         kv_cache_memory_bytes=2**26,
         gpu_memory_utilization=0.02,
-        moe_backend="auto" if chosen_parts() else "triton",  # vLLM's default takes minutes to build
+        kernel_config=kernels,
         compilation_config={"cudagraph_capture_sizes": [1, 4, 8, 64]},
     )
     cache = Path(os.environ["TILEGATE_CACHE_DIR"])
@@ -54,8 +61,13 @@ def main(folder, result):
             logprobs = [[step[token].logprob for token in range(VOCABULARY)] for step in output.logprobs]
             sequences.append(([*answer.prompt_token_ids, *output.token_ids[:-1]], torch.tensor(logprobs)))
     late = len(set(cache.rglob("*")) - compiled)
-    torch.save({"sequences": sequences, "cached_tokens": cached_tokens, "compiled_late": late}, result)
+    expected = [
+        original(torch.tensor([ids]), use_cache=False).logits[0, -len(own) :].log_softmax(1)
+        for ids, own in sequences
+    ]
+    result = {"sequences": sequences, "transformers": expected, "cached_tokens": cached_tokens}
+    torch.save(result | {"compiled_late": late}, f"{folder}.pt")
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(sys.argv[1], Path(sys.argv[2]))

@@ -14,6 +14,7 @@ from vllm.model_executor.model_loader import get_model
 from vllm.models.deepseek_v32.nvidia.model import DeepseekV32ForCausalLM
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.worker.workspace import init_workspace_manager
 
 from tilegate.compat.vllm import register
 
@@ -57,6 +58,7 @@ def configured(folder, rank=0, store=None, **options):
         )
         try:
             distributed.initialize_model_parallel(ranks)
+            init_workspace_manager(DEVICE)
             yield config
         finally:
             distributed.destroy_model_parallel()

@@ -3,73 +3,64 @@
 import os
 import subprocess
 import sys
-from functools import cache
+from itertools import product
 
+import numpy as np
 import pytest
 import torch
 
-from tests.compat.vllm import checkpoints
+from tests.compat.vllm.engine import MODELS
 
-MODELS = {"qwen3_moe": {}, "qwen3_next": {}, "deepseek_v32": {"index_topk": 512}}
-LIMIT = 0.05
+LIMIT = 0.03
 """For the RMS error of a typical token's log-probabilities, which spread by about 1."""
+SPARSE_LIMIT = 0.15
+"""Past `index_topk`, rounding to FP8 changes a few of the positions that a random indexer chooses."""
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("name", MODELS)]
 
 
 @pytest.fixture(scope="module")
-def engines(tmp_path_factory):
-    """All start at once. Gives a function that waits for one's result and log, and the models."""
-    root, originals, runs = tmp_path_factory.mktemp("engines"), {}, {}
-    for name, changes in MODELS.items():
-        folder, originals[name] = checkpoints.write(name, root / name, **changes)
-        for switch in "10":
-            own = root / f"{name}-{switch}"
-            environment = {
-                "TILEGATE_VLLM": switch,
-                "TILEGATE_CACHE_DIR": str(own),
-                "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-            }
-            command = [sys.executable, "-m", "tests.compat.vllm.engine", folder, f"{own}.pt"]
-            with open(f"{own}.log", "w") as log:
-                runs[own.name] = subprocess.Popen(
-                    command, env=os.environ | environment, stdout=log, stderr=log
-                )
+def outcome(tmp_path_factory):
+    """Starts all engines at once. Gives a function that waits for one's result and log."""
+    root, runs = tmp_path_factory.mktemp("engines"), {}
+    for name, switch in product(MODELS, "10"):
+        own = root / f"{name}-{switch}"
+        settings = {"TILEGATE_VLLM": switch, "TILEGATE_CACHE_DIR": f"{own}-cache"}
+        settings["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        with open(f"{own}.log", "w") as log:
+            command = [sys.executable, "-m", "tests.compat.vllm.engine", name, own]
+            runs[own.name] = subprocess.Popen(command, env=os.environ | settings, stdout=log, stderr=log)
 
-    @cache
-    def outcome(name, switch):
+    def wait_for(name, switch):
         code, log = runs[f"{name}-{switch}"].wait(900), (root / f"{name}-{switch}.log").read_text()
         assert code == 0, log[-4000:]
         return torch.load(root / f"{name}-{switch}.pt"), log
 
-    yield outcome, originals
+    yield wait_for
     for run in runs.values():
         run.kill()
 
 
-def errors(first, second):
-    return torch.cat([(a - b).square().mean(1).sqrt() for (_, a), (_, b) in zip(first, second, strict=True)])
+def assert_agree(name, sequences, expected):
+    """By the median and by most tokens, since a router's near tie may fall either way."""
+    errors = {LIMIT: [], SPARSE_LIMIT: []}
+    for (ids, actual), logprobs in zip(sequences, expected, strict=True):
+        is_sparse = len(ids) > MODELS[name].get("index_topk", len(ids))
+        errors[SPARSE_LIMIT if is_sparse else LIMIT] += (actual - logprobs).square().mean(1).sqrt().tolist()
+    for limit, each in errors.items():
+        if each:
+            median, most = np.quantile(each, [0.5, 0.8])
+            print(f"median {median:.4f} of at most {limit}; four in five within {most:.4f}")
+            assert median < limit and most < 2 * limit
 
 
-def assert_agree(first, second):
-    """A router's or an indexer's near tie may fall either way, and move one token's further."""
-    each = errors(first, second)
-    print(f"median {each.median():.4f}, nine in ten within {each.quantile(0.9):.4f}, most {each.max():.4f}")
-    assert each.median() < LIMIT and each.quantile(0.9) < 4 * LIMIT
-
-
-def test_the_plugin_agrees_with_transformers(engines, name):
-    outcome, originals = engines
+def test_the_plugin_agrees_with_transformers(outcome, name):
     result, log = outcome(name, "1")
+    assert_agree(name, result["sequences"], result["transformers"])
     assert "tilegate takes" in log and "tilegate leaves" not in log
     assert result["cached_tokens"] and not result["compiled_late"]
-    expected = [
-        (ids, originals[name](torch.tensor([ids]), use_cache=False).logits[0, -len(own) :].log_softmax(1))
-        for ids, own in result["sequences"]
-    ]
-    assert_agree(result["sequences"], expected)
 
 
-def test_the_plugin_agrees_with_vllms_own_kernels(engines, name):
-    (ours, _), (theirs, log) = (engines[0](name, switch) for switch in "10")
+def test_the_plugin_agrees_with_vllms_own_kernels(outcome, name):
+    (ours, _), (theirs, log) = outcome(name, "1"), outcome(name, "0")
     assert "tilegate takes" not in log
-    assert_agree(ours["sequences"], theirs["sequences"])
+    assert_agree(name, ours["sequences"], [logprobs for _, logprobs in theirs["sequences"]])

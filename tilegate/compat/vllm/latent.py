@@ -102,11 +102,10 @@ def _rotated(x: Array, angles: Array, is_interleaved: bool) -> Array:
     """RoPE, in f32, of the first channels of x [T, heads, d]. `angles` has the cosines and then the sines."""
     (tokens, heads, width), half = x.shape, angles.shape[1] // 2
     x, cos, sin = x.astype("f32"), angles[:, None, :half], angles[:, None, half:]
-    a, b = (
-        (x[:, :, 0 : 2 * half : 2], x[:, :, 1 : 2 * half : 2])
-        if is_interleaved
-        else (x[:, :, :half], x[:, :, half : 2 * half])
-    )
+    if is_interleaved:
+        a, b = x[:, :, 0 : 2 * half : 2], x[:, :, 1 : 2 * half : 2]
+    else:
+        a, b = x[:, :, :half], x[:, :, half : 2 * half]
     turned = [a * cos - b * sin, b * cos + a * sin]
     if is_interleaved:
         turned = [np.concatenate([part[..., None] for part in turned], 3).reshape(tokens, heads, 2 * half)]

@@ -1,6 +1,5 @@
 """Routed experts. vLLM routes, makes and loads the weights, and communicates; they stay as it loaded them."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -68,15 +67,11 @@ class Method:
             self._options["expert_offset"] = layer.expert_map.tolist().index(0)
         elif layer.expert_map is not None:  # the id of padding, -1, finds the last entry
             self._local_ids = torch.nn.functional.pad(layer.expert_map, (0, 1), value=-1)
-        for tokens in {
-            self.activation_format(count): count for count in (self.moe.max_num_tokens, 1)
-        }.values():
-            zeros = partial(layer.w13_weight.new_zeros, tokens)
-            x, weights = (
-                zeros(layer.hidden_size, dtype=self.moe.in_dtype),
-                zeros(layer.top_k, dtype=torch.float32),
-            )
-            self.apply(layer, x, weights, zeros(layer.top_k, dtype=torch.int32) - 1)
+        sizes = {self.activation_format(tokens): tokens for tokens in (self.moe.max_num_tokens, 1)}
+        for tokens in sizes.values():
+            x = layer.w13_weight.new_zeros(tokens, layer.hidden_size, dtype=self.moe.in_dtype)
+            weights = x.new_zeros(tokens, layer.top_k)
+            self.apply(layer, x, weights, weights.int() - 1)
 
     def apply(
         self, layer: RoutedExperts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any
@@ -85,8 +80,8 @@ class Method:
             x.contiguous(),
             self.matrix(layer, "w13_weight"),
             self.matrix(layer, "w2_weight"),
-            topk_ids.int() if self._local_ids is None else self._local_ids[topk_ids],
-            topk_weights.float(),
+            topk_ids.int().contiguous() if self._local_ids is None else self._local_ids[topk_ids],
+            topk_weights.float().contiguous(),
             gate_up_bias=getattr(layer, "w13_bias", None),
             down_bias=getattr(layer, "w2_bias", None),
             weights_on_input=layer.apply_router_weight_on_input,

@@ -92,28 +92,23 @@ def _multiply_by_head(x: Tensor, matrices: Tensor, out: Tensor) -> None:
 
 
 def _attention(vllm_config: Any, config: Any, prefix: str, **others: Any) -> DeepseekV32Attention:
-    cache, parallel, attention = (
-        vllm_config.cache_config,
-        vllm_config.parallel_config,
-        vllm_config.attention_config,
-    )
-    row = config.kv_lora_rank, config.qk_rope_head_dim, vllm_config.model_config.dtype
-    is_fp8 = cache.cache_dtype in FP8_CACHES and row == (512, 64, torch.bfloat16)
+    cache, attention = vllm_config.cache_config, vllm_config.attention_config
+    parallel, dtype = vllm_config.parallel_config, vllm_config.model_config.dtype
+    context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+    fits_fp8 = (config.kv_lora_rank, config.qk_rope_head_dim, dtype) == (512, 64, torch.bfloat16)
+    known_caches = "auto", str(dtype).removeprefix("torch."), *(FP8_CACHES if fits_fp8 else ())
     obstacles = {
         "--attention-backend is set": attention.backend,
-        f"--kv-cache-dtype is {cache.cache_dtype}": not is_fp8
-        and cache.cache_dtype not in ("auto", "bfloat16"),
+        f"--kv-cache-dtype is {cache.cache_dtype}": cache.cache_dtype not in known_caches,
         "the indexer's heads are not 128 wide": config.index_head_dim != 128,
         "speculative decoding is on": vllm_config.speculative_config,
-        "contexts are split over GPUs": parallel.decode_context_parallel_size
-        * parallel.prefill_context_parallel_size
-        > 1,
+        "contexts are split over GPUs": context_ranks > 1,
         "HiSparse is on": attention.hisparse_config,
         "LoRA is enabled": vllm_config.lora_config,
     }
     if not takes(prefix, "sparse MLA and its indexer", obstacles):
         return DeepseekV32Attention(vllm_config, config, prefix, **others)
-    if is_fp8:
+    if cache.cache_dtype in FP8_CACHES:
         cache.cache_dtype = FP8_CACHES[-1]
     return TilegateSparseMla(vllm_config, config, prefix, attn_backend=SparseBackend, **others)
 
