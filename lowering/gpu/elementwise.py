@@ -1,7 +1,7 @@
 """Lowers `arith` and `math` ops, on each register or on two that share a word."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 
 from iree.compiler import ir
 
@@ -10,10 +10,10 @@ from tilegate.dialect.ir.ops import create, name_of
 from tilegate.dialect.ir.types import dtype_of
 from tilegate.dialect.tile.layout import COLUMNS
 from tilegate.dialect.tile.types import is_tile, layout_of, shape_of
-from tilegate.dialect.tile.values import EXACT, Value, constant
+from tilegate.dialect.tile.values import EXACT, Value, constant, where
 from tilegate.lowering import fp8
 from tilegate.lowering.gpu import llvm
-from tilegate.lowering.gpu.backend import Registers
+from tilegate.lowering.gpu.backend import Backend, Registers
 from tilegate.lowering.gpu.thread import Thread, positions
 
 PairRule = Callable[..., list[ir.Value]]
@@ -62,6 +62,8 @@ def _pair_rule(op: ir.OpView, thread: Thread) -> PairRule | None:
     if name in ("arith.extf", "arith.truncf"):
         old = dtype_of(op.operands[0])
         return lambda pair: backend.convert(pair, old, new)
+    if new.bits == 16 and name == "arith.select":
+        return partial(_select_pair, backend)
     if new.bits != 16 or name not in _PACKED:
         return None
 
@@ -70,6 +72,14 @@ def _pair_rule(op: ir.OpView, thread: Thread) -> PairRule | None:
         return backend.unpack(create(_PACKED[name], list(map(backend.pack, pairs)), [kind]).result)
 
     return compute
+
+
+def _select_pair(backend: Backend, tests: Sequence[ir.Value], *sides: Sequence[ir.Value]) -> list[ir.Value]:
+    """As one word, if both have the same condition."""
+    if len(tests) == 2 and tests[0] == tests[1]:
+        word = where(Value(tests[0]), *(Value(backend.word(side)) for side in sides))
+        return backend.unpack(llvm.bitcast(word.ir, ir.VectorType.get([2], sides[0][0].type)))
+    return [where(*map(Value, operands)).ir for operands in zip(tests, *sides, strict=True)]
 
 
 def _in_pairs(rule: PairRule, operands: Sequence[Registers], result: ir.Value) -> Registers:
