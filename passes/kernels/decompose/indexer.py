@@ -16,6 +16,8 @@ from tilegate.dialect.ir.ops import ArrayOp
 from tilegate.dialect.ir.sizes import Size
 from tilegate.dialect.ir.types import ArrayType
 from tilegate.dialect.kernels.indexer import (
+    SHORTEST_SLICE,
+    CollectCandidates,
     CollectPositions,
     FindThresholds,
     IndexerScores,
@@ -28,7 +30,9 @@ from tilegate.passes.kernels.decompose.rules import launches
 
 MOST_SCORES = 2**27
 """The indexer stores no more scores than this at once. Beyond it, each block reuses a few rows."""
-SHORT_ROW = 8192
+LONG_ROW = 32768
+"""A block holds this many keys. Any more, it reads again for each trial of its search."""
+BLOCKS_PER_SM, MOST_SLICES = 2, 64
 
 
 @launches.register
@@ -39,19 +43,46 @@ def _top_k_indices(op: TopKIndices, target: Target) -> Sequence[ir.Value]:
 
 
 def _select(given: dict[str, ir.Value], k: int, rows: Size, target: Target, only_if: Size = 1) -> ir.Value:
-    """A GPU holds a row's keys in a tile of fixed size, so short rows get a launch of their own."""
+    columns, most_slices = ArrayType.of(given["scores"]).shape[1], min(LONG_ROW // k, MOST_SLICES)
+    is_sliced: Size = 0
+    if target.is_gpu and k <= SHORTEST_SLICE and (is_long := 1 - sizes.at_most(columns, LONG_ROW)) != 0:
+        is_sliced = is_long * sizes.at_most(rows, BLOCKS_PER_SM * sizes.CORES)
+    slices: Size = 1
+    if is_sliced != 0:
+        slices = sizes.maximum(
+            is_sliced * sizes.minimum(sizes.ceil_div(columns, SHORTEST_SLICE), most_slices), 1
+        )
+    given = given | {"thresholds": _find_thresholds(given, k, slices, target, only_if)}
+    options = {"k": k, "rows": str(rows)}
+    positions = CollectPositions.apply(given, **options, only_if=str((1 - is_sliced) * only_if)).result
+    if is_sliced == 0:
+        return positions
+    guard = str(is_sliced * only_if)
+    keys, origins, counts = CollectCandidates.apply(
+        given, k=k, rows=str(is_sliced * rows), only_if=guard
+    ).results
+    given = {"scores": keys, "lengths": counts}
+    given["thresholds"] = FindThresholds.apply(given, k=k, longest=most_slices * k, only_if=guard).result
+    return CollectPositions.apply(
+        given | {"origins": origins, "positions": positions}, **options, only_if=guard
+    ).result
+
+
+def _find_thresholds(
+    given: dict[str, ir.Value], k: int, slices: Size, target: Target, only_if: Size
+) -> ir.Value:
+    """A GPU holds a slice's keys in a tile of fixed size, so short ones get a launch of their own."""
     columns = ArrayType.of(given["scores"]).shape[1]
     variants: dict[int | None, Size] = {columns if isinstance(columns, int) else None: 1}
-    if target.is_gpu and not isinstance(columns, int):
-        is_short = sizes.at_most(columns, SHORT_ROW)
-        variants = {SHORT_ROW: is_short, None: 1 - is_short}
+    if target.is_gpu and not isinstance(length := sizes.ceil_div(columns, slices), int):
+        is_short = sizes.at_most(length, SHORTEST_SLICE)
+        variants = {SHORTEST_SLICE: is_short, None: 1 - is_short}
     thresholds = None
     for longest, applies in variants.items():
-        options = {"k": k, "longest": longest, "only_if": str(applies * only_if)}
+        options = {"k": k, "slices": str(slices), "longest": longest, "only_if": str(applies * only_if)}
         thresholds = FindThresholds.apply(given | {"thresholds": thresholds}, **options).result
-    return CollectPositions.apply(
-        given | {"thresholds": thresholds}, k=k, rows=str(rows), only_if=str(only_if)
-    ).result
+    assert thresholds is not None
+    return thresholds
 
 
 @launches.register

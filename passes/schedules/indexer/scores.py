@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from math import inf
+from operator import add
+from typing import Any
 
 from tilegate.dialect.ir.dtypes import f32
 from tilegate.dialect.ir.sizes import Size, ceil_div, round_up
@@ -21,15 +23,20 @@ from tilegate.passes.schedules.tile_scheduler import persistent_blocks, round_ro
 from tilegate.passes.schedules.tiling import Rules, one_of
 
 BLOCK_KEYS = 2048
+MASKED_TOGETHER = 256
+Range = tuple[tl.Value, tl.Value]
 KeyTile = tuple[tl.Matrix, tl.Matrix | None]
 """The keys of some positions, and their scales."""
 
 
+def key_rows(buffers: Buffers, span: tl.Span) -> tl.Span | tl.Value:
+    rows = buffers.get("key_rows")
+    return entry(rows, tl.iota(span.size, tl.ROWS) + span.start) if rows else span
+
+
 def _key_tile(buffers: Buffers, span: tl.Span, depth: tl.Span) -> KeyTile:
-    rows: tl.Span | tl.Value = span
-    if "key_rows" in buffers:
-        rows = entry(buffers["key_rows"], tl.iota(span.size, tl.ROWS) + span.start)
-    return buffers["keys"][rows, depth], buffers["key_scales"][span] if "key_scales" in buffers else None
+    scales = buffers.get("key_scales")
+    return buffers["keys"][key_rows(buffers, span), depth], scales[span] if scales else None
 
 
 class Scoring(Schedule[OpT]):
@@ -46,6 +53,11 @@ class Scoring(Schedule[OpT]):
     @property
     def depth(self) -> int:
         return round_up(self.types["q"].extent(2), 2 * MMA_STEP)
+
+    @property
+    def parts(self) -> list[slice]:
+        """Each token's heads."""
+        return [slice(index * self.heads, (index + 1) * self.heads) for index in range(self.tokens)]
 
     def rules(self) -> Rules:
         most_columns = 256 if self.target.warpgroup_warps else 128
@@ -72,34 +84,73 @@ class Scoring(Schedule[OpT]):
         buffers: Buffers,
         tokens: Sequence[tl.Value],
         rows: Sequence[tl.Value],
-        ranges: Sequence[tuple[tl.Value, tl.Value]],
+        ranges: Sequence[Range],
         start: tl.Operand,
         stop: tl.Value,
         key_tile: Callable[[tl.Span, tl.Span], KeyTile],
     ) -> tuple[tl.Value, tl.Value]:
         q, dtype = buffers["q"], self.target.operand_dtype(buffers["q"].dtype)
-        starts, stops = zip(*ranges, strict=True)
-        start = tl.clamp(reduce(tl.minimum, starts) // self.keys * self.keys, start, stop)
-        stop = tl.clamp(ceil_div(reduce(tl.maximum, stops), self.keys) * self.keys, start, stop)
-
+        start, stop = self.covered(ranges, start, stop)
         heads, depth = tl.Span(0, self.heads), tl.Span(0, self.depth)
-        parts = [slice(index * self.heads, (index + 1) * self.heads) for index in range(self.tokens)]
         with tl.when(start < stop):
             queries = tl.smem("queries", (self.tokens * self.heads, self.depth), dtype)
-            for token, part in zip(tokens, parts, strict=True):
+            for token, part in zip(tokens, self.parts, strict=True):
                 tl.copy(q[token, heads, depth], queries[part, :])
-            weights = [buffers["weights"][token, heads].load().to(f32) for token in tokens]
+            epilogue = Epilogue(self, buffers, tokens, rows, ranges)
             for first in tl.loop(start, stop, self.keys):
-                span, positions = tl.Span(first, self.keys), tl.iota(self.keys, tl.ROWS) + first
-                keys, key_scales = key_tile(span, depth)
+                keys, key_scales = key_tile(tl.Span(first, self.keys), depth)
                 scales = 1 if key_scales is None else key_scales.load().T.to(f32)
                 qk = tl.mma(tl.staged("keys", keys, dtype), queries.T)
-                for index, (least, end) in enumerate(ranges):
-                    terms = tl.maximum(qk[:, parts[index]], 0.0) * weights[index]
-                    scores = tl.reduce("sum", terms, tl.COLUMNS) * scales
-                    masked = tl.where((positions >= least) & (positions < end), scores, -inf)
-                    buffers["scores"][rows[index], span, 0].store(masked)
+                epilogue.store(epilogue.weigh(qk), scales, first)
         return start, stop
+
+    def covered(self, ranges: Sequence[Range], start: tl.Operand, stop: tl.Value) -> Range:
+        """The whole tiles of keys from `start` to `stop` that the ranges reach."""
+        starts, stops = zip(*ranges, strict=True)
+        start = tl.clamp(reduce(tl.minimum, starts) // self.keys * self.keys, start, stop)
+        return start, tl.clamp(ceil_div(reduce(tl.maximum, stops), self.keys) * self.keys, start, stop)
+
+    def mask(self, buffers: Buffers, first_row: tl.Value, *gaps: Range) -> None:
+        """Fills what no range reaches."""
+        for first, end in gaps if self.op.options.get("masks") else ():
+            for at in tl.loop(first, end, MASKED_TOGETHER):
+                for index in range(self.tokens):
+                    buffers["scores"][first_row + index, tl.Span(at, MASKED_TOGETHER, end), 0].store(-inf)
+
+
+class Epilogue:
+    """From K Q' to the scores of some tokens, which go to `rows`."""
+
+    def __init__(
+        self,
+        schedule: Scoring[Any],
+        buffers: Buffers,
+        tokens: Sequence[tl.Value],
+        rows: Sequence[tl.Value],
+        ranges: Sequence[Range],
+    ) -> None:
+        self.schedule, self.scores, self.rows, self.ranges = schedule, buffers["scores"], rows, ranges
+        self.weights = [
+            buffers["weights"][token, tl.Span(0, schedule.heads)].load().to(f32) for token in tokens
+        ]
+
+    def weigh(self, qk: tl.Value) -> list[tl.Value]:
+        """For each token, sums over the heads that a thread holds: in order, so as multiply-adds."""
+        target, heads, sums = self.schedule.target, self.schedule.heads, []
+        step = target.mma_instruction(f32).n if target.is_gpu else heads
+        for part, weights in zip(self.schedule.parts, self.weights, strict=True):
+            terms = tl.maximum(qk[:, part], 0.0) * weights
+            sums.append(reduce(add, (terms[:, first : first + step] for first in range(0, heads, step))))
+        return sums
+
+    def store(self, sums: Sequence[tl.Value], scales: tl.Operand, first: tl.Value) -> None:
+        count, totals = sums[0].shape[tl.ROWS], [tl.reduce("sum", each, tl.COLUMNS) for each in sums]
+        for total, row, (least, end) in zip(totals, self.rows, self.ranges, strict=True):
+            scores = total * scales
+            if self.schedule.op.options.get("masks"):
+                positions = tl.iota(count, tl.ROWS) + first
+                scores = tl.where((positions >= least) & (positions < end), scores, -inf)
+            self.scores[row, tl.Span(first, count), 0].store(scores)
 
 
 class PortableScores(Scoring[IndexerScores]):
@@ -112,10 +163,7 @@ class PortableScores(Scoring[IndexerScores]):
         token, start = tl.block_id() % groups * self.tokens, tl.block_id() // groups * BLOCK_KEYS
         stop = start + BLOCK_KEYS
         scored_start, scored_stop = self.score(buffers, token, token, start, stop)
-        for first, end in ((start, scored_start), (scored_stop, stop)) if self.op.masks else ():
-            for at in tl.loop(first, end, self.keys):
-                for index in range(self.tokens):
-                    buffers["scores"][token + index, tl.Span(at, self.keys), 0].store(tl.as_value(-inf))
+        self.mask(buffers, token, (start, scored_start), (scored_stop, stop))
 
 
 class PortableScoreAndSelect(Scoring[ScoreAndSelect]):
@@ -136,9 +184,9 @@ class PortableScoreAndSelect(Scoring[ScoreAndSelect]):
             for token in tl.loop(first, tl.minimum(first + self.tokens, tokens)):
                 row = Row(scores, token - first + first_row, *range_of(buffers, token, scores.size(1)), self)
                 threshold = Threshold(*row.threshold(positions.extent(1)), tl.as_value(0), tl.as_value(0))
-                row.collect(positions, token, row.start, row.stop, threshold)
+                for chosen in row.chosen(row.start, row.stop, threshold):
+                    positions[token, chosen.places].store(chosen.positions)
                 row.fill_up(positions, token)
 
 
-register_schedules(IndexerScores, PortableScores)
 register_schedules(ScoreAndSelect, PortableScoreAndSelect)

@@ -5,7 +5,7 @@ finds a threshold. Running counts of the keys above it and equal to it then give
 position its place.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import reduce
 from math import isqrt
 from operator import add
@@ -13,9 +13,17 @@ from typing import Any, NamedTuple
 
 from tilegate.dialect.ir.dtypes import f32, i32
 from tilegate.dialect.ir.sizes import Size, ceil_div, round_up
-from tilegate.dialect.kernels.indexer import CollectPositions, FindThresholds
+from tilegate.dialect.ir.symbolic import element_count
+from tilegate.dialect.kernels.indexer import (
+    SHORTEST_SLICE,
+    CollectCandidates,
+    CollectPositions,
+    FindThresholds,
+)
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.schedule import (
+    Buffers,
+    OpT,
     Schedule,
     register_schedules,
 )
@@ -34,8 +42,6 @@ RUN = 4
 """Neighbouring scores that one thread holds."""
 REGISTER_CHUNKS, MOST_SMEM_BYTES = 12, 80 * 1024
 """Keys are held partly in shared memory, so that two blocks fit on an SM and fill each other's waits."""
-STREAMED_CHUNKS = 8
-"""Chunks that a pass loads at once, of those that are not held."""
 COLLECTED = 256
 """Scores whose places one warp works out at a time."""
 TIE = 1 << 16
@@ -44,8 +50,6 @@ SEGMENT = FindThresholds.SEGMENT
 
 Step = Callable[[tl.Value, tl.Value], tl.Value]
 """Takes a chunk of keys into a running result."""
-Held = tl.Value | tl.Matrix
-"""A chunk of keys in registers or in shared memory."""
 
 
 class Threshold(NamedTuple):
@@ -55,11 +59,30 @@ class Threshold(NamedTuple):
     ties_before: tl.Value
 
 
+class Chosen(NamedTuple):
+    """Columns for some neighbouring scores."""
+
+    places: tl.Value
+    """Among the best k; -1 for the others."""
+    positions: tl.Value
+    keys: tl.Value
+
+
 def range_of(buffers: Mapping[str, tl.Buffer], token: tl.Value, size: tl.Value) -> tuple[tl.Value, tl.Value]:
     """The start and the stop of the positions that count for a token."""
     starts, lengths = buffers.get("starts"), buffers.get("lengths")
     start = tl.clamp(tl.as_index(starts.read(token)), 0, size) if starts else tl.as_value(0)
     return start, tl.clamp(tl.as_index(lengths.read(token)), start, size) if lengths else size
+
+
+def slice_of(
+    start: tl.Value, stop: tl.Value, number: tl.Value, slices: tl.Value
+) -> tuple[tl.Value, tl.Value]:
+    """The bounds of one part of a range. All are equally long, up to where it ends."""
+    length = tl.unsigned(stop - start)
+    each = tl.maximum(ceil_div(length, slices), SHORTEST_SLICE)
+    before = tl.minimum(number * each, length)
+    return start + before, start + before + tl.minimum(each, length - before)
 
 
 class Row:
@@ -70,14 +93,18 @@ class Row:
     ) -> None:
         self.scores, self.row, self.start, self.stop = scores, row, start, stop
         self.chunk, self.is_gpu = RUN * schedule.warps * schedule.target.lanes, schedule.target.is_gpu
-        self.held: list[Held] = []
+        self.in_registers: list[tl.Value] = []
+        self.in_smem: tl.Ring | None = None
+        self.smem_segments = tl.as_value(0)
         self.streams = True
 
-    def keys(self, first: tl.Value, count: int) -> tl.Value:
-        """Both zeros get one key, and NaN that of -inf."""
-        bits = self.scores[self.row, tl.Span(first, count, self.stop), 0].load().T.to(f32).bitcast(i32)
-        size = bits & 2**31 - 1
-        keys = tl.where(size > INFINITY, -INFINITY, tl.where(bits < 0, -size, size))
+    def keys(self, first: tl.Value, count: int, run: int | None = None) -> tl.Value:
+        """Both zeros get one key, and NaN that of -inf. Integers are keys already."""
+        keys = self.scores[self.row, tl.Span(first, count, self.stop), 0].load(run=run).T
+        if keys.dtype.is_float:
+            bits = keys.to(f32).bitcast(i32)
+            size = bits & 2**31 - 1
+            keys = tl.where(size > INFINITY, -INFINITY, tl.where(bits < 0, -size, size))
         return tl.where(tl.iota(count, tl.COLUMNS) < self.stop - first, keys, NO_KEY)
 
     def hold(self, count: int, *, is_all: bool) -> None:
@@ -86,11 +113,16 @@ class Row:
         if count:  # the assembler keeps only a few of the loads below under way
             lines = tl.iota(round_up(ceil_div(count, LINE), THREADS), tl.ROWS) * LINE + self.start
             tl.prefetch(self.scores[self.row, tl.where(lines < self.stop, lines, -1), 0])
-        for index, keys in enumerate(self._chunks(self.start, ceil_div(count, self.chunk))):
-            memory = tl.smem("keys", keys.shape, i32) if index >= REGISTER_CHUNKS else None
-            if memory:
-                memory.store(keys)
-            self.held.append(memory or keys)
+        chunks = min(ceil_div(count, self.chunk), REGISTER_CHUNKS)
+        for at in range(0, chunks * self.chunk, SEGMENT):
+            self.in_registers += self._chunks(self.start + at, min(SEGMENT, chunks * self.chunk - at))
+        if (segments := ceil_div(count - chunks * self.chunk, SEGMENT)) > 0:
+            first, each = self.start + chunks * self.chunk, SEGMENT // self.chunk
+            self.in_smem = ring = tl.Ring("keys", segments * each, (1, self.chunk), i32)
+            self.smem_segments = tl.clamp(ceil_div(self.stop - first, SEGMENT), 0, segments)
+            for segment in tl.loop(0, self.smem_segments):
+                for index, keys in enumerate(self._chunks(first + segment * SEGMENT)):
+                    ring[segment * each + index].store(keys)
 
     def threshold(self, k: int) -> tuple[tl.Value, tl.Value]:
         """A key and a number of its ties, which with all larger keys make up the best k.
@@ -98,7 +130,7 @@ class Row:
         At least k keys reach `low`, and fewer reach `high`. Trials interpolate between their
         counts while that pays, and else bisect.
         """
-        largest = self._fold_all(tl.maximum, NO_KEY)
+        largest = self._fold(tl.maximum, NO_KEY)
         low, reach_low = tl.Variable(NO_KEY + 1), tl.Variable(self.stop - self.start)
         high, reach_high = tl.Variable(_over_threads("max", largest) + 1), tl.Variable(0)
         guess = tl.Variable(tl.maximum(high, low + FIRST_TRIAL) - FIRST_TRIAL)
@@ -117,36 +149,44 @@ class Row:
 
     def tallies(self, threshold: tl.Value) -> Iterator[tuple[tl.Operand, tl.Value]]:
         """Each segment, with its count of keys above the threshold, plus `TIE` for each equal one."""
-        chunks = SEGMENT // self.chunk
+        each = SEGMENT // self.chunk
 
-        def tally(segment: tl.Operand, held: Sequence[Held]) -> tl.Value:
-            def step(total: tl.Value, keys: tl.Value) -> tl.Value:
-                return total + _tally(keys, threshold)
-
-            first = self.start + segment * SEGMENT
+        def tally(chunks: Iterable[tl.Value]) -> tl.Value:
             return tl.unsigned(
-                _over_threads("sum", self._fold(step, 0, first, held, SEGMENT - len(held) * self.chunk))
+                _over_threads("sum", reduce(add, (_tally(keys, threshold) for keys in chunks)))
             )
 
-        held_segments = len(self.held) // chunks
-        for segment in range(held_segments):
-            yield segment, tally(segment, self.held[segment * chunks :][:chunks])
-        for later in tl.loop(held_segments, ceil_div(tl.unsigned(self.stop - self.start), SEGMENT)):
-            yield later, tally(later, [])
+        held = ceil_div(len(self.in_registers), each)
+        for segment in range(held):
+            yield segment, tally(self.in_registers[segment * each :][:each])
+        for stored, chunks in self._from_smem():
+            yield held + stored, tally(chunks)
+        segments = ceil_div(tl.unsigned(self.stop - self.start), SEGMENT)
+        for later in tl.loop(held + self.smem_segments, segments) if self.streams else ():
+            yield later, tally(self._chunks(self.start + later * SEGMENT))
 
-    def collect(
-        self, positions: tl.Buffer, token: tl.Value, first: tl.Value, stop: tl.Value, found: Threshold
-    ) -> None:
-        """Writes the chosen positions from `first` to `stop` in their places."""
+    def chosen(
+        self, first: tl.Value, stop: tl.Value, found: Threshold, origins: tl.Buffer | None = None
+    ) -> Iterator[Chosen]:
+        """A loop from `first` to `stop`, which reads an iteration ahead."""
         larger, ties = tl.Variable(found.larger_before), tl.Variable(found.ties_before)
+
+        def read(at: tl.Value) -> list[tl.Value]:
+            span, own = tl.Span(at, COLLECTED, self.stop), tl.iota(COLLECTED, tl.COLUMNS) + at
+            positions = origins[self.row, span, 0].load().T if origins else own
+            return [self.keys(at, COLLECTED), positions]
+
+        ahead = list(map(tl.Variable, read(first)))
         for at in tl.loop(first, stop, COLLECTED):
-            own = _tally(self.keys(at, COLLECTED), found.key)
+            keys, positions = (variable.get() for variable in ahead)
+            for variable, following in zip(ahead, read(at + COLLECTED), strict=True):
+                variable.set(following)
+            own = _tally(keys, found.key)
             through = tl.scan(own, tl.COLUMNS)
             before, ties_left = tl.unsigned(through - own), found.ties_taken - ties
             is_chosen = (own == 1) | ((before // TIE < ties_left) & (own == TIE))
             place = before % TIE + tl.minimum(before // TIE, ties_left) + (larger + ties)
-            chosen = tl.where(is_chosen, tl.iota(COLLECTED, tl.COLUMNS) + at, -1)
-            positions[token, tl.where(is_chosen, place, -1).T].store(chosen.T)
+            yield Chosen(tl.where(is_chosen, place, -1).T, tl.where(is_chosen, positions, -1).T, keys.T)
             tally = tl.unsigned(tl.scalar(tl.reduce("max", through, tl.COLUMNS)))
             larger += tally % TIE
             ties += tally // TIE
@@ -155,34 +195,34 @@ class Row:
         for place in tl.loop(self.stop - self.start, positions.extent(1), COLLECTED):
             positions[token, tl.Span(place, COLLECTED)].store(tl.as_value(-1))
 
-    def _chunks(self, first: tl.Value, count: int) -> Iterator[tl.Value]:
+    def _chunks(self, first: tl.Value, count: int = SEGMENT) -> list[tl.Value]:
         """Counting needs no order, so a GPU's keys are shuffled as it takes for their loads to coalesce."""
-        width = self.chunk // RUN if self.is_gpu else self.chunk
-        for start in range(0, count * self.chunk, self.chunk):
-            parts = [self.keys(first + at, width) for at in range(start, start + self.chunk, width)]
-            yield tl.interleave(parts, tl.COLUMNS) if self.is_gpu else parts[0]
+        keys, width = self.keys(first, count, run=1), count // RUN
+        if self.is_gpu:
+            keys = tl.interleave([keys[:, at : at + width] for at in range(0, count, width)], tl.COLUMNS)
+        return [keys[:, at : at + self.chunk] for at in range(0, count, self.chunk)]
 
     def _count_from(self, least: tl.Value) -> tl.Value:
         """Threads count in f32, where a comparison and its addition take different units."""
-        counts = self._fold_all(lambda counts, keys: tl.where(keys >= least, counts + 1.0, counts), 0.0)
+        counts = self._fold(lambda counts, keys: tl.where(keys >= least, counts + 1.0, counts), 0.0)
         return _over_threads("sum", counts.to(i32))
 
-    def _fold_all(self, step: Step, initial: float) -> tl.Value:
-        rest = self.stop - self.start - len(self.held) * self.chunk if self.streams else 0
-        return self._fold(step, initial, self.start, self.held, rest)
+    def _from_smem(self) -> Iterator[tuple[tl.Value, list[tl.Value]]]:
+        """A loop over the segments there."""
+        if ring := self.in_smem:
+            each = SEGMENT // self.chunk
+            for segment in tl.loop(0, self.smem_segments):
+                yield segment, [ring[segment * each + index].load(run=RUN) for index in range(each)]
 
-    def _fold(
-        self, step: Step, initial: float, first: tl.Value, held: Sequence[Held], rest: tl.Operand
-    ) -> tl.Value:
-        """Over the keys from `first` on: those that are `held`, and then `rest` more from memory."""
-        result = tl.Variable(tl.full((1, self.chunk), initial))
-        for keys in held:
-            result.set(step(result, keys.load() if isinstance(keys, tl.Matrix) else keys))
-        chunks = STREAMED_CHUNKS if isinstance(rest, tl.Value) else max(1, int(rest) // self.chunk)
-        first += len(held) * self.chunk
-        for at in tl.loop(first, first + rest, chunks * self.chunk):
-            for keys in self._chunks(at, chunks):
-                result.set(step(result, keys))
+    def _fold(self, step: Step, initial: float) -> tl.Value:
+        """Over all keys: those that are held, and then the rest from memory."""
+        result = tl.Variable(reduce(step, self.in_registers, tl.full((1, self.chunk), initial)))
+        for _, chunks in self._from_smem():
+            result.set(reduce(step, chunks, result.get()))
+        if self.streams:
+            first = self.start + len(self.in_registers) * self.chunk + self.smem_segments * SEGMENT
+            for at in tl.loop(first, self.stop, SEGMENT):
+                result.set(reduce(step, self._chunks(at), result.get()))
         return result
 
 
@@ -212,7 +252,7 @@ class PortableFindThresholds(Schedule[FindThresholds]):
 
     def rules(self) -> Rules:
         in_registers = RUN * THREADS * REGISTER_CHUNKS
-        in_smem = min(self.target.smem_bytes // 2, MOST_SMEM_BYTES) // i32.bytes
+        in_smem = min(self.target.smem_bytes // 2, MOST_SMEM_BYTES) // i32.bytes // SEGMENT * SEGMENT
         held = [in_registers + in_smem, in_registers] if self.target.is_gpu else [0]
         return {
             "warps": one_of([THREADS // self.target.lanes], f"a block has {THREADS} threads"),
@@ -220,43 +260,77 @@ class PortableFindThresholds(Schedule[FindThresholds]):
         }
 
     def blocks(self) -> Size:
-        return self.types["scores"].shape[0]
+        return element_count(self.types["thresholds"].shape[:2])
 
     def program(self, scores: tl.Buffer, thresholds: tl.Buffer, **ranges: tl.Buffer) -> None:
-        token = tl.block_id()
-        row = Row(scores, token, *range_of(ranges, token, scores.size(1)), self)
+        slices = thresholds.size(1)
+        token, part = tl.block_id() // slices, tl.block_id() % slices
+        row = Row(scores, token, *slice_of(*range_of(ranges, token, scores.size(1)), part, slices), self)
         held = min(self.op.longest or self.held, self.held)
         row.hold(held, is_all=held == self.op.longest)
         threshold, ties_taken = row.threshold(self.op.k)
         larger, ties = tl.Variable(0), tl.Variable(0)
         for segment, tally in row.tallies(threshold):
             for index, field in enumerate(Threshold(threshold, ties_taken, larger, ties)):
-                thresholds[token, segment, index].store(field)
+                thresholds[token, part, segment, index].store(field)
             larger += tally % TIE
             ties += tally // TIE
 
 
-class PortableCollectPositions(Schedule[CollectPositions]):
+class _Collecting(Schedule[OpT]):
+    """A warp for each segment."""
+
     warps = 1
 
     def blocks(self) -> Size:
-        rows, segments, _ = self.types["thresholds"].shape
-        return rows * segments
+        return element_count(self.types["thresholds"].shape[:3])
 
-    def program(
-        self, scores: tl.Buffer, thresholds: tl.Buffer, positions: tl.Buffer, **ranges: tl.Buffer
-    ) -> None:
-        token, segment = tl.block_id() // thresholds.size(1), tl.block_id() % thresholds.size(1)
-        row = Row(scores, token, *range_of(ranges, token, scores.size(1)), self)
-        first = row.start + segment * SEGMENT
+    def place(self, buffers: Buffers) -> tuple[tl.Value, tl.Value, tl.Value]:
+        """This block's row, slice and segment."""
+        slices, segments = (buffers["thresholds"].size(axis) for axis in (1, 2))
+        return (
+            tl.block_id() // segments // slices,
+            tl.block_id() // segments % slices,
+            tl.block_id() % segments,
+        )
+
+    def own_slice(self, buffers: Buffers) -> Row:
+        scores, (token, part, _) = buffers["scores"], self.place(buffers)
+        bounds = slice_of(*range_of(buffers, token, scores.size(1)), part, buffers["thresholds"].size(1))
+        return Row(scores, token, *bounds, self)
+
+    def chosen(self, buffers: Buffers, origins: tl.Buffer | None = None) -> Iterator[Chosen]:
+        row, place = self.own_slice(buffers), self.place(buffers)
+        first = row.start + place[-1] * SEGMENT
         with tl.when(first < row.stop):
             found = Threshold(
-                *(thresholds.read(token, segment, index) for index in range(len(Threshold._fields)))
+                *(buffers["thresholds"].read(*place, index) for index in range(len(Threshold._fields)))
             )
-            row.collect(positions, token, first, tl.minimum(first + SEGMENT, row.stop), found)
+            yield from row.chosen(first, tl.minimum(first + SEGMENT, row.stop), found, origins)
+
+
+class PortableCollectCandidates(_Collecting[CollectCandidates]):
+    def program(self, **buffers: tl.Buffer) -> None:
+        k, (token, part, segment) = self.op.k, self.place(buffers)
+        for places, positions, keys in self.chosen(buffers):
+            columns = tl.where(places < 0, -1, places + part * k)
+            buffers["keys"][token, columns, 0].store(keys)
+            buffers["origins"][token, columns, 0].store(positions)
+        row, (_, stop) = self.own_slice(buffers), range_of(buffers, token, buffers["scores"].size(1))
+        is_last = (row.stop == stop) & ((row.start < stop) | (part == 0))
+        with tl.when(is_last & (segment == 0)):
+            buffers["counts"][token].store(part * k + tl.minimum(row.stop - row.start, k))
+
+
+class PortableCollectPositions(_Collecting[CollectPositions]):
+    def program(self, **buffers: tl.Buffer) -> None:
+        token, _, segment = self.place(buffers)
+        for places, positions, _ in self.chosen(buffers, buffers.get("origins")):
+            buffers["positions"][token, places].store(positions)
         with tl.when(segment == 0):
-            row.fill_up(positions, token)
+            self.own_slice(buffers).fill_up(buffers["positions"], token)
 
 
 register_schedules(FindThresholds, PortableFindThresholds)
+register_schedules(CollectCandidates, PortableCollectCandidates)
 register_schedules(CollectPositions, PortableCollectPositions)

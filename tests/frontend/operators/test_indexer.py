@@ -64,6 +64,21 @@ def test_any_rows_with_many_ties(run, rows, columns):
     check_top_k(run, normal(rng, (rows, columns), f32).round(1), starts=starts)
 
 
+@pytest.mark.small
+def test_a_long_row_is_shared_among_blocks(run):
+    """The best lie in a few slices, and their ties in all."""
+    scores = np.random.default_rng(0).integers(0, 9, (1, 33000)).astype(f32)
+    scores[0, 8000:8300] = scores[0, -400:] = 20
+    check_top_k(run, scores, starts=integers(5))
+
+
+def test_long_rows_with_ranges_of_any_length(run):
+    scores = normal(np.random.default_rng(0), (6, 140000), f32).round(2)
+    scores[1].sort()
+    lengths, starts = integers(140000, 140000, 0, 100, 16384, 9000), integers(0, 7, 0, 0, 0, 3)
+    check_top_k(run, scores, lengths, starts)
+
+
 def indexer_inputs(tokens, keys, dtype=bf16, heads=20, width=40):
     """Small integers and powers of two, so that the scores are exact and have many ties."""
     rng = np.random.default_rng(0)

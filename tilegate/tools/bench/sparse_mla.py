@@ -116,6 +116,46 @@ class TopK(Case):
         return 4e-9 * self.rows * (self.columns + self.k), "GB/s"
 
 
+@dataclass(frozen=True)
+class IndexerScores(Case):
+    """DeepSeek-V3.2's, in FP8, for the last tokens of one prompt."""
+
+    operator = "lightning_scores"
+    narrow_limit = 1e-3
+    tokens: int
+    keys: int
+    heads: int = 64
+    width: int = 128
+
+    def _draw(self) -> Arguments:
+        return {
+            "q": self._normal(self.tokens, self.heads, self.width).to(torch.float8_e4m3fn),
+            "keys": self._normal(self.keys, self.width).to(torch.float8_e4m3fn),
+            "weights": torch.randn(self.tokens, self.heads),
+            "key_scales": torch.rand(self.keys) + 0.5,
+            "lengths": torch.arange(self.keys - self.tokens, self.keys).int() + 1,
+        }
+
+    def ours(self, arguments: Arguments) -> Call:
+        scores = super().ours(arguments)
+        return lambda: scores()[:, : self.keys - self.tokens]
+
+    def through_iree(self, arguments: Arguments) -> Call:
+        scores = super().through_iree(arguments)
+        return lambda: scores()[:, : self.keys - self.tokens]
+
+    def expected(self, arguments: Arguments) -> list[Expected]:
+        """Of the keys that every token sees, as the others' scores may be -inf."""
+        tokens = spread(self.tokens)
+        sliced = {name: arguments[name][tokens] for name in ("q", "weights", "lengths")}
+        return [
+            Expected(tokens, reference.lightning_scores(**arguments | sliced)[:, : self.keys - self.tokens])
+        ]
+
+    def work(self, arguments: Arguments) -> tuple[float, str]:
+        return 2e-12 * int(arguments["lengths"].sum()) * self.heads * self.width, "TFLOP/s"
+
+
 def _flash_mla() -> ModuleType:
     return import_module(
         "flash_mla" if find_spec("flash_mla") else "vllm.third_party.flashmla.flash_mla_interface"
@@ -161,6 +201,13 @@ def torch_top_k(scores: Tensor, k: int) -> Call:
     return call
 
 
+def deep_gemm_scores(q: Tensor, keys: Tensor, weights: Tensor, key_scales: Tensor, lengths: Tensor) -> Call:
+    from deep_gemm import fp8_mqa_logits
+
+    starts, seen_by_all = torch.zeros_like(lengths), len(keys) - len(q)
+    return lambda: fp8_mqa_logits(q, (keys, key_scales), weights, starts, lengths)[:, :seen_by_all]
+
+
 def sparse_attention(implementation: str, q: Tensor, kv: Tensor, indices: Tensor, sm_scale: float) -> Call:
     """DeepSeek-V3.2 expands every cached row into per-head keys and values, and masks dense attention.
 
@@ -195,12 +242,16 @@ GPU_CASES: dict[str, Case] = {
     "M6": SparseMla(tokens=4096, rows=32768, heads=16, d_qk=576, topk=2048),
     "M7": SparseMla(tokens=4096, rows=8192, heads=128, d_qk=576, topk=2048, length=1024),
     "M8": TopK(rows=4096, columns=32768, k=2048),
+    "M8-one": TopK(rows=1, columns=131072, k=2048),
+    "M8-few": TopK(rows=32, columns=131072, k=2048),
+    "M9": IndexerScores(tokens=4096, keys=32768),
 }
 GPU_PEERS: Peers = {
     "sparse_mla": {"FlashMLA": flash_mla},
     "few heads": {"FlashMLA, padded": padded_flash_mla, "FlashMLA": flash_mla, "gather only": gather_only},
     "sparse_mla_decode": {"FlashMLA": flash_mla_decode},
     "top_k_indices": {"torch.topk": torch_top_k},
+    "lightning_scores": {"DeepGEMM": deep_gemm_scores},
 }
 CPU_SHAPES: dict[str, Case] = {
     "M2": SparseMla(tokens=128, rows=4096, heads=64, d_qk=576, topk=2048),

@@ -1,0 +1,148 @@
+"""The indexer's scores on Hopper: persistent blocks, whose consumers share each tile of keys.
+
+Each consumer has tokens of its own. Weighing and summing the heads takes about as long as their MMA,
+so while one does that, the others keep the tensor cores busy.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple, cast
+
+from tilegate.dialect.ir.dtypes import f32
+from tilegate.dialect.ir.sizes import Size, ceil_div
+from tilegate.dialect.kernels.indexer import IndexerScores
+from tilegate.dialect.tile import language as tl
+from tilegate.passes.schedules.indexer.scores import Epilogue, Range, Scoring, key_rows
+from tilegate.passes.schedules.indexer.top_k import range_of
+from tilegate.passes.schedules.pipeline import Pipeline
+from tilegate.passes.schedules.schedule import WGMMA_ROWS, Buffers, why_not_hopper
+from tilegate.passes.schedules.tile_scheduler import persistent_blocks, round_robin
+from tilegate.passes.schedules.tiling import Rule, Rules, one_of
+
+WIDEST_ROW_BYTES, TMA_BYTES = 256, 16
+CONSUMER_COLUMNS = {3: 128, 2: 256}
+"""What the registers of so many consumers hold, with the heads' weights."""
+SHORTEST_RUN, LONGEST_RUN = 256, 8192
+"""Keys of a work tile."""
+WAVES = 4
+"""Work tiles for each block, before they grow longer."""
+
+
+class WorkTile(NamedTuple):
+    iteration: tl.Value
+    first_token: tl.Value
+    start: tl.Value
+    stop: tl.Value
+    scored_start: tl.Value
+    scored_stop: tl.Value
+
+
+class HopperScores(Scoring[IndexerScores]):
+    name = "hopper"
+    occupancy = 1
+    consumers: int
+    query_stages: int
+    key_stages = 4
+
+    def why_it_cannot_run(self) -> str | None:
+        q = self.types["q"]
+        if reason := why_not_hopper(self.target, max(q.dtype.bits, 16)):
+            return reason
+        if self.heads > min(CONSUMER_COLUMNS.values()):
+            return f"a consumer's registers hold {min(CONSUMER_COLUMNS.values())} heads, not {self.heads}"
+        if (row_bytes := q.extent(2) * q.dtype.bytes) > WIDEST_ROW_BYTES or row_bytes % TMA_BYTES:
+            return f"it needs rows of up to {WIDEST_ROW_BYTES} bytes in steps of {TMA_BYTES}, not {row_bytes}"
+        return None
+
+    def rules(self) -> Rules:
+        def tokens(consumers: int) -> Rule:
+            most = min(CONSUMER_COLUMNS[consumers] // self.heads, 4)
+            return Rule(range(most, 0, -1), "their heads are the columns of a consumer's MMA")
+
+        return {
+            "consumers": one_of(list(CONSUMER_COLUMNS), "some multiply while another sums"),
+            "tokens": tokens,
+            "keys": one_of([WGMMA_ROWS], "they are the rows of one wgmma"),
+            "query_stages": one_of(
+                [2, 1], "the next work tile's queries are loaded early, where there is room"
+            ),
+        }
+
+    def blocks(self) -> Size:
+        rows, columns, _ = self.types["scores"].shape
+        return persistent_blocks(
+            ceil_div(rows, self.consumers * self.tokens) * ceil_div(columns, SHORTEST_RUN)
+        )
+
+    def own_tiles(self, buffers: Buffers) -> Iterator[WorkTile]:
+        """Few tokens get short runs of keys, so that they too fill the device."""
+        scores, tokens = buffers["scores"], self.consumers * self.tokens
+        groups, columns = tl.maximum(ceil_div(scores.size(0), tokens), 1), scores.size(1)
+        wanted = ceil_div(WAVES * tl.block_count(), groups) * SHORTEST_RUN
+        run = tl.clamp(ceil_div(columns, wanted) * SHORTEST_RUN, SHORTEST_RUN, LONGEST_RUN)
+        for tile, iteration in round_robin(groups * ceil_div(columns, run)):
+            first_token, start = tile % groups * tokens, tile // groups * run
+            covered = self.covered(self._ranges(buffers, first_token, tokens), start, start + run)
+            yield WorkTile(iteration, first_token, start, start + run, *covered)
+
+    def _ranges(self, buffers: Buffers, first_token: tl.Value, count: int) -> list[Range]:
+        last, size = buffers["q"].size(0) - 1, buffers["scores"].size(1)
+        return [range_of(buffers, tl.minimum(first_token + index, last), size) for index in range(count)]
+
+    def _scales(self, buffers: Buffers, first: tl.Value) -> tl.Value:
+        scales = buffers.get("key_scales")
+        return scales[tl.Span(first, self.keys)].load().T.to(f32) if scales else tl.full((self.keys, 1), 1.0)
+
+    def program(self, **buffers: tl.Buffer) -> None:
+        dtype = buffers["q"].dtype
+        keys = Pipeline("keys", self.key_stages, {"keys": ((self.keys, self.depth), dtype)})
+        queries = Pipeline("queries", self.query_stages)
+        q = tl.Ring(
+            "queries", self.query_stages * self.consumers, (self.tokens * self.heads, self.depth), dtype
+        )
+        with tl.role("producer", warps=4):
+            self.produce(buffers, keys, queries, q)
+        with tl.role("consumer", warps=4, warpgroups=self.consumers) as consumer:
+            self.consume(buffers, keys, queries, q, consumer)
+
+    def produce(self, buffers: Buffers, keys: Pipeline, queries: Pipeline, q: tl.Ring) -> None:
+        item, heads, depth = tl.Variable(0), tl.Span(0, self.heads), tl.Span(0, self.depth)
+        for work in self.own_tiles(buffers):
+            with queries.produce(work.iteration) as stage:
+                for consumer in range(self.consumers):
+                    for index, part in enumerate(self.parts):
+                        token = work.first_token + consumer * self.tokens + index
+                        stage.copy(
+                            buffers["q"][token, heads, depth],
+                            q[work.iteration * self.consumers + consumer][part, :],
+                        )
+            first_rows = key_rows(buffers, tl.Span(work.scored_start, self.keys))
+            gathered = tl.Variable(first_rows) if isinstance(first_rows, tl.Value) else None
+            for first in tl.loop(work.scored_start, work.scored_stop, self.keys):
+                rows = tl.Span(first, self.keys) if gathered is None else gathered.get()
+                if gathered is not None:  # a tile ahead, so that nothing waits for them
+                    gathered.set(cast(tl.Value, key_rows(buffers, tl.Span(first + self.keys, self.keys))))
+                with keys.produce(item) as stage:
+                    stage.copy(buffers["keys"][rows, depth], "keys")
+                item += 1
+
+    def consume(
+        self, buffers: Buffers, keys: Pipeline, queries: Pipeline, q: tl.Ring, consumer: tl.Value
+    ) -> None:
+        item = tl.Variable(0)
+        for work in self.own_tiles(buffers):
+            token, own = (
+                work.first_token + consumer * self.tokens,
+                q[work.iteration * self.consumers + consumer],
+            )
+            tokens = [token + index for index in range(self.tokens)]
+            epilogue = Epilogue(self, buffers, tokens, tokens, self._ranges(buffers, token, self.tokens))
+            next_scales = tl.Variable(self._scales(buffers, work.scored_start))
+            with queries.consume(work.iteration):
+                for first in tl.loop(work.scored_start, work.scored_stop, self.keys):
+                    scales = next_scales.get()
+                    next_scales.set(self._scales(buffers, first + self.keys))
+                    with keys.consume(item) as stage:
+                        qk = tl.mma(stage["keys"], own.T)
+                    epilogue.store(epilogue.weigh(qk), scales, first)
+                    item += 1
+            self.mask(buffers, token, (work.start, work.scored_start), (work.scored_stop, work.stop))
