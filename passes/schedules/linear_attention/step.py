@@ -9,11 +9,13 @@ from tilegate.passes.schedules.schedule import Schedule, register_schedules
 from tilegate.passes.schedules.sequences import Sequences
 from tilegate.passes.schedules.tiling import Rule, Rules, halving, one_of, power_of_two_above
 
-ELEMENTS_PER_LANE = {"vk": 64, "kv": 128}
+ELEMENTS_PER_LANE = {"vk": 16, "kv": 128}
 """With the values last, a block's rows are short runs of memory, so it pays to take more of each."""
-MOST_WARPS = {"vk": 8, "kv": 1}
+MOST_WARPS = {"vk": 4, "kv": 1}
 """With the values last, further warps would take other keys, and have to share their sums."""
 CPU_COLUMNS = 128
+PREFETCHED_BYTES = 4 << 20
+"""Of states, while the launch before still runs. More would hold up the loads that are due first."""
 
 
 class PortableStep(Schedule[LinearAttentionStepKernel]):
@@ -51,15 +53,19 @@ class PortableStep(Schedule[LinearAttentionStepKernel]):
         number, value_tile = tl.block_id() // self.value_tiles, tl.block_id() % self.value_tiles
         sequence, head = number // heads, Head(op, buffers, number % heads, heads)
         keys, values = tl.Span(0, self.key_width), tl.Span(value_tile * self.columns, self.columns)
-        slot = tl.as_index(buffers["slots"].read(sequence)) if "slots" in buffers else sequence
+        slots = buffers.get("slots")
+        if self.target.has_dependent_launch:
+            with tl.when(tl.block_id() < PREFETCHED_BYTES // (keys.size * values.size * pool.dtype.bytes)):
+                likely = tl.as_index(slots.peeked.read(sequence)) if slots else sequence
+                tl.prefetch(State(pool, likely, head.number, op.state_layout).window(keys, values))
+        slot = tl.as_index(slots.read(sequence)) if slots else sequence
         is_live = (slot >= 0) & (slot < pool.size(0))
         start = sequence * op.drafts
         length: tl.Operand = op.drafts
         if "cu_seqlens" in buffers:
             packed = Sequences(buffers["cu_seqlens"], buffers["o"].size(0))
             start, length = packed.bounds(sequence)
-            with tl.when((sequence < packed.offset(0)) | (sequence >= packed.offset(packed.count))):
-                head.rows("o", tl.Span(sequence, 1), values).store(tl.zeros((1, self.columns)))
+            is_unowned = (sequence < packed.offset(0)) | (sequence >= packed.offset(packed.count))
 
         # The loop carries the state as it is stored, so that its layout is the one that loads fastest.
         def as_stored(tile: tl.Value) -> tl.Value:
@@ -81,6 +87,9 @@ class PortableStep(Schedule[LinearAttentionStepKernel]):
         if write_slots := buffers.get("write_slots"):
             slot = tl.where(is_live, tl.as_index(write_slots.read(sequence)), -1)
         State(pool, slot, head.number, op.state_layout).store(as_stored(stored), keys, values)
+        if "cu_seqlens" in buffers:
+            with tl.when(is_unowned):
+                head.rows("o", tl.Span(sequence, 1), values).store(tl.zeros((1, self.columns)))
 
 
 register_schedules(LinearAttentionStepKernel, PortableStep)
