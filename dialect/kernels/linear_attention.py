@@ -2,7 +2,8 @@
 
 A *segment* is a run of one sequence's tokens, and most sequences are a single one. Any segment maps
 the state S on entry to M S + N. Where a sequence is split into several, M and N are found for all of
-them at once and then chained, which gives each segment its entry state.
+them at once and then chained, which gives each segment its entry state. Without the delta rule,
+M is the diagonal matrix of the segment's decays.
 """
 
 from tilegate.dialect.graph.arguments import Inputs, Options, Results
@@ -10,25 +11,37 @@ from tilegate.dialect.graph.linear_attention import STATE_AXES
 from tilegate.dialect.ir import sizes
 from tilegate.dialect.ir.dtypes import BY_NAME, f32, i32
 from tilegate.dialect.ir.ops import Attribute
+from tilegate.dialect.ir.symbolic import simplify
 from tilegate.dialect.ir.types import ArrayType
 from tilegate.dialect.kernels.kernel import KernelOp
 
 SEGMENT_FIELDS = ("sequence", "start", "stop", "sequence_start", "sequence_stop")
 PLANNED_TOGETHER = 64
-"""Sequences are ordered in groups of this many, and split only if they are all in one."""
+"""Sequences are ordered in groups of this many."""
+FEWEST_PARTS = {True: 3, False: 2}
+"""By `delta`. Under that rule, summarising costs more than the tokens themselves, so halves gain nothing."""
 SHORTEST_SPLIT_SEQUENCE = 2048
 """Below this, the two further launches take longer than they save."""
+CHUNK_STEP, LONGEST_CHUNK = 16, 64
+WIDEST_FUSED_KEY, WIDEST_HOPPER_KEY = 128, 256
+"""What Hopper has registers for beside the work that `PrepareChunks` can take over, and without it."""
+GATE_ROWS = 8
+"""The numbers that a chunk keeps for each of its tokens."""
+PREPARED = ("scores", "inverse", "gates", "decayed_q", "decayed_k", "keys_to_end", "chunk_decay")
+"""What `PrepareChunks` may return."""
 
 
 class PlanSegments(KernelOp, name="kernel.plan_segments"):
-    """q, [cu_seqlens] -> a table of segments, the longest first, and how many of its rows are used.
+    """q, [cu_seqlens] -> a table of segments, and how many of its rows are used.
 
-    `sequence_segments` has each sequence's first row and number of rows. Without cu_seqlens, the
-    `sequences` are equally long. `spare_rows` is the number of segments that would fill the device,
-    or 0 to split nothing.
+    Those of split sequences come first, and then the others, the longest first. `splits` has each
+    split sequence's number, first row and number of rows, and `split_counts` counts those rows and
+    those sequences. Without cu_seqlens, the `sequences` are equally long. `spare_rows` is the number
+    of segments that would fill the device, or 0 to split nothing.
     """
 
     takes_slices = ("q",)
+    delta = Attribute[bool]()
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
@@ -36,7 +49,8 @@ class PlanSegments(KernelOp, name="kernel.plan_segments"):
         return {
             "segments": ArrayType((sequences + spare, len(SEGMENT_FIELDS)), i32),
             "segment_count": ArrayType((1,), i32),
-            "sequence_segments": ArrayType((sequences, 2), i32),
+            "splits": ArrayType((spare + 1, 3), i32),
+            "split_counts": ArrayType((2,), i32),
         }
 
 
@@ -54,27 +68,59 @@ class Recurrence(KernelOp):
     checkpoint_every = Attribute[int](0)
 
 
-class SummarizeSegments(Recurrence, name="kernel.summarize_segments"):
-    """N and M side by side, for each segment that has a successor: the final state from [0, I]."""
+class PrepareChunks(Recurrence, name="kernel.prepare_chunks"):
+    """The work of every chunk that needs no state, where it is too much to do beside the recurrence.
+
+    Matrices are [H, T, columns], with a row for each token. The chunk at token t of sequence i has
+    row `t // chunk + i` of `gates` and `chunk_decay`, which no other chunk has.
+    """
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
-        keys, values = inputs["k"].extent(2), inputs["v"].extent(2)
-        shape = (sizes.parse(options["rows"]), options["heads"], keys, values + keys)
-        return {"summaries": ArrayType(shape, f32)}
+        heads, chunk, width = options["heads"], options["chunk"], options["key_width"]
+        tokens, dtype = inputs["k"].shape[0], BY_NAME[options["operand_dtype"]]
+        rows = simplify(tokens // chunk + sizes.parse(options["sequences"]))
+        results = {"gates": ArrayType((rows, heads, GATE_ROWS, chunk), f32)}
+        columns = {"scores": chunk, "inverse": chunk}
+        if has_channel_gates(inputs):
+            results["chunk_decay"] = ArrayType((rows, heads, width), f32)
+            columns |= dict.fromkeys(("decayed_q", "decayed_k", "keys_to_end"), width)
+        unused = () if options["delta"] else ("inverse", "decayed_k")
+        return results | {
+            name: ArrayType((heads, tokens, count), dtype)
+            for name, count in columns.items()
+            if name not in unused
+        }
+
+
+class SummarizeSegments(Recurrence, name="kernel.summarize_segments"):
+    """N and M side by side, for each segment that has a successor: the final state from [0, I].
+
+    Without the delta rule, that is N alone, and `decays` has M's diagonal.
+    """
+
+    @classmethod
+    def infer(cls, inputs: Inputs, options: Options) -> Results:
+        shape = (sizes.parse(options["rows"]), options["heads"], keys := inputs["k"].extent(2))
+        if options["delta"]:
+            return {"summaries": ArrayType((*shape, inputs["v"].extent(2) + keys), f32)}
+        return {"summaries": ArrayType((*shape, inputs["v"].extent(2)), f32), "decays": ArrayType(shape, f32)}
 
 
 class ChainSegments(KernelOp, name="kernel.chain_segments"):
-    """summaries, sequence_segments, [initial_state, pool, slots] -> split sequences' entry states."""
+    """summaries, splits, split_counts, [initial_state, pool, slots] -> split sequences' entry states."""
 
     state_layout = Attribute[str]()
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
         summaries = inputs["summaries"]
-        return {
-            "entry_states": ArrayType((*summaries.shape[:3], summaries.extent(3) - summaries.extent(2)), f32)
-        }
+        values = summaries.extent(3) - (0 if "decays" in inputs else summaries.extent(2))
+        return {"entry_states": ArrayType((*summaries.shape[:3], values), f32)}
+
+
+class ChainDecays(ChainSegments, name="kernel.chain_decays"):
+    """The same with `decays`."""
 
 
 class LinearAttentionKernel(Recurrence, name="kernel.linear_attention"):
@@ -97,6 +143,10 @@ class LinearAttentionStepKernel(Recurrence, name="kernel.linear_attention_step")
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
         return {"o": _output(inputs)} | _updated(inputs)
+
+
+def has_channel_gates(inputs: Inputs) -> bool:
+    return "log_gate" in inputs and len(inputs["log_gate"].shape) == 3
 
 
 def _output(inputs: Inputs) -> ArrayType:

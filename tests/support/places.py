@@ -43,12 +43,15 @@ class Cpu:
         return as_tuple(getattr(tg, operator)(**arguments))
 
 
+@dataclass(frozen=True, kw_only=True)
 class Interpreter:
     """The schedules of sm_90a, without a GPU."""
 
+    cores: int = 3
+
     def __call__(self, operator, **arguments):
         program, arrays = split_call(operator, arguments)
-        return as_tuple(interpret(tile_stage(program), *arrays))
+        return as_tuple(interpret(tile_stage(program), *arrays, cores=self.cores))
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class Simulator(Interpreter):
         program, arrays = split_call(operator, arguments)
         if sum(array.size for array in arrays_in(arrays)) > self.MOST_ELEMENTS:
             pytest.skip("too large to simulate")
-        return as_tuple(simulate_ir(thread_stage(program, self.target), *arrays))
+        return as_tuple(simulate_ir(thread_stage(program, self.target), *arrays, cores=self.cores))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Linear attention as launches."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from iree.compiler import ir
 
@@ -12,20 +13,36 @@ from tilegate.dialect.ir.sizes import Size
 from tilegate.dialect.ir.symbolic import element_count, simplify
 from tilegate.dialect.ir.types import ArrayType
 from tilegate.dialect.kernels.linear_attention import (
-    PLANNED_TOGETHER,
+    CHUNK_STEP,
+    FEWEST_PARTS,
+    LONGEST_CHUNK,
+    PREPARED,
     SHORTEST_SPLIT_SEQUENCE,
+    WIDEST_FUSED_KEY,
+    WIDEST_HOPPER_KEY,
+    ChainDecays,
     ChainSegments,
     LinearAttentionKernel,
     LinearAttentionStepKernel,
     PlanSegments,
+    PrepareChunks,
     SummarizeSegments,
+    has_channel_gates,
 )
 from tilegate.dialect.targets import Target
 from tilegate.passes.kernels.decompose.rules import launches
+from tilegate.passes.kernels.variants import results_of
 
 PER_TOKEN = ("q", "k", "v", "log_gate", "beta")
+GATES = ("log_gate", "beta", "A_log", "dt_bias")
+FEWEST_PREPARED_PARTS = 8
+"""Unless there are SMs for so many parts, whole sequences of prepared chunks already keep memory busy."""
+MOST_SPLIT_SEQUENCES = 1024
+"""In a batch that may be split, every block of the plan looks at all sequences."""
+BLOCK_COLUMNS = 128
+"""The most value channels that one block takes."""
 WIDEST_SPLIT_KEY = 128
-"""Chaining segments keeps a dk x dk matrix in registers."""
+"""Under the delta rule, chaining segments keeps a dk x dk matrix in registers."""
 
 
 @launches.register
@@ -40,31 +57,25 @@ def _linear_attention(op: LinearAttention, target: Target) -> Sequence[ir.Value]
     if is_decoding == 1:
         return LinearAttentionStepKernel.apply(given, **options, drafts=1).results
     is_prefill = 1 - is_decoding
-    may_split = _may_split(ArrayType.of(given["k"]), sequences, heads, target)
-    spare_rows = 0 if may_split == 0 else may_split * (sizes.CORES // heads)
+    preparation = _preparation({name: ArrayType.of(value) for name, value in given.items()}, target)
+    blocks = heads * sizes.ceil_div(types["v"].extent(-1), BLOCK_COLUMNS)
+    fewest_parts = FEWEST_PREPARED_PARTS if preparation else FEWEST_PARTS[bool(options["delta"])]
+    can_split = target.is_gpu and not (options["delta"] and types["k"].extent(-1) > WIDEST_SPLIT_KEY)
+    may_split = _may_split(given, sequences, blocks, fewest_parts) if can_split else 0
+    spare_rows = 0 if may_split == 0 else may_split * (sizes.CORES // blocks)
 
+    common = {"sequences": str(sequences), "only_if": str(is_prefill)}
     plan = PlanSegments.apply(
-        _some(given, "q", "cu_seqlens"),
-        sequences=str(sequences),
-        spare_rows=str(spare_rows),
-        only_if=str(is_prefill),
+        _some(given, "q", "cu_seqlens"), **common, spare_rows=str(spare_rows), delta=options["delta"]
     )
-    given["segments"], given["segment_count"], sequence_segments = plan.results
+    given |= _some(results_of(plan), "segments", "segment_count")
+    if preparation:
+        read = _some(given, "q", "k", *GATES, "cu_seqlens")
+        given |= results_of(PrepareChunks.apply(read, **options | preparation | common, heads=heads))
     if may_split != 0:
-        names = ("k", "v", "log_gate", "beta", "A_log", "dt_bias", "segments", "segment_count")
-        rows = may_split * (sequences + spare_rows)
-        summarize = SummarizeSegments.apply(
-            _some(given, *names), **options, heads=heads, rows=str(rows), only_if=str(may_split)
-        )
-        states = _some(given, "initial_state", "pool", "slots")
-        given["entry_states"] = ChainSegments.apply(
-            {"summaries": summarize.result, "sequence_segments": sequence_segments, **states},
-            state_layout=options["state_layout"],
-            only_if=str(may_split),
-        ).result
-    launch: ArrayOp = LinearAttentionKernel.apply(
-        given, **options, sequences=str(sequences), only_if=str(is_prefill)
-    )
+        summary = options | {"heads": heads, "rows": str(spare_rows), "only_if": str(may_split)}
+        given["entry_states"] = _entry_states(given | results_of(plan), summary)
+    launch: ArrayOp = LinearAttentionKernel.apply(given, **options | common)
     if is_decoding != 0:
         given = op.inputs | dict(zip(launch.output_types, launch.results, strict=True))
         launch = LinearAttentionStepKernel.apply(given, **options, drafts=1, only_if=str(is_decoding))
@@ -78,6 +89,16 @@ def _linear_attention_step(op: LinearAttentionStep, target: Target) -> Sequence[
     return _shaped_like(op, LinearAttentionStepKernel.apply(given, **options, drafts=drafts))
 
 
+def _entry_states(given: Mapping[str, ir.Value], options: Mapping[str, Any]) -> ir.Value:
+    """Of the segments of split sequences, which lead the plan's table."""
+    prepared = (name for name in PREPARED if name not in ("scores", "decayed_q"))
+    read = _some(given, "k", "v", *GATES, "segments", *prepared) | {"segment_count": given["split_counts"]}
+    summaries = results_of(SummarizeSegments.apply(read, **options))
+    chain = ChainSegments if options["delta"] else ChainDecays
+    read = summaries | _some(given, "splits", "split_counts", "initial_state", "pool", "slots")
+    return chain.apply(read, state_layout=options["state_layout"], only_if=options["only_if"]).result
+
+
 def _is_decoding(op: LinearAttention, sequences: Size) -> Size:
     """1 where a server's batch has a token to a sequence, so that chunks would be all padding."""
     types = op.input_types
@@ -86,14 +107,31 @@ def _is_decoding(op: LinearAttention, sequences: Size) -> Size:
     return sizes.at_most(types["q"].shape[0], sequences)
 
 
-def _may_split(k: ArrayType, sequences: Size, heads: int, target: Target) -> Size:
-    """1 if whole sequences could leave much of the device idle. Their lengths then decide, on the device."""
-    if not target.is_gpu or k.extent(2) > WIDEST_SPLIT_KEY:
-        return 0
+def _preparation(types: Mapping[str, ArrayType], target: Target) -> dict[str, int | str]:
+    """The options of `PrepareChunks`, if the launch that holds the states has no room for that work."""
+    dtype, width = target.operand_dtype(types["k"].dtype), types["k"].extent(2)
+    has_wgmma = bool(target.warpgroup_warps) and dtype.bits == 16
+    if not (has_channel_gates(types) or (has_wgmma and WIDEST_FUSED_KEY < width <= WIDEST_HOPPER_KEY)):
+        return {}
+    # Without wgmma, an MMA's operands take registers too.
+    chunk = LONGEST_CHUNK if has_wgmma else LONGEST_CHUNK // 2
+    width = sizes.round_up(width, LONGEST_CHUNK if has_wgmma else CHUNK_STEP)
+    # Three matrices of keys and queries should leave a third of shared memory to the rest.
+    while chunk > CHUNK_STEP and 3 * chunk * width * dtype.bytes > target.smem_bytes * 2 // 3:
+        chunk //= 2
+    return {"chunk": chunk, "key_width": width, "operand_dtype": dtype.name}
+
+
+def _may_split(given: Mapping[str, ir.Value], sequences: Size, blocks: int, fewest_parts: int) -> Size:
+    """1 if a whole sequence's `blocks` could leave much of the device idle.
+
+    The lengths then decide, on the device. Sequences that are equally long are all split, or none is.
+    """
+    parts = fewest_parts if "cu_seqlens" in given else sizes.maximum(sequences, fewest_parts)
     conditions = [
-        sizes.at_most(SHORTEST_SPLIT_SEQUENCE, k.shape[0]),
-        sizes.at_most(sequences, PLANNED_TOGETHER),
-        sizes.at_most(sizes.maximum(sequences, 3) * heads, sizes.CORES),
+        sizes.at_most(SHORTEST_SPLIT_SEQUENCE, ArrayType.of(given["k"]).shape[0]),
+        sizes.at_most(sequences, MOST_SPLIT_SEQUENCES),
+        sizes.at_most(parts * blocks, sizes.CORES),
     ]
     return 0 if 0 in conditions else element_count(conditions)
 

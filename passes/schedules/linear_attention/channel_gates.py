@@ -1,93 +1,108 @@
-"""A chunk whose tokens have a gate for each key channel: GLA and KDA.
+"""Preparing a chunk whose tokens have a gate for each key channel: GLA and KDA.
 
 The decay from token j to token i now lies inside the sum over channels, so it must go into the
 operands of the MMA. Any token m between the two splits it into decays from j to m and from m
 to i, neither of which can overflow. Halving the chunk again and again gives every pair such an m:
 the middle of the smallest part that holds both. That is one MMA for each level of halving.
+
+Where a part decays by less than the operands' type has range to spare, its middle serves all
+its pairs, as one factor may then grow by what the other shrinks too much. That ends the halving
+early, and often before it starts.
+
+K K' is symmetric, so the same MMA has room for Q K' too. Its right operand has the keys of each
+part's first half and the queries of its second. The product then has K K' below the diagonal, and
+K Q' on and above it.
 """
 
-from dataclasses import dataclass, field
-
-from tilegate.dialect.ir.dtypes import f32
+from tilegate.dialect.ir.dtypes import DType, f16, f32, i32
 from tilegate.dialect.tile import language as tl
-from tilegate.passes.schedules.linear_attention.chunk import Chunk, squares_of
-from tilegate.passes.schedules.schedule import (
-    MMA_STEP,
-)
+from tilegate.passes.schedules.linear_attention.chunk import fine_dtype
+from tilegate.passes.schedules.schedule import MMA_STEP
 
-PANEL = 64
-"""Channels that are decayed at a time."""
+STEP = 64
+"""Channels whose decays are in registers together, where three results need them."""
+MOST_GROWTH = 80
+"""Of 2's exponent. It leaves bf16 and f32 room for queries and keys from 2**-40 to 2**40."""
 
 
-@dataclass
-class ChannelGatedChunk(Chunk):
-    """Once it is prepared, `q` and `k` are decayed since the chunk's start."""
+class Panel:
+    """Some key channels of a chunk, in shared memory."""
 
-    log_gate: tl.Matrix
-    chunk_decay: tl.Matrix = field(init=False)
-    keys_to_end: tl.Matrix = field(init=False)
+    def __init__(self, size: int, channels: int, dtype: DType) -> None:
+        self.q, self.k, self.scratch = (
+            tl.smem(name, (size, channels), dtype) for name in ("q", "k", "decayed")
+        )
+        self.log_gate = tl.smem("log_gate", (size, channels), fine_dtype(dtype))
 
-    def prepare(self) -> None:
-        super().prepare()
-        size, width = self.k.shape
-        row, token = tl.iota(size, tl.ROWS), tl.iota(size, tl.COLUMNS)
-        self.keys_to_end = tl.smem("keys to end", self.k.shape, self.k.dtype)
-        self._decay(tl.where(token > row, 1.0, 0.0), [self.k], [self.keys_to_end])
-        self._decay(tl.where(token <= row, 1.0, 0.0), self._vectors, self._vectors)
-
-        copies = tl.mma(self.log_gate.T, tl.full((size, MMA_STEP), 1.0).to(self.log_gate.dtype))
-        self.chunk_decay = tl.smem("chunk decay", (1, width), f32)
-        self.chunk_decay.T.store(tl.exp2(tl.reduce("max", copies, tl.COLUMNS)))
-
-    @property
-    def _vectors(self) -> list[tl.Matrix]:
-        return [self.q, self.k] if self.q else [self.k]
-
-    def _decay(self, weights: tl.Value, sources: list[tl.Matrix], results: list[tl.Matrix]) -> None:
-        """Scales each row by the exponential of a weighted sum of the tokens' gates."""
-        for first in range(0, self.k.shape[tl.COLUMNS], PANEL):
-            panel = (slice(None), slice(first, first + PANEL))
-            decay = tl.exp2(tl.mma(weights, self.log_gate[panel]))
-            decayed = [source[panel].load().to(f32) * decay for source in sources]
-            for result, value in zip(results, decayed, strict=True):
-                result[panel].store(value)
-
-    def _products(self, readers: list[tl.Matrix]) -> list[tl.Value]:
-        """They come with their decays."""
-        if not readers:
-            return []
+    def grid(self) -> tuple[tl.Value, tl.Value]:
+        """The tokens as a column and as a row. Made outside a loop, they would hold on to registers."""
         size = self.k.shape[tl.ROWS]
-        row, token = tl.iota(size, tl.ROWS), tl.iota(size, tl.COLUMNS)
-        # A token meets itself undecayed. Only queries need that, as the inverse leaves out the diagonal.
-        products = [
-            tl.Variable(
-                tl.where(row == token, tl.mma(x, self.k.T), 0.0) if x is self.q else tl.zeros((size, size))
-            )
-            for x in readers
-        ]
-        for level in tl.loop(0, size.bit_length() - 1):
-            half = tl.as_value(1) << level
+        return tl.iota(size, tl.ROWS), tl.iota(size, tl.COLUMNS)
+
+    def survey(self) -> tuple[tl.Value, tl.Value]:
+        """Each channel's decay over the whole chunk, and the number of levels that need no MMA of their own.
+
+        Column c of the sums is over the tokens of node c of a binary tree, whose root is node 1.
+        """
+        size = self.k.shape[tl.ROWS]
+        node, depths = tl.iota(MMA_STEP, tl.COLUMNS), range(1, MMA_STEP.bit_length() - 1)
+        depth = sum((node >= 1 << bit).to(i32) for bit in depths)
+        is_below = tl.unsigned(tl.iota(size, tl.ROWS) + size) >> size.bit_length() - 1 - depth == node
+        sums = tl.mma(self.log_gate.T, tl.where(is_below, 1.0, 0.0).to(self.log_gate.dtype))
+        whole = tl.exp2(tl.reduce("sum", tl.where(node == 1, sums, 0.0), tl.COLUMNS)).T
+        if self.k.dtype == f16:
+            return whole, tl.as_value(0)
+        # A part's halves lie one level further down the tree.
+        usable = tl.where(depth == depths[-1], 0, size.bit_length() - 1 - depth)
+        levels = tl.where(abs(sums) <= MOST_GROWTH, size.bit_length() - 1, usable)
+        least = tl.smem("levels", (1, 1), i32)
+        least.store(tl.reduce("min", tl.reduce("min", levels, tl.COLUMNS), tl.ROWS))
+        return whole, tl.scalar(least.load())
+
+    def products(self, joint_levels: tl.Value, *, with_keys: bool) -> tl.Value:
+        """With their decays; below the diagonal only `with_keys`. It overwrites q and k."""
+        size = self.k.shape[tl.ROWS]
+        products = tl.Variable(tl.zeros((size, size)))
+        for level in tl.loop(joint_levels, size.bit_length() - 1):
+            (row, token), half = self.grid(), tl.as_value(1) << level
             middle = row & -half | half
-            is_between = (token > tl.minimum(row, middle)) & (token <= tl.maximum(row, middle))
-            decayed = [tl.smem("decayed", x.shape, x.dtype) for x in self._vectors]
-            self._decay(tl.where(is_between, 1.0, 0.0), self._vectors, decayed)
-            parts = tl.mma_wait(*(tl.mma(x, decayed[-1].T, is_async=True) for x in decayed[: len(readers)]))
-            straddles = (token < middle) & (token >= middle - half) & (row >= middle)
-            for product, found in zip(products, parts, strict=True):
-                product.set(tl.where(straddles, found, product))
-        return [product.get() for product in products]
+            decay = self._decay(_is_between(token, row, middle))
+            q, k, decay = self.q.load(), self.k.load(), decay.to(self.k.dtype)
+            self.scratch.store((tl.where(row >= middle, q, k) if with_keys else q) * decay)
+            # Pairs that are further apart are replaced again at their own level.
+            products.set(tl.where((row ^ token) & -half != 0, tl.mma(k * decay, self.scratch.T), products))
+        (row, token), length = self.grid(), tl.as_value(1) << joint_levels
+        return tl.where((row ^ token) < length, self._within_parts(length, with_keys=with_keys), products)
 
-    def _key_squares(self, products: list[tl.Value]) -> tl.Value:
-        return squares_of(self.k)
+    def write_decayed(self, counts: tl.Value, *copies: tuple[tl.Matrix, tl.Matrix]) -> None:
+        """Copies queries or keys to their windows, each row decayed over the tokens that count for it."""
+        decay = self._decay(counts)
+        for vectors, window in copies:
+            self.scratch.store(vectors.load().to(f32) * decay)
+            tl.copy(self.scratch, window)
 
-    def _decays(self) -> tl.Operand:
-        return 1
+    def _within_parts(self, length: tl.Value, *, with_keys: bool) -> tl.Value:
+        """The products that are right for pairs in one part of `length` tokens."""
+        row, token = self.grid()
+        middle = (row & -length) + (tl.unsigned(length - 1) >> 1)
+        signs = tl.where(_is_between(token, row, middle), tl.where(row > middle, 1.0, -1.0), 0.0)
+        for first in range(0, self.k.shape[tl.COLUMNS], STEP):
+            part = (slice(None), slice(first, first + STEP))
+            since_middle = tl.mma(signs, self.log_gate[part])
+            decay, q, k = tl.exp2(since_middle), self.q[part].load().to(f32), self.k[part].load().to(f32)
+            self.scratch[part].store(k * tl.exp2(-since_middle))
+            self.q[part].store(q * decay)
+            if with_keys:
+                self.k[part].store(k * decay)
+        if not with_keys:
+            return tl.mma(self.scratch, self.q.T)
+        pairs = (self.k, self.scratch), (self.scratch, self.q)
+        return tl.where(row > token, *tl.mma_wait(*(tl.mma(x, y.T, is_async=True) for x, y in pairs)))
 
-    def _chunk_decay(self) -> tl.Value:
-        return self.chunk_decay.load()
+    def _decay(self, counts: tl.Value) -> tl.Value:
+        return tl.exp2(tl.mma(tl.where(counts, 1.0, 0.0), self.log_gate))
 
-    def _written_keys(self) -> tl.Matrix:
-        return self.keys_to_end
 
-    def _decay_from_start(self) -> tl.Operand:
-        return 1
+def _is_between(token: tl.Value, one: tl.Value, other: tl.Value) -> tl.Value:
+    """Whether its gate acts on the way from the earlier of two tokens to the later."""
+    return (token > tl.minimum(one, other)) & (token <= tl.maximum(one, other))

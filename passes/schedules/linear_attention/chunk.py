@@ -13,17 +13,20 @@ the rows and columns of their products. Gates are loaded before a wait for an MM
 as shared memory answers slowly while wgmma runs.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tilegate.dialect.ir.dtypes import DType, f16, f32
-from tilegate.dialect.kernels.linear_attention import Recurrence
+from tilegate.dialect.kernels.linear_attention import GATE_ROWS, Recurrence
 from tilegate.dialect.tile import language as tl
-from tilegate.passes.schedules.linear_attention.inputs import inverse_length
+from tilegate.passes.schedules.linear_attention.inputs import Head, inverse_length
 from tilegate.passes.schedules.linear_attention.triangular import diagonal_blocks, invert_identity_minus
 from tilegate.passes.schedules.schedule import (
     MMA_STEP,
 )
+
+WIDEST_ROUNDED, ROUNDED_PANEL = 128, 64
+"""A wider state leaves registers for only a panel of its rounded copy."""
 
 
 def fine_dtype(dtype: DType) -> DType:
@@ -37,10 +40,8 @@ class Gates:
     `decay_to_end` is how much of a token's write, with its beta, is left at the chunk's end.
     """
 
-    ROWS = 8
-
     def __init__(self, matrix: tl.Matrix) -> None:
-        self.matrix, rows = matrix, [matrix[row : row + 1, :] for row in range(self.ROWS)]
+        self.matrix, rows = matrix, [matrix[row : row + 1, :] for row in range(GATE_ROWS)]
         self.log_decay, self.decay_from_start, self.decay_to_end, self.beta, self.output_scale = rows[:5]
         self._by_key_norms = dict(zip(rows[1:4], rows[5:], strict=True))
 
@@ -67,21 +68,23 @@ class Readout(NamedTuple):
     q_state: tl.Value | None
     decay_from_start: tl.Operand
     """The decay that both still lack."""
+    chunk_decay: tl.Value
 
 
-@dataclass
 class Chunk:
     """With one gate for each token. Without `q`, it only advances the state."""
 
-    op: Recurrence
-    q: tl.Matrix | None
-    k: tl.Matrix
-    v: tl.Matrix
-    gates: Gates
-    scores: tl.Matrix
-    """tril(Q K' * D)"""
-    inverse: tl.Matrix
-    """(I + tril(K K' * D, -1))^-1"""
+    def __init__(self, op: Recurrence, smem: Mapping[str, tl.Matrix]) -> None:
+        """In `smem`, the scores are tril(Q K' * D), and the inverse is (I + tril(K K' * D, -1))^-1."""
+        self.op, self.smem, self.gates = op, smem, Gates(smem["gates"])
+
+    @property
+    def q(self) -> tl.Matrix | None:
+        return self.smem.get("q")
+
+    @property
+    def k(self) -> tl.Matrix:
+        return self.smem["k"]
 
     def find_query_norms(self) -> None:
         if self.q and self.op.l2norm:
@@ -89,30 +92,45 @@ class Chunk:
 
     def prepare(self) -> None:
         """The intra-chunk work, which needs no state: fills `scores`, and under the delta rule `inverse`."""
-        products = self._products([x for x in (self.q, self.k if self.op.delta else None) if x])
+        readers = [x for x in (self.q, self.k if self.op.delta else None) if x]
+        products = [tl.mma(reader, self.k.T, is_async=True) for reader in readers]
+        products = tl.mma_wait(*products) if products else []
         key_norms = inverse_length(self._key_squares(products)) if self.op.l2norm else None
         if key_norms is not None:
             self.gates.scale_by_key_norms(key_norms)
-        weights = self._decays() * self._with_keys(self.gates.beta)
+        # From each column's token to each row's. Above the diagonal they may overflow.
+        decays = tl.exp2(self.gates.log_decay.T.load() - self.gates.log_decay.load())
+        weights = decays * self._with_keys(self.gates.beta)
         decayed = [product * weights for product in products]
         if self.q:
             row, column = (tl.iota(self.k.shape[tl.ROWS], axis) for axis in (tl.ROWS, tl.COLUMNS))
-            self.scores.store(tl.where(row >= column, decayed[0], 0.0))
+            self.smem["scores"].store(tl.where(row >= column, decayed[0], 0.0))
         if self.op.delta:
             lower = -decayed[-1] * (1 if key_norms is None else key_norms)
-            self.inverse.store(invert_identity_minus(lower, fine_dtype(self.k.dtype)))
+            self.smem["inverse"].store(invert_identity_minus(lower, fine_dtype(self.k.dtype)))
 
     def read_state(self, state: tl.Value) -> Readout:
-        rounded, readers = state.to(self.k.dtype), (self.k if self.op.delta else None, self.q)
-        products = [tl.mma(rounded, reader.T, is_async=True) for reader in readers if reader]
-        decay_from_start, decayed_state = self._decay_from_start(), state * self._chunk_decay()
+        readers, dtype = self._readers(), self.smem["v"].dtype
+        used = [reader for reader in readers if reader]
+        width = state.shape[tl.COLUMNS]
+        step = width if width <= WIDEST_ROUNDED or width % ROUNDED_PANEL else ROUNDED_PANEL
+        products: list[tl.Value] = []
+        for first in range(0, width, step):
+            keys = (slice(None), slice(first, first + step))
+            sums: Sequence[tl.Value | None] = tl.mma_wait(*products) if products else [None] * len(used)
+            rounded = state[keys].to(dtype)
+            products = [
+                tl.mma(rounded, x[keys].T, total, is_async=True) for x, total in zip(used, sums, strict=True)
+            ]
+        decay_from_start, chunk_decay = self._decay_from_start(), self._chunk_decay()
+        decayed_state = state * chunk_decay
         found = iter(tl.mma_wait(*products) if products else [])
         k_state, q_state = (next(found) if reader else None for reader in readers)
-        return Readout(decayed_state, k_state, q_state, decay_from_start)
+        return Readout(decayed_state, k_state, q_state, decay_from_start, chunk_decay)
 
     def residual(self, readout: Readout) -> tl.Value:
         """What the values say beyond what the state recalls."""
-        values = self.v.T.load().to(f32)
+        values = self.smem["v"].T.load().to(f32)
         if readout.k_state is None:
             return values
         decay = self._with_keys(self.gates.decay_from_start) if self.op.l2norm else readout.decay_from_start
@@ -120,13 +138,13 @@ class Chunk:
 
     def advance(self, readout: Readout, residual: tl.Value) -> tuple[tl.Value | None, tl.Value]:
         """Starts the MMAs for the output, less its scale, and for the next state."""
-        v_new = tl.mma(residual, self.inverse.T, is_async=True) if self.op.delta else residual
+        v_new = tl.mma(residual, self.smem["inverse"].T, is_async=True) if self.op.delta else residual
         output = None if readout.q_state is None else readout.q_state * readout.decay_from_start
         decay_to_end = self._with_keys(self.gates.decay_to_end)
         if self.op.delta:
             (v_new,) = tl.mma_wait(v_new)
         if output is not None:
-            output = tl.mma(v_new, self.scores.T, output, is_async=True)
+            output = tl.mma(v_new, self.smem["scores"].T, output, is_async=True)
         return output, tl.mma(
             v_new * decay_to_end, self._written_keys(), readout.decayed_state, is_async=True
         )
@@ -134,27 +152,17 @@ class Chunk:
     def scaled(self, output: tl.Value) -> tl.Value:
         return output * (self.gates.output_scale.load() if self.op.l2norm else self.op.scale)
 
-    def _products(self, readers: list[tl.Matrix]) -> list[tl.Value]:
-        """X K' for each X."""
-        products = [tl.mma(reader, self.k.T, is_async=True) for reader in readers]
-        return tl.mma_wait(*products) if products else []
-
     def _key_squares(self, products: list[tl.Value]) -> tl.Value:
         """Each row sums to a key's squared length."""
-        if not self.op.delta:
-            return squares_of(self.k)
-        is_diagonal = (
-            tl.iota(self.k.shape[tl.ROWS], tl.ROWS) ^ tl.iota(MMA_STEP, tl.COLUMNS)
-        ) % MMA_STEP == 0
-        return tl.where(is_diagonal, diagonal_blocks(products[-1]), 0.0)
-
-    def _decays(self) -> tl.Operand:
-        """From each column's token to each row's. Above the diagonal they may overflow."""
-        return tl.exp2(self.gates.log_decay.T.load() - self.gates.log_decay.load())
+        return diagonal_of(products[-1]) if self.op.delta else squares_of(self.k)
 
     def _with_keys(self, row: tl.Matrix) -> tl.Value:
         """A row of gates for an MMA with K."""
         return (self.gates.by_key_norms(row) if self.op.l2norm else row).load()
+
+    def _readers(self) -> tuple[tl.Matrix | None, tl.Matrix | None]:
+        """The keys and the queries that read the state."""
+        return self.k if self.op.delta else None, self.q
 
     def _decay_from_start(self) -> tl.Operand:
         return self.gates.decay_from_start.load()
@@ -164,6 +172,46 @@ class Chunk:
 
     def _written_keys(self) -> tl.Matrix:
         return self.k
+
+
+class ChannelGatedChunk(Chunk):
+    """With a gate for each key channel. `PrepareChunks` has put the decays into the keys and queries."""
+
+    def _readers(self) -> tuple[tl.Matrix | None, tl.Matrix | None]:
+        return self.smem.get("decayed_k"), self.smem.get("decayed_q")
+
+    def _decay_from_start(self) -> tl.Operand:
+        return 1
+
+    def _chunk_decay(self) -> tl.Value:
+        return self.smem["chunk_decay"].load()
+
+    def _written_keys(self) -> tl.Matrix:
+        return self.smem["keys_to_end"]
+
+
+def chunk_in(op: Recurrence, smem: Mapping[str, tl.Matrix]) -> Chunk:
+    return (ChannelGatedChunk if "chunk_decay" in smem else Chunk)(op, smem)
+
+
+def prepared_chunk(head: Head, smem: Mapping[str, tl.Matrix], tokens: tl.Span, keys: tl.Span) -> Chunk:
+    """Given its keys and queries, for a block that has no roles."""
+    own = {"gates": tl.smem("gates", (GATE_ROWS, tokens.size), f32)}
+    own |= {
+        name: tl.smem(name, (tokens.size, tokens.size), smem["k"].dtype) for name in ("scores", "inverse")
+    }
+    chunk = Chunk(head.op, {**smem, **own})
+    log_gate = head.log_decay(head.raw_gate(tokens, keys), tokens, keys)
+    chunk.gates.fill(log_gate, head.beta(head.raw_beta(tokens), tokens))
+    chunk.find_query_norms()
+    chunk.prepare()
+    return chunk
+
+
+def diagonal_of(square: tl.Value) -> tl.Value:
+    """Each row sums to its element on the diagonal."""
+    is_diagonal = (tl.iota(square.shape[tl.ROWS], tl.ROWS) ^ tl.iota(MMA_STEP, tl.COLUMNS)) % MMA_STEP == 0
+    return tl.where(is_diagonal, diagonal_blocks(square), 0.0)
 
 
 def squares_of(vectors: tl.Matrix) -> tl.Value:

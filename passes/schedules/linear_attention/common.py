@@ -4,8 +4,10 @@ from math import inf
 
 from tilegate.dialect.ir.dtypes import DType, f16, f32
 from tilegate.dialect.ir.sizes import Size, ceil_div
-from tilegate.dialect.kernels.linear_attention import Recurrence
+from tilegate.dialect.kernels.linear_attention import GATE_ROWS, PREPARED, Recurrence
 from tilegate.dialect.tile import language as tl
+from tilegate.dialect.tile.layout import Shape
+from tilegate.passes.schedules.linear_attention.chunk import Readout
 from tilegate.passes.schedules.linear_attention.inputs import Head, State, state_of
 from tilegate.passes.schedules.linear_attention.recurrence import advance_token
 from tilegate.passes.schedules.schedule import Buffers, Schedule, table_row
@@ -29,6 +31,12 @@ class SegmentHead:
 
     def tokens(self, chunk: tl.Value) -> tl.Span:
         return tl.Span(self.start + chunk * self.chunk_size, self.chunk_size, self.stop)
+
+    def window(self, name: str, tokens: tl.Span) -> tl.Matrix:
+        """A chunk's part of one of `ChunkedSchedule.loaded`."""
+        if name in PREPARED:
+            return self.head.prepared(name, self.sequence, tokens)
+        return self.head.rows(name, tokens, self.keys)
 
     def load_state(self, values: tl.Span) -> tl.Variable:
         buffers, keys = self.buffers, self.keys
@@ -82,6 +90,24 @@ class SegmentHead:
         return state_of(self.buffers, name, self.sequence, self.head.number, self.op.state_layout)
 
 
+class SegmentDecay:
+    """Gathers the decays of a work tile's chunks, where a summary needs them."""
+
+    def __init__(self, work: SegmentHead) -> None:
+        self.work, self.decays = work, work.buffers.get("decays")
+        self.total = tl.Variable(tl.full((1, work.keys.size if "chunk_decay" in work.buffers else 1), 1.0))
+
+    def watch(self, readout: Readout) -> Readout:
+        if self.decays:
+            self.total *= readout.chunk_decay
+        return readout
+
+    def store(self, values: tl.Span) -> None:
+        if self.decays:
+            with tl.when(~self.work.is_last & (values.start == 0)):
+                self.decays[self.work.row, self.work.head.number, self.work.keys].store(self.total)
+
+
 class FiniteCheck:
     """Tells whether the chunks of a work tile have met an inf or a NaN, and so must be done again by tokens.
 
@@ -121,6 +147,21 @@ class ChunkedSchedule(Schedule[Recurrence]):
         return self.types["o" if "o" in self.types else "summaries"].extent(1)
 
     @property
+    def is_prepared(self) -> bool:
+        """Whether `PrepareChunks` has run."""
+        return "gates" in self.types
+
+    @property
+    def loaded(self) -> dict[str, tuple[Shape, DType]]:
+        """What a chunk copies into shared memory, but for its values."""
+        dtype = self.target.operand_dtype(self.types["k"].dtype)
+        vectors, square = ((self.chunk, self.key_width), dtype), ((self.chunk, self.chunk), dtype)
+        names = ("decayed_k", "decayed_q", "keys_to_end") if "chunk_decay" in self.types else ("k", "q")
+        matrices = dict.fromkeys(names, vectors) | {"scores": square, "inverse": square}
+        matrices |= {"gates": ((GATE_ROWS, self.chunk), f32), "chunk_decay": ((1, self.key_width), f32)}
+        return {name: matrix for name, matrix in matrices.items() if name in self.types}
+
+    @property
     def state_columns(self) -> int:
         return self.types["o" if "o" in self.types else "summaries"].extent(-1)
 
@@ -130,7 +171,7 @@ class ChunkedSchedule(Schedule[Recurrence]):
 
     @property
     def most_tiles(self) -> Size:
-        return self.types["segments"].shape[0] * (self.heads * self.value_tiles)
+        return self.types.get("summaries", self.types["segments"]).shape[0] * (self.heads * self.value_tiles)
 
     def segment_head_count(self, buffers: Buffers) -> tl.Value:
         return tl.minimum(buffers["segment_count"].read(0), buffers["segments"].size(0)) * self.heads

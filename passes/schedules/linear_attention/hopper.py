@@ -1,18 +1,25 @@
-"""Chunked linear attention on Hopper: persistent blocks with three roles.
+"""Chunked linear attention on Hopper: persistent blocks with up to three roles.
 
 The producer loads. "intra" does each chunk's own work, which needs no state and so runs ahead. The
 warpgroups of "state" each keep 64 value channels of the state in registers from start to end.
+Where an earlier launch has prepared the chunks, there is no "intra", and the producer loads its results.
 """
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 from tilegate.dialect.ir import sizes
 from tilegate.dialect.ir.dtypes import f32
 from tilegate.dialect.ir.sizes import Size, round_up
+from tilegate.dialect.kernels.linear_attention import GATE_ROWS, WIDEST_FUSED_KEY, WIDEST_HOPPER_KEY
 from tilegate.dialect.tile import language as tl
-from tilegate.passes.schedules.linear_attention.chunk import Chunk, Gates
-from tilegate.passes.schedules.linear_attention.common import ChunkedSchedule, FiniteCheck, SegmentHead
-from tilegate.passes.schedules.linear_attention.inputs import has_channel_gates
+from tilegate.passes.schedules.linear_attention.chunk import Chunk, Gates, chunk_in
+from tilegate.passes.schedules.linear_attention.common import (
+    ChunkedSchedule,
+    FiniteCheck,
+    SegmentDecay,
+    SegmentHead,
+)
 from tilegate.passes.schedules.pipeline import Pipeline
 from tilegate.passes.schedules.schedule import (
     WGMMA_ROWS,
@@ -23,7 +30,6 @@ from tilegate.passes.schedules.tile_scheduler import persistent_blocks, serpenti
 from tilegate.passes.schedules.tiling import Rules, one_of
 
 WARPGROUP_COLUMNS = PANEL = WGMMA_ROWS
-WIDEST_KEY = 128
 TMA_ELEMENTS = 8
 """TMA moves rows in units of 16 bytes."""
 INTRA_REGISTERS = 64
@@ -32,10 +38,8 @@ REDONE_TOGETHER = 16
 """Value channels. With more, doing a work tile again would take registers from the main loop."""
 
 
-class HopperLinearAttention(ChunkedSchedule):
-    name = "hopper"
-    intra_warpgroups: int
-    """They take the chunks round-robin."""
+class _HopperSchedule(ChunkedSchedule):
+    widest_key: ClassVar[int]
 
     @property
     def key_width(self) -> int:  # type: ignore[override]
@@ -49,27 +53,38 @@ class HopperLinearAttention(ChunkedSchedule):
         dk, dv = self.types["k"].extent(2), self.types["v"].extent(2)
         if reason := why_not_hopper(self.target, self.types["k"].dtype.bits):
             return reason
-        if has_channel_gates(self.op):
-            return "its roles have too few registers for a gate on each channel"
-        if dk > WIDEST_KEY or dk % TMA_ELEMENTS or dv % TMA_ELEMENTS:
-            needs = f"dk up to {WIDEST_KEY}, and dk and dv multiples of {TMA_ELEMENTS}"
+        if dk > self.widest_key or dk % TMA_ELEMENTS or dv % TMA_ELEMENTS:
+            needs = f"dk up to {self.widest_key}, and dk and dv multiples of {TMA_ELEMENTS}"
             return f"it needs {needs}, not {dk} and {dv}"
         return None
 
     def rules(self) -> Rules:
         columns = [2 * WARPGROUP_COLUMNS] * (self.state_columns > WARPGROUP_COLUMNS) + [WARPGROUP_COLUMNS]
-        intra = [2, 1] if self.op.delta and "q" not in self.types else [1]
         return {
             "chunk": one_of([WGMMA_ROWS], "a chunk's tokens are the rows of one wgmma"),
             "columns": one_of(columns, f"one or two warpgroups hold {WARPGROUP_COLUMNS} value channels each"),
-            "intra_warpgroups": one_of(intra, "only a summary under the delta rule has use and room for two"),
         }
 
     def blocks(self) -> Size:
         return sizes.maximum(persistent_blocks(self.most_tiles * self.state_warpgroups), 1)
 
+
+class HopperLinearAttention(_HopperSchedule):
+    name = "hopper"
+    widest_key = WIDEST_FUSED_KEY
+    intra_warpgroups: int
+    """They take the chunks round-robin."""
+
+    def why_it_cannot_run(self) -> str | None:
+        return "another launch prepares the chunks" if self.is_prepared else super().why_it_cannot_run()
+
+    def rules(self) -> Rules:
+        intra = [2, 1] if self.op.delta and "q" not in self.types else [1]
+        because = "only a summary under the delta rule has use and room for two"
+        return {**super().rules(), "intra_warpgroups": one_of(intra, because)}
+
     def program(self, **buffers: tl.Buffer) -> None:
-        block = _Block(self, buffers)
+        block = _FusedBlock(self, buffers)
         with tl.role("producer", warps=4):
             self.zero_unowned_output(buffers)
             block.produce()
@@ -80,23 +95,48 @@ class HopperLinearAttention(ChunkedSchedule):
             block.advance_states(warpgroup)
 
 
+class HopperPreparedChunks(_HopperSchedule):
+    name = "hopper_prepared"
+    widest_key = WIDEST_HOPPER_KEY
+    may_not_fit = True
+    key_stages: int
+    """For what reads the state."""
+    intra_stages: int
+    """For the rest of what was prepared."""
+
+    def why_it_cannot_run(self) -> str | None:
+        if not self.is_prepared:
+            return "no launch prepares the chunks"
+        return super().why_it_cannot_run()
+
+    def rules(self) -> Rules:
+        because = "two stages hide the loads' latency, where there is room"
+        stages = {"key_stages": one_of([2, 3, 1], because), "intra_stages": one_of([2, 3], because)}
+        return {**super().rules(), **stages}
+
+    def program(self, **buffers: tl.Buffer) -> None:
+        block = _PreparedBlock(self, buffers)
+        with tl.role("producer", warps=4):
+            self.zero_unowned_output(buffers)
+            block.produce()
+        with tl.role("state", warps=4, warpgroups=self.state_warpgroups) as warpgroup:
+            block.advance_states(warpgroup)
+
+
 class _Block:
     """Each warpgroup counts the chunks that have passed, over all of the block's work tiles, as `item`."""
 
-    def __init__(self, schedule: HopperLinearAttention, buffers: Buffers) -> None:
+    def __init__(
+        self, schedule: _HopperSchedule, buffers: Buffers, keys: Pipeline, intra: Pipeline, stages: int
+    ) -> None:
         self.schedule, self.buffers, self.op = schedule, buffers, schedule.op
         self.narrow_tiles = sizes.ceil_div(schedule.state_columns, WARPGROUP_COLUMNS)
-        size, dtype, stages = schedule.chunk, buffers["k"].dtype, schedule.intra_warpgroups + 2
-        self.key_names = [name for name in "kq" if name in buffers]
-        keys = dict.fromkeys(self.key_names, ((size, schedule.key_width), dtype))
-        self.keys = Pipeline("keys", stages, keys | {"gates": ((Gates.ROWS, size), f32)})
-        self.values = Pipeline("values", stages)
-        self.v = tl.Ring("v", stages * schedule.state_warpgroups, (size, WARPGROUP_COLUMNS), dtype)
-        self.has_query_norms = tl.Channel("query norms", stages)
-        self.norms_queries = self.op.l2norm and "q" in buffers
-        squares = dict.fromkeys(("scores", "inverse"), ((size, size), dtype))
-        self.intra = Pipeline("intra", 2 * schedule.intra_warpgroups, squares, round_robin=True)
+        self.keys, self.values, self.intra = keys, Pipeline("values", stages), intra
+        shape = (schedule.chunk, WARPGROUP_COLUMNS)
+        self.v = tl.Ring("v", stages * schedule.state_warpgroups, shape, buffers["k"].dtype)
         self.pipelines = (self.keys, self.values, self.intra)
+        self.released_early = self.pipelines[: "chunk_decay" in buffers]
+        """Decayed keys only read the state. Others write it too."""
 
     def is_narrow(self) -> tl.Value:
         """Where there are blocks to spare, a work tile is one warpgroup's channels, and the other idles."""
@@ -121,46 +161,19 @@ class _Block:
     def values_of(self, item: tl.Value, warpgroup: tl.Operand) -> tl.Matrix:
         return self.v[item * self.schedule.state_warpgroups + warpgroup]
 
+    def load_values(self, item: tl.Value, work: SegmentHead, tokens: tl.Span, first_value: tl.Value) -> None:
+        with self.values.produce(item) as stage:
+            for warpgroup in range(self.schedule.state_warpgroups):
+                values = tl.Span(first_value + warpgroup * WARPGROUP_COLUMNS, WARPGROUP_COLUMNS)
+                stage.copy(work.head.rows("v", tokens, values), self.values_of(item, warpgroup))
+
     def wait_for_keys(self, item: tl.Value, warpgroup: tl.Operand = 0) -> Chunk:
-        keys, intra = self.keys.wait(item), self.intra[item]
-        q, k, v = keys.get("q"), keys["k"], self.values_of(item, warpgroup)
-        return Chunk(self.op, q, k, v, Gates(keys["gates"]), intra["scores"], intra["inverse"])
+        self.keys.wait(item)
+        smem = {name: ring[item] for name, ring in (self.keys.rings | self.intra.rings).items()}
+        return chunk_in(self.op, smem | {"v": self.values_of(item, warpgroup)})
 
-    def produce(self) -> None:
-        item = tl.Variable(0)
-        for work, first_value in self.own_tiles():
-            head, keys = work.head, work.keys
-            # Gates are read a chunk ahead, so that nothing waits for them.
-            first = work.tokens(tl.as_value(0))
-            raw_gate, raw_beta = tl.Variable(head.raw_gate(first, keys)), tl.Variable(head.raw_beta(first))
-            for index in tl.loop(0, work.chunks):
-                tokens = work.tokens(index)
-                log_decay, beta = head.log_decay(raw_gate, tokens, keys), head.beta(raw_beta, tokens)
-                raw_gate.set(head.raw_gate(work.tokens(index + 1), keys))
-                raw_beta.set(head.raw_beta(work.tokens(index + 1)))
-                with self.keys.produce(item) as stage:
-                    for name in self.key_names:
-                        stage.copy(head.rows(name, tokens, keys), name)
-                    Gates(stage["gates"]).fill(log_decay, beta)
-                with self.values.produce(item) as stage:
-                    for warpgroup in range(self.schedule.state_warpgroups):
-                        values = tl.Span(first_value + warpgroup * WARPGROUP_COLUMNS, WARPGROUP_COLUMNS)
-                        stage.copy(head.rows("v", tokens, values), self.values_of(item, warpgroup))
-                self.find_query_norms(item - 1)
-                item += 1
-        self.find_query_norms(item - 1)
-
-    def find_query_norms(self, item: tl.Value) -> None:
-        """The producer does this in its spare time, for the chunk that it asked for before."""
-        if self.norms_queries:
-            with tl.when(item >= 0):
-                self.wait_for_keys(item).find_query_norms()
-                self.has_query_norms.commit(item)
-
-    def prepare_chunks(self, warpgroup: tl.Value) -> None:
-        for item in tl.loop(warpgroup, self.item_count(), self.schedule.intra_warpgroups):
-            with self.intra.produce(item):
-                self.wait_for_keys(item).prepare()
+    def wait_for_query_norms(self, item: tl.Value) -> None:
+        """Unless they come with the other gates."""
 
     def idle(self) -> None:
         for item in tl.loop(0, self.item_count()):
@@ -176,9 +189,12 @@ class _Block:
         for work, first_value in self.own_tiles(warpgroup):
             values = tl.Span(first_value, WARPGROUP_COLUMNS)
             state, check = work.load_state(values), FiniteCheck(values, self.v.dtype)
+            decay = SegmentDecay(work)
             for index in tl.loop(0, work.chunks):
                 chunk = self.wait_for_keys(item, warpgroup)
-                readout = chunk.read_state(state)
+                readout = decay.watch(chunk.read_state(state))
+                for pipeline in self.released_early:
+                    pipeline.release(item)
                 self.values.wait(item)
                 if self.op.l2norm:
                     self.intra.wait(item)
@@ -187,15 +203,15 @@ class _Block:
                     self.intra.wait(item)
                 output, next_state = chunk.advance(readout, residual)
                 if output is not None:
-                    if self.norms_queries:
-                        self.has_query_norms.wait(item)
+                    self.wait_for_query_norms(item)
                     staging.T.store(chunk.scaled(check.watch(*tl.mma_wait(output, pending=1))))
                     tl.copy(staging, work.head.rows("o", work.tokens(index), values))
                 state.set(*tl.mma_wait(next_state))
-                for pipeline in self.pipelines:
+                for pipeline in self.pipelines[len(self.released_early) :]:
                     pipeline.release(item)
                 work.store_checkpoint(state, index, values)
                 item += 1
+            decay.store(values)
             has_passed = check.has_passed(state)
             with tl.when(has_passed):
                 work.store_state(state, values)
@@ -203,3 +219,76 @@ class _Block:
                 for first in tl.loop(0, values.size, REDONE_TOGETHER):
                     some = tl.Span(first_value + first, REDONE_TOGETHER)
                     work.store_state(work.redo_by_tokens(some), some)
+
+
+class _FusedBlock(_Block):
+    def __init__(self, schedule: HopperLinearAttention, buffers: Buffers) -> None:
+        self.intra_warpgroups = schedule.intra_warpgroups
+        size, stages = schedule.chunk, self.intra_warpgroups + 2
+        keys = Pipeline("keys", stages, schedule.loaded | {"gates": ((GATE_ROWS, size), f32)})
+        squares = dict.fromkeys(("scores", "inverse"), ((size, size), buffers["k"].dtype))
+        intra = Pipeline("intra", 2 * self.intra_warpgroups, squares, round_robin=True)
+        super().__init__(schedule, buffers, keys, intra, stages)
+        self.has_query_norms = tl.Channel("query norms", stages)
+        self.norms_queries = self.op.l2norm and "q" in buffers
+
+    def produce(self) -> None:
+        item = tl.Variable(0)
+        for work, first_value in self.own_tiles():
+            head, keys = work.head, work.keys
+            # Gates are read a chunk ahead, so that nothing waits for them.
+            first = work.tokens(tl.as_value(0))
+            raw_gate, raw_beta = tl.Variable(head.raw_gate(first, keys)), tl.Variable(head.raw_beta(first))
+            for index in tl.loop(0, work.chunks):
+                tokens = work.tokens(index)
+                log_decay, beta = head.log_decay(raw_gate, tokens, keys), head.beta(raw_beta, tokens)
+                raw_gate.set(head.raw_gate(work.tokens(index + 1), keys))
+                raw_beta.set(head.raw_beta(work.tokens(index + 1)))
+                with self.keys.produce(item) as stage:
+                    for name in self.schedule.loaded:
+                        stage.copy(head.rows(name, tokens, keys), name)
+                    Gates(stage["gates"]).fill(log_decay, beta)
+                self.load_values(item, work, tokens, first_value)
+                self.find_query_norms(item - 1)
+                item += 1
+        self.find_query_norms(item - 1)
+
+    def find_query_norms(self, item: tl.Value) -> None:
+        """The producer does this in its spare time, for the chunk that it asked for before."""
+        if self.norms_queries:
+            with tl.when(item >= 0):
+                self.wait_for_keys(item).find_query_norms()
+                self.has_query_norms.commit(item)
+
+    def prepare_chunks(self, warpgroup: tl.Value) -> None:
+        for item in tl.loop(warpgroup, self.item_count(), self.intra_warpgroups):
+            with self.intra.produce(item):
+                self.wait_for_keys(item).prepare()
+
+    def wait_for_query_norms(self, item: tl.Value) -> None:
+        if self.norms_queries:
+            self.has_query_norms.wait(item)
+
+
+class _PreparedBlock(_Block):
+    def __init__(self, schedule: HopperPreparedChunks, buffers: Buffers) -> None:
+        loaded = schedule.loaded
+        first = {"decayed_k", "decayed_q", "chunk_decay"} if "chunk_decay" in loaded else {"k", "q", "gates"}
+        keys = Pipeline("keys", schedule.key_stages, {name: loaded[name] for name in loaded if name in first})
+        rest = {name: loaded[name] for name in loaded if name not in first}
+        super().__init__(schedule, buffers, keys, Pipeline("intra", schedule.intra_stages, rest), stages=2)
+
+    def produce(self) -> None:
+        item = tl.Variable(0)
+        for work, first_value in self.own_tiles():
+            for index in tl.loop(0, work.chunks):
+                tokens = work.tokens(index)
+                self._load(self.keys, item, work, tokens)
+                self._load(self.intra, item, work, tokens)
+                self.load_values(item, work, tokens, first_value)
+                item += 1
+
+    def _load(self, pipeline: Pipeline, item: tl.Value, work: SegmentHead, tokens: tl.Span) -> None:
+        with pipeline.produce(item) as stage:
+            for name in pipeline.rings:
+                stage.copy(work.window(name, tokens), name)

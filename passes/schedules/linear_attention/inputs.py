@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tilegate.dialect.ir.dtypes import f32
-from tilegate.dialect.kernels.linear_attention import Recurrence
+from tilegate.dialect.kernels.linear_attention import Recurrence, has_channel_gates
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.schedule import (
     LOG2_E,
@@ -29,6 +29,20 @@ class Head:
         buffer = self.buffers[name]
         return buffer[tokens, self.number // (self.heads // buffer.extent(1)), channels]
 
+    def prepared(
+        self, name: str, sequence: tl.Value, tokens: tl.Span, keys: tl.Span | None = None
+    ) -> tl.Matrix:
+        """A chunk's part of one result of `PrepareChunks`, with all columns unless `keys` are given."""
+        buffer, row = self.buffers[name], tl.unsigned(tokens.start) // tokens.size + sequence
+        if name == "gates":
+            return buffer[row, self.number, tl.Span(0, buffer.extent(2)), tl.Span(0, tokens.size)]
+        columns = keys or tl.Span(0, buffer.extent(2))
+        return (
+            buffer[row, self.number, columns]
+            if name == "chunk_decay"
+            else buffer[self.number, tokens, columns]
+        )
+
     def raw_gate(self, tokens: tl.Span, keys: tl.Span) -> tl.Value:
         if (gate := self.buffers.get("log_gate")) is None:
             return tl.zeros((tokens.size, 1))
@@ -49,7 +63,8 @@ class Head:
             return raw
         gate = raw.to(f32)
         if bias := self.buffers.get("dt_bias"):
-            own = bias[self.number, keys].load() if has_channel_gates(self.op) else bias.read(self.number)
+            is_wide = has_channel_gates(self.op.input_types)
+            own = bias[self.number, keys].load() if is_wide else bias.read(self.number)
             gate = gate + own.to(f32)
         logs = self.buffers.get("A_log")
         log_rate = logs.read(self.number).to(f32) if logs else None
@@ -82,13 +97,13 @@ class State:
     layout: str = "kv"
 
     def load(self, keys: tl.Span, values: tl.Span) -> tl.Value:
-        stored = self._window(keys, values).load().to(f32)
+        stored = self.window(keys, values).load().to(f32)
         return stored.T if self.layout == "kv" else stored
 
     def store(self, state: tl.Value, keys: tl.Span, values: tl.Span) -> None:
-        self._window(keys, values).store(state.T if self.layout == "kv" else state)
+        self.window(keys, values).store(state.T if self.layout == "kv" else state)
 
-    def _window(self, keys: tl.Span, values: tl.Span) -> tl.Matrix:
+    def window(self, keys: tl.Span, values: tl.Span) -> tl.Matrix:
         rows, columns = (keys, values) if self.layout == "kv" else (values, keys)
         return self.buffer[self.row, self.head, rows, columns]
 
@@ -98,11 +113,6 @@ def state_of(buffers: Buffers, name: str, sequence: tl.Value, head: tl.Value, la
     if "pool" in buffers:
         return State(buffers["pool"], tl.as_index(buffers["slots"].read(sequence)), head, layout)
     return State(buffers[name], sequence, head, layout) if name in buffers else None
-
-
-def has_channel_gates(op: Recurrence) -> bool:
-    gate = op.input_types.get("log_gate")
-    return gate is not None and len(gate.shape) == 3
 
 
 def inverse_length(squares: tl.Value) -> tl.Value:

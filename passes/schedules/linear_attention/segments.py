@@ -1,91 +1,109 @@
 """Splits sequences into segments and orders them, and later finds the state on entry to each."""
 
+from math import prod
+
 from tilegate.dialect.graph.linear_attention import CHECKPOINT_UNIT
 from tilegate.dialect.ir import sizes
 from tilegate.dialect.ir.dtypes import f32, i32
 from tilegate.dialect.ir.sizes import Size, ceil_div, round_up
 from tilegate.dialect.kernels.linear_attention import (
+    FEWEST_PARTS,
     PLANNED_TOGETHER,
     SHORTEST_SPLIT_SEQUENCE,
+    ChainDecays,
     ChainSegments,
     PlanSegments,
 )
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.linear_attention.inputs import State, state_of
-from tilegate.passes.schedules.schedule import MMA_STEP, Schedule, register_schedules
+from tilegate.passes.schedules.schedule import MMA_STEP, Buffers, Schedule, register_schedules, table_row
 from tilegate.passes.schedules.tiling import Rules, halving, one_of, power_of_two_above
 
 SHORTEST_SEGMENT = 512
 CHAINING_BLOCKS = 128
 """About as many as a device runs at once. The narrower each is, the sooner its chain ends."""
-FEWEST_PARTS = 3
-"""Summarising costs more than the tokens themselves, so halves gain nothing."""
+ONE_SPLIT = 1 << 20
+"""Rows of the table and split sequences are counted in the two parts of one word."""
+LONGEST_KEY = 1 << 30
+
+
+class _Group:
+    """`PLANNED_TOGETHER` sequences and their parts, as columns."""
+
+    def __init__(self, buffers: Buffers, first: tl.Value, *, delta: bool) -> None:
+        tokens, self.spare_rows = buffers["q"].size(0), tl.unsigned(buffers["splits"].size(0) - 1)
+        self.sequences = tl.unsigned(buffers["segments"].size(0) - self.spare_rows)
+        self.sequence = sequence = tl.iota(PLANNED_TOGETHER, tl.ROWS) + first
+        if cu_seqlens := buffers.get("cu_seqlens"):  # clamped, so that wild bounds stay inside the arrays
+            start, stop = (tl.as_index(cu_seqlens[sequence + shift].load()) for shift in (0, 1))
+            self.start = tl.clamp(start, 0, tokens)
+            self.stop = tl.clamp(stop, self.start, tokens)
+        else:
+            each = tokens // tl.maximum(self.sequences, 1)
+            self.start, self.stop = sequence * each, (sequence + 1) * each
+        length = tl.unsigned(self.stop - self.start)
+        each = _ceil_div(length, _parts(length, tokens, self.spare_rows, delta=delta))
+        self.step = ceil_div(each, CHECKPOINT_UNIT) * CHECKPOINT_UNIT
+        parts = tl.maximum(_ceil_div(length, tl.maximum(self.step, 1)), 1)
+        self.parts = tl.where(sequence < self.sequences, parts, 0)
+        self.is_split = self.parts > 1
+        self.tally = self.parts + tl.where(self.is_split, ONE_SPLIT, 0)
 
 
 class PortablePlanSegments(Schedule[PlanSegments]):
     def blocks(self) -> Size:
-        return sizes.maximum(ceil_div(self.types["sequence_segments"].shape[0], PLANNED_TOGETHER), 1)
+        return sizes.maximum(ceil_div(sizes.parse(self.op.options["sequences"]), PLANNED_TOGETHER), 1)
 
-    def program(
-        self,
-        q: tl.Buffer,
-        segments: tl.Buffer,
-        segment_count: tl.Buffer,
-        sequence_segments: tl.Buffer,
-        cu_seqlens: tl.Buffer | None = None,
-    ) -> None:
-        first, sequences, tokens = tl.block_id() * PLANNED_TOGETHER, sequence_segments.size(0), q.size(0)
-        own, spare_rows = tl.Span(first, PLANNED_TOGETHER), tl.unsigned(segments.size(0) - sequences)
-        sequence = tl.iota(PLANNED_TOGETHER, tl.ROWS) + first
-        if cu_seqlens:  # clamped, so that wild bounds stay inside the arrays
-            start, stop = (tl.as_index(cu_seqlens[sequence + shift].load()) for shift in (0, 1))
-            start = tl.clamp(start, 0, tokens)
-            stop = tl.clamp(stop, start, tokens)
-        else:
-            each = tokens // tl.maximum(sequences, 1)
-            start, stop = sequence * each, (sequence + 1) * each
-
-        length = tl.unsigned(stop - start)
-        parts = _parts(length, tokens, spare_rows)
-        step = ceil_div(_ceil_div(length, parts), CHECKPOINT_UNIT) * CHECKPOINT_UNIT
-        parts = tl.where(sequence < sequences, tl.maximum(_ceil_div(length, tl.maximum(step, 1)), 1), 0)
+    def program(self, **buffers: tl.Buffer) -> None:
+        first = tl.block_id() * PLANNED_TOGETHER
+        group, earlier, others = _Group(buffers, first, delta=self.op.delta), tl.Variable(0), tl.Variable(0)
+        for start in tl.loop(0, tl.where(group.spare_rows > 0, group.sequences, 0), PLANNED_TOGETHER):
+            with tl.when(start != first):
+                other = _Group(buffers, start, delta=self.op.delta)
+                found = tl.scalar(tl.reduce("sum", tl.where(other.is_split, other.tally, 0), tl.ROWS))
+                earlier += tl.where(start < first, found, 0)
+                others += found
+        first_whole = first - earlier // ONE_SPLIT + others % ONE_SPLIT
 
         # Through shared memory, each thread gets every sequence's figures without working them out.
         figures = tl.smem("figures", (2, PLANNED_TOGETHER), i32)
-        steps, counts = figures[:1, :], figures[1:, :]
-        steps.T.store(step)
-        counts.T.store(parts)
+        keys, tallies = figures[:1, :], figures[1:, :]
+        keys.T.store(tl.where(group.is_split, LONGEST_KEY, tl.minimum(group.step, LONGEST_KEY - 1)))
+        tallies.T.store(group.tally)
         is_earlier = tl.iota(PLANNED_TOGETHER, tl.COLUMNS) < tl.iota(PLANNED_TOGETHER, tl.ROWS)
-        goes_first = steps.load() + is_earlier.to(i32) > steps.T.load()
-        first_rows = tl.smem("first rows", (PLANNED_TOGETHER, 1), i32)
-        first_rows.store(first + tl.reduce("sum", tl.where(goes_first, counts.load(), 0), tl.COLUMNS))
-        row = first_rows.load()
+        goes_first = keys.load() + is_earlier.to(i32) > keys.T.load()
+        ahead = tl.smem("ahead", (PLANNED_TOGETHER, 1), i32)
+        ahead.store(tl.reduce("sum", tl.where(goes_first, tallies.load(), 0), tl.COLUMNS))
+        row = ahead.load() % ONE_SPLIT + tl.where(group.is_split, earlier % ONE_SPLIT, first_whole)
 
-        sequence_segments[own, 0].store(row)
-        sequence_segments[own, 1].store(parts)
-        for part in tl.loop(0, tl.maximum(spare_rows, 1)):
-            begin, place = start + part * step, tl.where(part < parts, row + part, -1)
-            for column, field in enumerate(
-                (sequence, begin, begin + tl.minimum(step, stop - begin), start, stop)
-            ):
-                segments[place, column].store(field)
+        place = tl.where(group.is_split, (ahead.load() + earlier) // ONE_SPLIT, -1)
+        for column, field in enumerate((group.sequence, row, group.parts)):
+            buffers["splits"][place, column].store(field)
+        for part in tl.loop(0, tl.maximum(group.spare_rows, 1)):
+            begin, place = group.start + part * group.step, tl.where(part < group.parts, row + part, -1)
+            end = begin + tl.minimum(group.step, group.stop - begin)
+            for column, field in enumerate((group.sequence, begin, end, group.start, group.stop)):
+                buffers["segments"][place, column].store(field)
         with tl.when(tl.block_id() == tl.block_count() - 1):
-            segment_count[0].store(first + tl.reduce("sum", counts.load(), tl.COLUMNS))
+            own = tallies.load()
+            buffers["segment_count"][0].store(first_whole + tl.reduce("sum", own, tl.COLUMNS) % ONE_SPLIT)
+            split = others + tl.reduce("sum", tl.where(own > ONE_SPLIT, own, 0), tl.COLUMNS)
+            buffers["split_counts"][0].store(split % ONE_SPLIT)
+            buffers["split_counts"][1].store(split // ONE_SPLIT)
 
 
 def _ceil_div(count: tl.Value, step: tl.Value) -> tl.Value:
     return tl.unsigned(count + (step - 1)) // step
 
 
-def _parts(length: tl.Value, tokens: tl.Value, spare_rows: tl.Value) -> tl.Value:
+def _parts(length: tl.Value, tokens: tl.Value, spare_rows: tl.Value, *, delta: bool) -> tl.Value:
     """A sequence gets as much of the device as it has of the tokens."""
     share = length // tl.maximum(tokens // tl.maximum(spare_rows, 1), 1)
-    # Each summary takes two blocks. Fewer parts then need one wave of them, not two, which can be quicker.
-    fewer = share // 2 + 1
-    parts = tl.minimum(
-        tl.where(7 * share < 10 * fewer, fewer, share), tl.minimum(length // SHORTEST_SEGMENT, spare_rows)
-    )
-    return tl.where((parts >= FEWEST_PARTS) & (length >= SHORTEST_SPLIT_SEQUENCE), parts, 1)
+    if delta:  # each summary takes two blocks, so fewer parts need one wave, not two, which can be quicker
+        fewer = share // 2 + 1
+        share = tl.where(7 * share < 10 * fewer, fewer, share)
+    parts = tl.minimum(share, tl.minimum(length // SHORTEST_SEGMENT, spare_rows))
+    return tl.where((parts >= FEWEST_PARTS[delta]) & (length >= SHORTEST_SPLIT_SEQUENCE), parts, 1)
 
 
 class PortableChainSegments(Schedule[ChainSegments]):
@@ -117,22 +135,25 @@ class PortableChainSegments(Schedule[ChainSegments]):
         }
 
     def blocks(self) -> Size:
-        return self.types["sequence_segments"].shape[0] * (
-            self.types["entry_states"].extent(1) * self.value_tiles
-        )
+        states = self.types["entry_states"]
+        return states.shape[0] // FEWEST_PARTS[True] * (states.extent(1) * self.value_tiles)
 
     def program(
-        self, summaries: tl.Buffer, sequence_segments: tl.Buffer, entry_states: tl.Buffer, **states: tl.Buffer
+        self,
+        summaries: tl.Buffer,
+        splits: tl.Buffer,
+        split_counts: tl.Buffer,
+        entry_states: tl.Buffer,
+        **states: tl.Buffer,
     ) -> None:
         heads, number = summaries.extent(1), tl.block_id() // self.value_tiles
-        sequence, head = number // heads, number % heads
+        split, head = number // heads, number % heads
         keys, values = (
             tl.Span(0, self.key_width),
             tl.Span(tl.block_id() % self.value_tiles * self.columns, self.columns),
         )
-        first, parts = sequence_segments.read(sequence, 0), sequence_segments.read(sequence, 1)
-
-        with tl.when(parts > 1):
+        with tl.when(split < split_counts.read(1)):
+            sequence, first, parts = table_row(splits, split)
             entry = tl.smem("state", (keys.size, values.size), f32)
             initial = state_of(states, "initial_state", sequence, head, self.op.state_layout)
             entry.store(initial.load(keys, values).T if initial else tl.as_value(0.0))
@@ -146,5 +167,51 @@ class PortableChainSegments(Schedule[ChainSegments]):
                 State(entry_states, row + 1, head).store(state.T, keys, values)
 
 
+class PortableChainDecays(Schedule[ChainDecays]):
+    """Every element of a state has a chain of its own."""
+
+    KEYS, VALUES = 16, 64
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        """Of the tiles of a sequence's states."""
+        states = self.types["entry_states"]
+        return (
+            states.extent(1),
+            ceil_div(states.extent(2), self.KEYS),
+            ceil_div(states.extent(3), self.VALUES),
+        )
+
+    def blocks(self) -> Size:
+        return self.types["entry_states"].shape[0] // FEWEST_PARTS[False] * prod(self.grid)
+
+    def program(
+        self,
+        summaries: tl.Buffer,
+        decays: tl.Buffer,
+        splits: tl.Buffer,
+        split_counts: tl.Buffer,
+        entry_states: tl.Buffer,
+        **states: tl.Buffer,
+    ) -> None:
+        (heads, down, across), block = self.grid, tl.block_id()
+        split, head = block // (heads * down * across), block // (down * across) % heads
+        keys = tl.Span(block // across % down * self.KEYS, self.KEYS)
+        values = tl.Span(block % across * self.VALUES, self.VALUES)
+        with tl.when(split < split_counts.read(1)):
+            sequence, first, parts = table_row(splits, split)
+            initial = state_of(states, "initial_state", sequence, head, self.op.state_layout)
+            state = tl.Variable(
+                initial.load(keys, values).T if initial else tl.zeros((keys.size, values.size))
+            )
+            entry_states[first, head, keys, values].store(state)
+            for row in tl.loop(first, first + parts - 1):
+                state.set(
+                    state * decays[row, head, keys].load().T + summaries[row, head, keys, values].load()
+                )
+                entry_states[row + 1, head, keys, values].store(state)
+
+
 register_schedules(PlanSegments, PortablePlanSegments)
+register_schedules(ChainDecays, PortableChainDecays)
 register_schedules(ChainSegments, PortableChainSegments)

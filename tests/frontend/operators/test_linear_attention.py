@@ -1,5 +1,6 @@
 import re
 from copy import copy
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -91,6 +92,11 @@ def check(run, inputs, limit=None, operator="linear_attention"):
     return results
 
 
+def with_many_cores(run):
+    """Enough to split sequences of any kind."""
+    return replace(run, cores=8) if isinstance(run, Interpreter) else run
+
+
 def tokens_of(inputs, index):
     return inputs | {name: inputs[name][index] for name in PER_TOKEN if name in inputs}
 
@@ -120,6 +126,23 @@ def test_every_member_of_the_family(run, member):
 
 def test_the_widest_heads_without_cu_seqlens_or_a_state(run):
     check(run, without(Heads(1, 1, 1, 256, 256, bf16).inputs([100]), "cu_seqlens", "initial_state"))
+
+
+@pytest.mark.small
+@pytest.mark.parametrize(
+    ("heads", "member"),
+    [
+        (Heads(1, 1, 2, 128, 72, bf16), "KDA"),
+        pytest.param(Heads(1, 1, 1, 256, 72, bf16), "GLA", marks=pytest.mark.slow),
+        pytest.param(Heads(1, 1, 1, 256, 72, bf16), "gated delta rule", marks=pytest.mark.slow),
+        pytest.param(Heads(1, 1, 1, 256, 72, f16), "KDA", marks=pytest.mark.slow),
+        pytest.param(Heads(2, 1, 1, 136, 21, bf16), "KDA", marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_prepared_chunks_of_a_ragged_batch_with_raw_gates(run, heads, member):
+    inputs = heads.inputs([3, 0, 66, 1], member=member)
+    check(run, with_raw_gates(inputs | {"beta": np.ones((70, max(heads.q, heads.v)))}))
 
 
 def test_worked_example(run):
@@ -155,6 +178,15 @@ def test_no_decay_is_the_ungated_delta_rule(run):
 def test_neighbouring_channels_may_forget_at_once_and_never(run):
     inputs = HOPPER.inputs([150], member="KDA")
     inputs["log_gate"][..., ::3], inputs["log_gate"][..., 1::3] = -25, 0
+    check(run, inputs)
+
+
+@pytest.mark.parametrize("log_gate", [-1.7, -1.8, -3.5, -6.9, -7])
+def test_channel_gates_on_either_side_of_each_limit_of_range(run, log_gate):
+    """Over 32, 16 or 8 tokens they decay by about 2**-80. Only one channel does, and only for a while."""
+    inputs = HOPPER.inputs([130], member="KDA")
+    inputs["log_gate"][40:, :, 77] = log_gate
+    inputs["q"][..., 77], inputs["k"][..., 77] = 0.7, 0.5
     check(run, inputs)
 
 
@@ -245,8 +277,9 @@ def test_a_gate_may_be_given_as_the_decay_itself(run):
         assert_close(result, from_logarithms, RMS_LIMIT[f32])
 
 
-def test_a_batch_of_equal_lengths_needs_no_cu_seqlens(run):
-    inputs = without(LONE.inputs([70] * 3), "cu_seqlens") | {"state_dtype": "bf16"}
+@pytest.mark.parametrize("member", ["gated delta rule", "GLA"])
+def test_a_batch_of_equal_lengths_needs_no_cu_seqlens(run, member):
+    inputs = without(LONE.inputs([70] * 3, member=member), "cu_seqlens") | {"state_dtype": "bf16"}
     o, state = check(run, tokens_of(inputs, np.arange(210).reshape(3, 70)))
     assert (o.shape[:2], state.dtype) == ((3, 70), bf16)
 
@@ -291,12 +324,12 @@ def test_every_optional_array_at_once(run):
 
 
 @on_gpu_schedules
-@pytest.mark.parametrize("member", ["gated delta rule", "Mamba-2", "KDA"])
+@pytest.mark.parametrize("member", ["gated delta rule", "Mamba-2", "GLA", "KDA"])
 def test_a_long_sequence_is_cut_exactly(run, member):
     """Gates so near 1, and writes so weak, that the initial state still counts at the end."""
     inputs = served(LONE, [0, 2100], [0, 3], decay=(0.999, 1), member=member)
     inputs["beta"] = np.full((2100, 1), 0.02, f32)
-    check(run, inputs)
+    check(with_many_cores(run), inputs)
 
 
 def planned(lengths, cores):
@@ -318,6 +351,23 @@ def test_the_plan_puts_long_segments_first_and_cuts_only_what_would_leave_cores_
     assert planned([2100, 2100, 2100], cores=4) == [[0, 0, 2100], [1, 2100, 4200], [2, 4200, 6300]]
     cut = [[1, 10 + start, min(10 + start + 640, 3010)] for start in range(0, 3000, 640)]
     assert planned([10, 3000], cores=8) == [*cut, [0, 0, 10]]
+
+
+def test_the_plan_cuts_long_sequences_among_many_short_ones():
+    lengths = [1] * 70 + [3000] + [2] * 70 + [3000]
+    starts, table = np.cumsum([0, *lengths]).tolist(), planned(lengths, cores=7)
+    cut = [
+        [i, starts[i] + at, min(starts[i] + at + 1024, starts[i + 1])]
+        for i in (70, 141)
+        for at in (0, 1024, 2048)
+    ]
+    assert table[:6] == cut
+    assert sorted(table[6:]) == [[i, starts[i], starts[i + 1]] for i in range(141) if i != 70]
+
+
+@on_gpu_schedules
+def test_long_sequences_among_single_tokens(run):
+    check(with_many_cores(run), LONE.inputs([1] * 5 + [2100] + [1] * 62 + [2050], decay=(0.99, 1)))
 
 
 def test_more_sequences_than_are_planned_together(run):
