@@ -6,6 +6,7 @@ import pytest
 
 import tilegate as tg
 from tilegate.compiling import lower
+from tilegate.dialect.graph import builders
 from tilegate.simulator.tile import interpret
 
 RNG = np.random.default_rng(0)
@@ -110,3 +111,12 @@ def test_what_makes_no_sense_is_named(function, message):
 def test_what_cannot_be_compiled_points_at_the_line(function):
     with pytest.raises(tg.CompileError, match=r"test_array_methods\.py:\d+: "):
         tg.compile(lambda x: function(x), tg.Spec(("T", 4), "f32"), target="cpu")
+
+
+def test_rounding_to_e4m3_saturates():
+    def rounded(x):
+        return x.build(lambda value: builders.elementwise("to_e4m3", value), x)
+
+    x = np.float32([0, 0.3, -17, 448, 500, -1e9, 2**-9, 2**-11])
+    expected = x.clip(-448, 448).astype(ml_dtypes.float8_e4m3fn)
+    np.testing.assert_array_equal(tg.compile(rounded, x, target="cpu")(x), expected)
