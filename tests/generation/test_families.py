@@ -1,5 +1,6 @@
 """Every kind of layer gives Transformers' tokens, however prompts are packed, chunked and paged."""
 
+import copy
 from types import MethodType
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 import tilegate as tg
 from tests.generation.models import TIGHT, compiled, greedy, logits_of, model_of, prompts_of
 from tests.pytorch.models import FAMILIES, OTHERS, build
+from tilegate.pytorch import patch
 
 ALL = ["llama", "qwen3", "mistral", "gemma3_text", "gpt2", "deepseek_v4", *FAMILIES]
 """docs/families.md has more, in a slow test."""
@@ -54,6 +56,13 @@ def test_such_models_load_from_their_checkpoints_and_from_a_save(family, tmp_pat
     tg.LanguageModel(tmp_path / "checkpoint", "cpu", **TIGHT).save(tmp_path / "saved")
     lm = tg.LanguageModel(tmp_path / "saved", chunk_tokens=9)
     assert lm.generate(RAGGED[:2], 5) == [greedy(model, prompt, 5) for prompt in RAGGED[:2]]
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", pytest.param("deepseek_v4", marks=pytest.mark.slow)])
+def test_a_model_may_have_been_patched(family):
+    patch(patched := copy.deepcopy(model_of(family)))
+    lm = tg.LanguageModel(patched, "cpu", **TIGHT)
+    np.testing.assert_allclose(lm.logits(RAGGED[0]), logits_of(model_of(family), RAGGED[0]), atol=1e-4)
 
 
 @pytest.mark.parametrize("target", ["sm_90a", "gfx942"])

@@ -100,6 +100,8 @@ def test_latent_attention_keeps_to_a_mask_that_is_not_causal(implementation, ope
     expected = [model(ids, attention_mask=mask).logits for mask in masks]
     patch(model)
     assert_close([model(ids, attention_mask=mask).logits for mask in masks], expected)
+    if implementation == "eager":
+        assert model(ids, output_attentions=True).attentions[0].shape[2:] == (21, 21)
     assert not operators_run
 
 

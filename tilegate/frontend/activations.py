@@ -21,7 +21,7 @@ _CASTS = ("float", "to", "type_as")
 class Term:
     """Stands for a number. Operators, and NumPy's and torch's functions of it, add steps."""
 
-    dtype = object()
+    dtype = "float32"
     """Every step is in f32, so a cast to that or back changes nothing."""
 
     def __init__(self, name: str, steps: list[str]) -> None:
@@ -33,7 +33,7 @@ class Term:
 
     def _call(self, name: str, operands: Sequence[Any], keywords: Mapping[str, Any]) -> Term:
         name = _SYNONYMS.get(name, name)
-        if name in _CASTS and all(isinstance(x, Term) or x is Term.dtype for x in operands) and not keywords:
+        if name in _CASTS and all(map(_is_f32, [*operands, *keywords.values()])):
             return self
         if OPERANDS.get(name) == len(operands) and not keywords:
             return self._step(name, *operands)
@@ -106,6 +106,10 @@ def as_activation(activation: Any) -> Any:
         raise InputError(f"activation: it returned {result!r}; expected a value made from gate or linear")
     gate._step("positive", result)
     return "; ".join(steps)
+
+
+def _is_f32(operand: Any) -> bool:
+    return isinstance(operand, Term) or str(operand).removeprefix("torch.") == Term.dtype
 
 
 def _spell(operand: Any) -> str:

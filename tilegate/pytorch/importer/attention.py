@@ -16,6 +16,7 @@ from tilegate.dialect.graph.attention import WIDEST_HEAD
 from tilegate.frontend.operators.attention import attention
 from tilegate.pytorch import masks
 from tilegate.pytorch.patching import compression, forwards, older_indexer
+from tilegate.pytorch.patching.attention import INTERFACE
 
 _NAME = "tilegate"
 _BIDIRECTIONAL = {masks.BOTH, "bidirectional_mask_function"}
@@ -43,7 +44,7 @@ def install(model: nn.Module) -> None:
         older_indexer.replace_dense_indexer(module)
         compression.allow_any_length(module)
         is_attention = type(module).__name__.endswith("Attention") and forwards.uses(module, ["softmax"])
-        if is_attention and not forwards.uses(module, ["ALL_ATTENTION_FUNCTIONS"]):
+        if is_attention and not forwards.uses(module, [INTERFACE]):
             forwards.leave(module, "it does without the attention interface, so all its scores are stored")
 
 

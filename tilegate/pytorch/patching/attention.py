@@ -13,7 +13,7 @@ from tilegate.pytorch.patching import choices, compression, forwards, latent, sp
 from tilegate.pytorch.patching.choices import Chosen, Entries
 from tilegate.pytorch.patching.forwards import Unsupported
 
-_INTERFACE = "ALL_ATTENTION_FUNCTIONS"
+INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 
 
 def prepare(module: nn.Module) -> Callable[[], None] | None:
@@ -28,7 +28,7 @@ def prepare(module: nn.Module) -> Callable[[], None] | None:
             raise Unsupported("its compressor is of a form that we do not know")
     elif not forwards.uses(module, choices.NAMES) or getattr(module, "indexer", module) is None:
         return None
-    forwards.require_use(module, [_INTERFACE])
+    forwards.require_use(module, [INTERFACE])
 
     def change() -> None:
         if is_latent:
@@ -36,7 +36,7 @@ def prepare(module: nn.Module) -> Callable[[], None] | None:
         elif compressor is not None:
             forwards.install(compressor, compression.Compressor(compressor, compression.NAMES))
         kind = _LatentForward if is_latent else forwards.Forward
-        forwards.install(module, kind(module, {_INTERFACE: _Ours, **choices.NAMES}))
+        forwards.install(module, kind(module, {INTERFACE: _Ours, **choices.NAMES}))
 
     return change
 

@@ -13,6 +13,7 @@ from tilegate.frontend.operators.attention import paged_attention
 from tilegate.frontend.operators.sparse_mla import sparse_mla_decode, write_mla_cache
 from tilegate.pytorch import masks
 from tilegate.pytorch.patching import choices, forwards, latent
+from tilegate.pytorch.patching.attention import INTERFACE
 from tilegate.pytorch.patching.choices import Chosen, Entries
 from tilegate.pytorch.patching.forwards import Unsupported
 from tilegate.pytorch.stepping import batch
@@ -48,7 +49,7 @@ def bind(model: nn.Module) -> None:
             names["torch"] = _TorchWithPositions()
         if forwards.uses(module, ["expand_kv"]) and latent.can_absorb(module):
             module.expand_kv = partial(latent.keys_and_values, module)
-        if names:
+        if names or (forwards.is_installed(module) and forwards.uses(module, [INTERFACE])):  # by `patch`
             forwards.install(module, forwards.Forward(module, names))
 
 
@@ -150,7 +151,7 @@ def _over_window_and_entries(
         extra_cache=entries.rows,
         extra_indices=entries.indices[:, None],
         extra_topk_length=entries.lengths,
-    )[0][:, 0]
+    )[0][:, 0].to(q.dtype)
 
 
 def _reach_of(module: nn.Module, mask: Any) -> dict[str, Any]:
