@@ -1,24 +1,36 @@
 """`a @ b.T` for a few rows of `a`: dot products with the rows of `b`, which is read once, where it lies."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import product
 from math import gcd
+from typing import cast
 
-from tilegate.dialect.ir.sizes import ceil_div, round_up
+from tilegate.dialect.ir.sizes import ceil_div
 from tilegate.dialect.tile.layout import COLUMNS, ROWS
 from tilegate.lowering.cpu.dequantized import Dequantized, spread
 from tilegate.lowering.cpu.loops import assign, sums_of
 from tilegate.lowering.cpu.pairs import PAIR, Paired, Unpaired, multiply_add, to_pairs
 from tilegate.lowering.cpu.planes import Planes
-from tilegate.lowering.cpu.registers import Index, Register, choose, chunks, constant, fold, index, loop, when
+from tilegate.lowering.cpu.registers import (
+    Index,
+    Register,
+    choose,
+    chunks,
+    constant,
+    fold,
+    index,
+    joined,
+    loop,
+    when,
+)
 from tilegate.lowering.cpu.scratch import Stored
 from tilegate.lowering.cpu.tiles import LINE_BYTES, Reader, Tile
 
-_RUN_LEAD_BYTES, _LEAD_BYTES = 2048, 8192
-"""Between loads and their prefetches, in each of two runs and in a single one."""
+_LEAD_BYTES, _QUANTISED_LEAD_BYTES, _SCALES_LEAD_BYTES = 4096, 8192, 1024
+"""What is prefetched ahead of the loads, in all runs together."""
 _STEP = 32
 _SHARING_ROWS = 4
 
@@ -38,20 +50,33 @@ class DotProducts(ABC):
         """Up to here, transposing `b` would cost more than it saves."""
         return 4
 
+    @property
+    def runs(self) -> int:
+        """The places in `b` that are read at once. Memory serves a few faster than one."""
+        return 4 if self.lanes >= 16 else 2
+
     @abstractmethod
     def emit(self) -> None: ...
 
-    def _finish(self, row: Index, column: Index, vectors: Sequence[Register]) -> None:
-        """The lanes of each vector add up to one of some neighbouring products."""
-        totals = sums_of(vectors)
+    def _in_runs(self, count: int) -> Iterator[list[Index]]:
+        """A loop over the rows of `b`, in `count` long runs at once."""
+        length = self.acc.shape[COLUMNS] // count
+        for first in loop(0, length):
+            yield [first + length * run for run in range(count)]
+
+    def _finish(self, row: Index, columns: Sequence[Index], vectors: Sequence[Register]) -> None:
+        """The lanes of each vector add up to the product with one of `columns`."""
+        acc = self.acc.every(self.acc.shape[COLUMNS] // len(columns), columns[0])
+        totals = sums_of(joined(vectors), vectors[0].lanes)
         if not self.starts_at_zero:
-            totals += self.acc.reader(COLUMNS, row, {})(column, len(vectors))
-        self.acc.writer(COLUMNS, row)(column, totals)
+            totals += acc.reader(COLUMNS, row, {})(0, len(columns))
+        acc.writer(COLUMNS, row)(0, totals)
 
 
-def _prefetch(b: Tile, row: Index, first: Index, count: int) -> None:
+def _prefetch(b: Tile, row: Index, first: Index, count: int, lead: int) -> None:
+    """The lines that lie `lead` bytes after these columns, which may be in a later row."""
     for column in range(0, count, b.line_length):
-        b.prefetch(row, first + column)
+        b.prefetch(row, first + (column + lead // LINE_BYTES * b.line_length))
 
 
 @dataclass(frozen=True)
@@ -59,14 +84,10 @@ class Plain(DotProducts):
     b: Tile
 
     def emit(self) -> None:
-        """In two long runs. More read memory more slowly, as their strides tend to be powers of two."""
         a, b = (self._paired_a(), Paired(self.b)) if self.can_pair else (self.a, self.b)
-        run = self.acc.shape[COLUMNS] // 2
-        for first in loop(0, run):
-            columns = [first, first + run]
+        for columns in self._in_runs(self.runs):
             for row in loop(0, self.a.live_rows()):
-                for column, vector in zip(columns, self._sums(a, b, row, columns), strict=True):
-                    self._finish(row, column, [vector])
+                self._finish(row, columns, self._sums(a, b, row, columns))
 
     def _paired_a(self) -> Stored:
         if self.a.kind == PAIR:
@@ -78,13 +99,13 @@ class Plain(DotProducts):
     @staticmethod
     def _sums(a: Stored, b: Tile, row: Index, columns: Sequence[Index]) -> list[Register]:
         """A vector spans several registers, so that none waits for another."""
-        depth, lead = a.shape[COLUMNS], _RUN_LEAD_BYTES // LINE_BYTES * b.line_length
+        depth = a.shape[COLUMNS]
         step, left = gcd(depth, _STEP), a.reader(COLUMNS, row, {})
         right = [b.reader(COLUMNS, column, {}) for column in columns]
 
         def multiply(at: Index, acc: list[Register]) -> list[Register]:
             for column in columns:
-                _prefetch(b, column, at + lead, step)
+                _prefetch(b, column, at, step, _LEAD_BYTES // len(columns))
             x = left(at, step)
             return [multiply_add(x, read(at, step), total) for read, total in zip(right, acc, strict=True)]
 
@@ -107,19 +128,35 @@ class Quantized(DotProducts):
 
     def emit(self) -> None:
         """Several rows share the work of decoding. One needs several columns, lest its sums wait."""
+        self._start(self.b.stored, _QUANTISED_LEAD_BYTES)
+        for groups in self.b.groups:
+            self._start(groups, _SCALES_LEAD_BYTES)
         a = self._in_planes()
-        one = partial(self._stream, a, 1, 4 if self.lanes >= 16 else 2)
+        one = partial(self._stream, a, 1, self.runs)
         if self.a.shape[ROWS] == 1:
             one()
         else:
-            choose(
-                index(self.a.live_rows()).compare("sle", 1), one, partial(self._stream, a, _SHARING_ROWS, 1)
-            )
+            is_one = index(self.a.live_rows()).compare("sle", 1)
+            choose(is_one, one, partial(self._stream, a, _SHARING_ROWS, 1))
+
+    def _start(self, source: Tile, lead: int) -> None:
+        """A run is short, so its first bytes matter too. They arrive while `a` is put in order."""
+        for line in loop(0, lead // (self.runs * LINE_BYTES)):
+            for run in range(self.runs):
+                source.prefetch(run * source.shape[ROWS] // self.runs, line * source.line_length)
+
+    @property
+    def _has_offsets(self) -> bool:
+        """If so, a last plane holds minus the sum of each lane's elements, which takes them off at once."""
+        return bool(self.planes.offset or self.b.groups[1:])
+
+    def _place(self, step: Index, plane: int) -> Index:
+        return (step * (len(self.planes.order()) + self._has_offsets) + plane) * self.planes.width
 
     def _in_planes(self) -> Stored:
         depth, planes = self.b.shape[COLUMNS], self.planes
         step, order = planes.elements, planes.order()
-        shape = (self.most_rows, ceil_div(depth, step) * len(order) * planes.width)
+        shape = (self.most_rows, cast(int, self._place(ceil_div(depth, step), 0)))
         ordered = self.acc.storage.scratch.matrix(shape, planes.kind)
         source = Unpaired(self.a) if self.a.kind == PAIR else self.a
         for row in loop(0, self.a.live_rows()):
@@ -128,69 +165,66 @@ class Quantized(DotProducts):
                 numbers = read(start, count).part(0, step)
                 for i, picks in enumerate(order):
                     plane = numbers.shuffle(numbers, picks)
-                    at = (start // step * len(order) + i) * planes.width
-                    write(at, to_pairs(plane) if planes.kind == PAIR else plane)
+                    plane = to_pairs(plane) if planes.kind == PAIR else plane * planes.unit(i)
+                    write(self._place(start // step, i), plane)
+                if self._has_offsets:
+                    sums = sums_of(numbers, step // planes.width).apply("arith.negf")
+                    write(self._place(start // step, len(order)), sums.viewed(planes.kind))
         return ordered
 
-    def _stream(self, a: Stored, height: int, columns: int) -> None:
+    def _stream(self, a: Stored, height: int, runs: int) -> None:
         live = self.a.live_rows()
-        for column in loop(0, self.acc.shape[COLUMNS], columns):
-            groups = [self._widened(each, column, columns) for each in self.b.groups]
+        for columns in self._in_runs(runs):
+            groups = [[self._widened(each, column) for column in columns] for each in self.b.groups]
             for first in loop(0, live if height > 1 else 1, height):
                 rows = [first + i for i in range(height)]
-                sums = self._sums([a.reader(COLUMNS, row, {}) for row in rows], column, columns, *groups)
+                sums = self._sums([a.reader(COLUMNS, row, {}) for row in rows], columns, *groups)
                 for i, row in enumerate(rows):
                     with when(index(row).compare("slt", live)):
-                        self._finish(row, column, sums[i::height])
+                        self._finish(row, columns, sums[i::height])
 
-    def _ahead(self, columns: int) -> int:
-        """The rows of `b` between loads and their prefetches."""
-        return round_up(ceil_div(_LEAD_BYTES, self.b.stored.shape[COLUMNS]), columns)
-
-    def _widened(self, groups: Tile, column: Index, columns: int) -> list[Reader]:
-        """The scales or the zero points of some rows of `b`, as f32 for each lane of a plane."""
+    def _widened(self, groups: Tile, column: Index) -> Reader:
+        """The scales or the zero points of a row of `b`, as f32 for each lane of a plane."""
         rows, count = groups.shape
-        wide = self.acc.storage.scratch.matrix((columns, count), "f32")
-        _prefetch(groups, column + 2 * self._ahead(columns), 0, columns * count)
-        for i in range(columns):
-            row = groups.part(column + i if rows > 1 else 0, 0, (1, count))
-            assign(wide.part(i, 0, row.shape), row, self.lanes)
+        wide = self.acc.storage.scratch.matrix((1, count), "f32")
+        _prefetch(groups, column, 0, count, _SCALES_LEAD_BYTES // self.runs)
+        assign(wide, groups.part(column if rows > 1 else 0, 0, wide.shape), self.lanes)
         lanes = self.b.shape[COLUMNS] * self.planes.width // self.planes.elements
-        return [spread(wide, lanes).reader(COLUMNS, i, {}) for i in range(columns)]
+        return spread(wide, lanes).reader(COLUMNS, 0, {})
 
     def _sums(
         self,
         left: list[Reader],
-        column: Index,
-        columns: int,
+        columns: Sequence[Index],
         scales: list[Reader],
         zero_points: list[Reader] | None = None,
     ) -> list[Register]:
         """For each column and then each row, a vector whose lanes add up to the dot product."""
         b, planes = self.b.stored, self.planes
-        step, width, count = planes.bytes, planes.width, len(planes.order())
-        right = [b.reader(COLUMNS, column + i, {}) for i in range(columns)]
+        step, width = planes.bytes, planes.width
+        right = [b.reader(COLUMNS, column, {}) for column in columns]
 
         def multiply(number: Index, acc: list[Register], size: int = step) -> list[Register]:
             def of_groups(read: Reader) -> Register:
                 return read(number * width, size * width // step).part(0, width)
 
-            for i in range(columns):
-                _prefetch(b, column + (self._ahead(columns) + i), number * step, size)
+            def of_a(plane: int) -> list[Register]:
+                return [read(self._place(number, plane), width) for read in left]
+
+            for column in columns:
+                _prefetch(b, column, number * step, size, _QUANTISED_LEAD_BYTES // len(columns))
             stored = [read(number * step, size).part(0, step) for read in right]
-            terms = [
-                planes.terms(each, of_groups(zero_points[i]) if zero_points else None)
-                for i, each in enumerate(stored)
-            ]
-            runs = [constant(0, "f32", width)] * len(acc)
-            for alike in zip(*terms, strict=True):
-                x = [read((number * count + alike[0][0]) * width, width) for read in left]
-                pairs = zip(product(alike, x), runs, strict=True)
-                runs = [multiply_add(each, term, run) for ((_, term), each), run in pairs]
-            runs = [run if planes.unit == 1 else run * planes.unit for run in runs]
+            sums = [zero := constant(0, "f32", width)] * len(acc)
+            if self._has_offsets:
+                offsets = [*map(of_groups, zero_points)] if zero_points else [zero] * len(columns)
+                offsets = [each + planes.offset for each in offsets] if planes.offset else offsets
+                sums = [each * x.viewed("f32") for each, x in product(offsets, of_a(len(planes.order())))]
+            for alike in zip(*map(planes.terms, stored), strict=True):
+                pairs = zip(product(alike, of_a(alike[0][0])), sums, strict=True)
+                sums = [multiply_add(x, term, total) for ((_, term), x), total in pairs]
             factors = [scale for scale in map(of_groups, scales) for _ in left]
-            return [run.fma(*rest) for run, *rest in zip(runs, factors, acc, strict=True)]
+            return [total.fma(*rest) for total, *rest in zip(sums, factors, acc, strict=True)]
 
         whole, rest = divmod(b.shape[COLUMNS], step)
-        acc = fold(0, whole, 1, [constant(0, "f32", width)] * columns * len(left), multiply)
+        acc = fold(0, whole, 1, [constant(0, "f32", width)] * len(columns) * len(left), multiply)
         return multiply(whole, acc, rest) if rest else acc

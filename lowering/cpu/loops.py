@@ -95,9 +95,8 @@ def across_lanes(kind: str, vector: Register) -> Register:
     return _combine(kind, total, vector.shuffle(vector, [2 * half])) if vector.lanes % 2 else total
 
 
-def sums_of(vectors: Sequence[Register]) -> Register:
-    """A lane for each, with the sum of its own. Their length is a power of two."""
-    whole, size = joined(vectors), vectors[0].lanes
+def sums_of(whole: Register, size: int) -> Register:
+    """The sum of each run of `size` lanes, which is a power of two."""
     while size > 1:
         size //= 2
         lanes = range(whole.lanes)

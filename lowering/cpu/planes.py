@@ -20,57 +20,72 @@ Terms = list[tuple[int, Register]]
 
 
 class Planes(ABC):
-    kind = PAIR
-    unit = 1.0
+    kind, width = PAIR, PAIR_LANES
+    """Of a plane. Over all planes, a lane's elements lie in one group."""
+    offset = 0
+    """By how much each element is too large."""
 
     def __init__(self, matrix: Dequantized, lanes: int) -> None:
         self.name, self.element = matrix.name, matrix.element
         self.bytes = lanes * WORD_BYTES
         self.elements = self.bytes * matrix.per_byte
+        if self.kind != PAIR:
+            self.width = self.elements // len(self.order())
 
     @staticmethod
     def of(matrix: Dequantized, lanes: int, has_pairs: bool) -> "Planes":
-        if not (has_pairs and lanes == PAIR_LANES):
-            return Converted(matrix, lanes)
-        return (ByteTables if matrix.name in NUMPY_DTYPES else NibbleTables)(matrix, lanes)
-
-    @property
-    def width(self) -> int:
-        """The lanes of a plane. Over all planes, a lane's elements lie in one group."""
-        return PAIR_LANES
+        if has_pairs and lanes == PAIR_LANES:
+            return (ByteTables if matrix.name in NUMPY_DTYPES else NibbleTables)(matrix, lanes)
+        return (Masked if matrix.name.startswith("int") else Converted)(matrix, lanes)
 
     @abstractmethod
     def order(self) -> Sequence[Sequence[int]]:
         """The elements of each plane."""
 
     @abstractmethod
-    def terms(self, stored: Register, zero_points: Register | None) -> Terms: ...
+    def terms(self, stored: Register) -> Terms: ...
+
+    def unit(self, plane: int) -> float:
+        """What a 1 in that plane stands for."""
+        return 1.0
 
     def _every(self, step: int) -> list[range]:
         return [range(first, self.elements, step) for first in range(step)]
 
 
 class Converted(Planes):
-    """To f32, on any CPU: the first element of every lane, then the second, and so on."""
+    """Small floats to f32: the first element of every lane, then the second, and so on."""
 
     kind = "f32"
 
+    def order(self) -> list[range]:
+        return self._every(self.element.lane_bits // self.element.bits)
+
+    def terms(self, stored: Register) -> Terms:
+        lanes, bits = stored.viewed(f"i{self.element.lane_bits}"), self.element.bits
+        return [
+            *enumerate(self.element.decode(lanes << bits * i) for i in reversed(range(len(self.order()))))
+        ]
+
+    def unit(self, plane: int) -> float:
+        return self.element.unit
+
+
+class Masked(Converted):
+    """Integers to f32. Made unsigned, they need no shift within a half of their lane."""
+
     def __init__(self, matrix: Dequantized, lanes: int) -> None:
         super().__init__(matrix, lanes)
-        self.unit, self.count = self.element.unit, self.element.lane_bits // self.element.bits
+        self.offset = 1 << self.element.bits - 1
 
-    @property
-    def width(self) -> int:
-        return self.elements // self.count
+    def terms(self, stored: Register) -> Terms:
+        bits = self.element.bits
+        low = stored.apply("arith.xori", -0x78 if bits == 4 else -0x80).viewed("i32")
+        fields = [half & (1 << bits) - 1 << at for half in (low, low >> 16) for at in range(0, 16, bits)]
+        return [*enumerate(field.cast("sitofp", "f32") for field in fields)]
 
-    def order(self) -> list[range]:
-        return self._every(self.count)
-
-    def terms(self, stored: Register, zero_points: Register | None) -> Terms:
-        element = self.element
-        lanes = stored.viewed(f"i{element.lane_bits}")
-        planes = [element.decode(lanes << element.bits * left) for left in reversed(range(self.count))]
-        return [*enumerate(plane - zero_points if zero_points else plane for plane in planes)]
+    def unit(self, plane: int) -> float:
+        return 2.0 ** -(plane * self.element.bits % 16)
 
 
 class NibbleTables(Planes):
@@ -79,7 +94,7 @@ class NibbleTables(Planes):
     def order(self) -> list[range]:
         return self._every(16 // self.element.bits)
 
-    def terms(self, stored: Register, zero_points: Register | None) -> Terms:
+    def terms(self, stored: Register) -> Terms:
         tables = (
             [NIBBLES[self.name]] if self.name in NIBBLES else [range(16), np.multiply(NIBBLES["int4"], 16)]
         )
@@ -89,9 +104,6 @@ class NibbleTables(Planes):
             table = vector_of(2 * _bf16_bits(tables[part]).tolist(), "i16")  # the lookup reads a fifth bit
             numbers = intrinsic("x86.avx512.permvar.hi.512", [table, lanes >> 4 * nibble], "i16", 32)
             terms.append((plane, numbers.viewed(PAIR)))
-        if zero_points:
-            bits = zero_points.apply("arith.negf").cast("bitcast", PAIR)
-            terms += [(plane, bits | bits.apply("arith.shrui", 16)) for plane in range(len(self.order()))]
         return terms
 
 
@@ -102,7 +114,7 @@ class ByteTables(Planes):
         """Bytes interleave within 16 in one instruction."""
         return [[i for i in range(self.elements) if i // 8 % 2 == half] for half in range(2)]
 
-    def terms(self, stored: Register, zero_points: Register | None) -> Terms:
+    def terms(self, stored: Register) -> Terms:
         sizes = np.arange(128, dtype=np.int8).view(NUMPY_DTYPES[self.name])
         low, high = (
             self._look_up(table, stored) for table in _bf16_bits(sizes).view(np.int8).reshape(-1, 2).T

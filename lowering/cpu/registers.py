@@ -90,6 +90,8 @@ class Register:
 
     def viewed(self, kind: str) -> Register:
         """The same bits, as lanes of another kind."""
+        if kind == self.kind:
+            return self
         # IREE's narrow-type emulation breaks a `vector.bitcast` of floats beside an integer conversion.
         return emit("llvm.bitcast", [self.ir], kind, self.lanes * _bits(self.kind) // _bits(kind))
 

@@ -17,7 +17,7 @@ from tilegate.passes.schedules.routing.combine import shared_term
 from tilegate.passes.schedules.schedule import MMA_STEP, Buffers
 from tilegate.passes.schedules.tiling import Rule, Rules, halving, power_of_two_above
 
-WIDEST, LEAST_TILES = 256, 4
+WIDEST, LEAST_TILES = 512, 4
 BLOCK_BYTES = 2**19
 """Of weights. Memory is slow at the start of a run, but a core that lags holds up all others."""
 
@@ -26,6 +26,7 @@ class CpuGemv(PortableGemm):
     name = "cpu"
     op: Gemv
     rows = 1
+    cpu_depths = (65536, 8192)
 
     def why_it_cannot_run(self) -> str | None:
         return "it is for a CPU" if self.target.is_gpu else None

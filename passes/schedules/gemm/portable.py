@@ -15,12 +15,13 @@ from tilegate.passes.schedules.tiling import Rule, Rules, halving, one_of, power
 LARGEST_SIDE = 256
 LEAST_QUANTISED_DEPTH = 32
 GPU_K_TILE_BYTES = 128
-CPU_DEPTHS = (8192, 1024)
-"""The deeper a K tile, the longer the runs in which few rows read their weights."""
 CPU_DYNAMIC_SIDE = 128
 
 
 class PortableGemm(GemmSchedule):
+    cpu_depths = (8192, 1024)
+    """The deeper a K tile, the longer the runs in which few rows read their weights."""
+
     def rules(self) -> Rules:
         rules: Rules = {"rows": self.row_rule, "columns": self._columns, "depth": self._depth}
         warps = {"warps": one_of([256 // self.target.lanes], "a block has 256 threads")}
@@ -40,7 +41,7 @@ class PortableGemm(GemmSchedule):
         deepest = GPU_K_TILE_BYTES // self.dtype.bytes if self.target.is_gpu else LARGEST_SIDE
         best = [max(least, min(deepest, power_of_two_above(self.full_depth)))]
         if not (self.target.is_gpu or "x" in self.quantised or "w_metadata" in self.types):
-            k_tiles = sorted({ceil_div(self.full_depth, most) for most in CPU_DEPTHS})
+            k_tiles = sorted({ceil_div(self.full_depth, most) for most in self.cpu_depths})
             best = [round_up(ceil_div(self.full_depth, count), self._depth_step) for count in k_tiles]
         smaller = [depth for depth in halving(LARGEST_SIDE, least) if depth < best[-1]]
         because = f"a K tile is a power of two from {least}, no deeper than fast memory or the operands allow"
