@@ -375,7 +375,7 @@ def dequantize(element: str, stored: Value, scales: Value, zero_points: Value | 
 def reduce(kind: str, value: Value, axis: int, *, propagate_nan: bool = False) -> Value:
     rows, columns = value.shape
     result = TileType((1, columns) if axis == ROWS else (rows, 1), value.dtype).mlir
-    flags = {"propagate_nan": True} if propagate_nan else {}
+    flags = {"propagate_nan": True} if propagate_nan and kind != "sum" and value.dtype.is_float else {}
     return Value(tile.Reduce.build([value.ir], [result], kind=kind, axis=axis, **flags).result)
 
 

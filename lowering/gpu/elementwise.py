@@ -47,6 +47,8 @@ def _scalar_rule(op: ir.OpView, thread: Thread) -> Callable[..., ir.Value]:
             return lambda x: backend.special_function(function, x)
         case [_, "divf"] if attributes.pop(EXACT, None) is None:
             return lambda a, b: (Value(a) * Value(backend.special_function("reciprocal", b))).ir
+        case [_, "maximumf" | "minimumf" as extreme]:
+            return lambda a, b: llvm.extreme_or_nan(extreme[:3], Value(a), Value(b)).ir
         case [_, "extf" | "truncf"]:
             return lambda x: backend.convert([x], dtype_of(op.operands[0]), dtype)[0]
         case [_, "constant"] if fp8.is_fp8(dtype):

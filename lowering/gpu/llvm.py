@@ -97,3 +97,8 @@ def zero_unless(condition: Value | None, compute: Callable[[], Sequence[ir.Value
 
 def function_type(parameters: Sequence[ir.Type]) -> ir.Attribute:
     return ir.TypeAttr.get(ir.Type.parse(f"!llvm.func<void ({', '.join(map(str, parameters))})>"))
+
+
+def extreme_or_nan(kind: str, a: Value, b: Value) -> Value:
+    """The "max" or "min". IREE would lower `arith.maximumf` to libdevice's fmax, which passes over NaN."""
+    return Value(create(f"llvm.intr.{kind}imum", [a.ir, b.ir], [a.ir.type]).result)

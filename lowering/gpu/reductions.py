@@ -24,19 +24,20 @@ from tilegate.dialect.tile.values import (
     where,
 )
 from tilegate.lowering.gpu.backend import Registers
+from tilegate.lowering.gpu.llvm import extreme_or_nan
 from tilegate.lowering.gpu.thread import Thread, positions
 
 LaneSum = Callable[[Thread, DType, Sequence[ir.Value], Sequence[ir.Value]], Value]
 """From a lane's part of a row and of a vector, a number. Those of all lanes add up to their product."""
 
-_EXTREMES = {"max": maximum, "min": minimum}
+_REDUCTIONS: dict[str, Callable[[Value, Value], Value]] = {"sum": add, "max": maximum, "min": minimum}
 
 
 def reduce(
     op: tile.Reduce, thread: Thread, across_warp: Callable[[str, Value], Value] | None = None
 ) -> Registers:
     """`across_warp` reduces an i32 of every lane in one instruction."""
-    combine = add if op.kind == "sum" else partial(_EXTREMES[op.kind], propagate_nan=op.propagate_nan)
+    combine = partial(extreme_or_nan, op.kind) if op.propagate_nan else _REDUCTIONS[op.kind]
     axis, lane, distances = op.axis, thread.lane, _lane_distances(op)
     is_whole_warp = 1 << len(distances) == thread.target.lanes and dtype_of(op.source) == i32
     reduced: Registers = {}

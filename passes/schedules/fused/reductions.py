@@ -20,7 +20,7 @@ RowReduction = Callable[[str, tl.Value], tl.Value]
 
 
 def within_warp(kind: str, value: tl.Value) -> tl.Value:
-    return tl.reduce(kind, value, tl.COLUMNS, propagate_nan=kind != "sum" and value.dtype.is_float)
+    return tl.reduce(kind, value, tl.COLUMNS, propagate_nan=True)
 
 
 def within_block(threads: int, run: int, kind: str, value: tl.Value) -> tl.Value:

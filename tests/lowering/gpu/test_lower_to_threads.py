@@ -3,8 +3,10 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import tilegate as tg
 import tilegate.lowering.gpu
 from tests.lowering.programs import to_threads, whole
 from tests.support.passes import filecheck, run_pass
@@ -63,3 +65,17 @@ def test_what_all_gpus_share_names_no_vendor():
     files = list(Path(tilegate.lowering.gpu.__file__).parent.glob("*.py"))
     assert files
     assert [file.name for file in files if vendor.search(file.read_text())] == []
+
+
+@pytest.mark.parametrize(
+    ("target", "keeps", "loses"),
+    [("sm_80", "m(ax|in).NaN.f32", "m(ax|in).f32"), ("gfx942", "v_cmp_[ou]_f32", "fmax")],
+)
+@pytest.mark.parametrize(
+    "function", [lambda x: np.minimum(x, 1.5), lambda x: x.max(-1)], ids=["minimum", "max"]
+)
+def test_the_assembly_of_an_extreme_keeps_nan(function, target, keeps, loses):
+    """The simulator runs what IREE is given, and would not see that go wrong."""
+    assembly = tg.compile(function, tg.Spec((8, 64), "f32"), target=target).asm()
+    assert re.search(keeps, assembly)
+    assert not re.search(loses, assembly)
