@@ -129,13 +129,14 @@ def test_the_widest_heads_without_cu_seqlens_or_a_state(run):
 
 
 @pytest.mark.small
+@on_gpu_schedules
 @pytest.mark.parametrize(
     ("heads", "member"),
     [
-        (Heads(1, 1, 2, 128, 72, bf16), "KDA"),
-        pytest.param(Heads(1, 1, 1, 256, 72, bf16), "GLA", marks=pytest.mark.slow),
-        pytest.param(Heads(1, 1, 1, 256, 72, bf16), "gated delta rule", marks=pytest.mark.slow),
-        pytest.param(Heads(1, 1, 1, 256, 72, f16), "KDA", marks=pytest.mark.slow),
+        (Heads(1, 1, 2, 128, 16, bf16), "KDA"),
+        pytest.param(Heads(1, 1, 1, 256, 16, bf16), "GLA", marks=pytest.mark.slow),
+        pytest.param(Heads(1, 1, 1, 256, 16, bf16), "gated delta rule", marks=pytest.mark.slow),
+        pytest.param(Heads(1, 1, 1, 256, 16, f16), "KDA", marks=pytest.mark.slow),
         pytest.param(Heads(2, 1, 1, 136, 21, bf16), "KDA", marks=pytest.mark.slow),
     ],
     ids=str,
