@@ -1,10 +1,12 @@
 """The indexer's scores on Hopper: persistent blocks, whose consumers share each tile of keys.
 
 Each consumer has tokens of its own. Weighing and summing the heads takes about as long as their MMA,
-so while one does that, the others keep the tensor cores busy.
+so while one does that, the others keep the tensor cores busy. The lanes that share a key add their
+sums through shared memory, once for several MMAs, which takes fewer instructions than shuffles.
 """
 
 from collections.abc import Iterator
+from operator import add
 from typing import NamedTuple, cast
 
 from tilegate.dialect.ir.dtypes import f32
@@ -16,11 +18,13 @@ from tilegate.passes.schedules.indexer.top_k import range_of
 from tilegate.passes.schedules.pipeline import Pipeline
 from tilegate.passes.schedules.schedule import WGMMA_ROWS, Buffers, why_not_hopper
 from tilegate.passes.schedules.tile_scheduler import persistent_blocks, round_robin
-from tilegate.passes.schedules.tiling import Rule, Rules, one_of
+from tilegate.passes.schedules.tiling import Rules, halving, one_of
 
 WIDEST_ROW_BYTES, TMA_BYTES = 256, 16
-CONSUMER_COLUMNS = {3: 128, 2: 256}
-"""What the registers of so many consumers hold, with the heads' weights."""
+CONSUMERS, CONSUMER_COLUMNS = 3, 128
+"""Two with twice the columns are slower. Four have no registers for the heads' weights."""
+KEY_STAGES, STAGE_BYTES = 3, 32 * 1024
+LANES_OF_A_KEY = 4
 SHORTEST_RUN, LONGEST_RUN = 256, 8192
 """Keys of a work tile."""
 WAVES = 4
@@ -39,29 +43,24 @@ class WorkTile(NamedTuple):
 class HopperScores(Scoring[IndexerScores]):
     name = "hopper"
     occupancy = 1
-    consumers: int
     query_stages: int
-    key_stages = 4
 
     def why_it_cannot_run(self) -> str | None:
         q = self.types["q"]
         if reason := why_not_hopper(self.target, max(q.dtype.bits, 16)):
             return reason
-        if self.heads > min(CONSUMER_COLUMNS.values()):
-            return f"a consumer's registers hold {min(CONSUMER_COLUMNS.values())} heads, not {self.heads}"
+        if self.heads > CONSUMER_COLUMNS:
+            return f"a consumer's registers hold {CONSUMER_COLUMNS} heads, not {self.heads}"
         if (row_bytes := q.extent(2) * q.dtype.bytes) > WIDEST_ROW_BYTES or row_bytes % TMA_BYTES:
             return f"it needs rows of up to {WIDEST_ROW_BYTES} bytes in steps of {TMA_BYTES}, not {row_bytes}"
         return None
 
     def rules(self) -> Rules:
-        def tokens(consumers: int) -> Rule:
-            most = min(CONSUMER_COLUMNS[consumers] // self.heads, 4)
-            return Rule(range(most, 0, -1), "their heads are the columns of a consumer's MMA")
-
+        tokens = min(CONSUMER_COLUMNS // self.heads, 4)
+        keys = SHORTEST_RUN if SHORTEST_RUN * self.depth * self.types["q"].dtype.bytes <= STAGE_BYTES else 128
         return {
-            "consumers": one_of(list(CONSUMER_COLUMNS), "some multiply while another sums"),
-            "tokens": tokens,
-            "keys": one_of([WGMMA_ROWS], "they are the rows of one wgmma"),
+            "tokens": one_of(halving(tokens, tokens // 2), "their heads are the columns of a consumer's MMA"),
+            "keys": one_of(halving(keys, keys // 2), "a stage holds the rows of a few wgmmas"),
             "query_stages": one_of(
                 [2, 1], "the next work tile's queries are loaded early, where there is room"
             ),
@@ -69,13 +68,11 @@ class HopperScores(Scoring[IndexerScores]):
 
     def blocks(self) -> Size:
         rows, columns, _ = self.types["scores"].shape
-        return persistent_blocks(
-            ceil_div(rows, self.consumers * self.tokens) * ceil_div(columns, SHORTEST_RUN)
-        )
+        return persistent_blocks(ceil_div(rows, CONSUMERS * self.tokens) * ceil_div(columns, SHORTEST_RUN))
 
     def own_tiles(self, buffers: Buffers) -> Iterator[WorkTile]:
         """Few tokens get short runs of keys, so that they too fill the device."""
-        scores, tokens = buffers["scores"], self.consumers * self.tokens
+        scores, tokens = buffers["scores"], CONSUMERS * self.tokens
         groups, columns = tl.maximum(ceil_div(scores.size(0), tokens), 1), scores.size(1)
         wanted = ceil_div(WAVES * tl.block_count(), groups) * SHORTEST_RUN
         run = tl.clamp(ceil_div(columns, wanted) * SHORTEST_RUN, SHORTEST_RUN, LONGEST_RUN)
@@ -94,26 +91,24 @@ class HopperScores(Scoring[IndexerScores]):
 
     def program(self, **buffers: tl.Buffer) -> None:
         dtype = buffers["q"].dtype
-        keys = Pipeline("keys", self.key_stages, {"keys": ((self.keys, self.depth), dtype)})
+        keys = Pipeline("keys", KEY_STAGES, {"keys": ((self.keys, self.depth), dtype)})
         queries = Pipeline("queries", self.query_stages)
-        q = tl.Ring(
-            "queries", self.query_stages * self.consumers, (self.tokens * self.heads, self.depth), dtype
-        )
+        q = tl.Ring("queries", self.query_stages * CONSUMERS, (self.tokens * self.heads, self.depth), dtype)
         with tl.role("producer", warps=4):
             self.produce(buffers, keys, queries, q)
-        with tl.role("consumer", warps=4, warpgroups=self.consumers) as consumer:
+        with tl.role("consumer", warps=4, warpgroups=CONSUMERS) as consumer:
             self.consume(buffers, keys, queries, q, consumer)
 
     def produce(self, buffers: Buffers, keys: Pipeline, queries: Pipeline, q: tl.Ring) -> None:
         item, heads, depth = tl.Variable(0), tl.Span(0, self.heads), tl.Span(0, self.depth)
         for work in self.own_tiles(buffers):
             with queries.produce(work.iteration) as stage:
-                for consumer in range(self.consumers):
+                for consumer in range(CONSUMERS):
                     for index, part in enumerate(self.parts):
                         token = work.first_token + consumer * self.tokens + index
                         stage.copy(
                             buffers["q"][token, heads, depth],
-                            q[work.iteration * self.consumers + consumer][part, :],
+                            q[work.iteration * CONSUMERS + consumer][part, :],
                         )
             first_rows = key_rows(buffers, tl.Span(work.scored_start, self.keys))
             gathered = tl.Variable(first_rows) if isinstance(first_rows, tl.Value) else None
@@ -129,10 +124,11 @@ class HopperScores(Scoring[IndexerScores]):
         self, buffers: Buffers, keys: Pipeline, queries: Pipeline, q: tl.Ring, consumer: tl.Value
     ) -> None:
         item = tl.Variable(0)
+        sums = [tl.smem("sums", (self.keys, LANES_OF_A_KEY), f32) for _ in range(self.tokens)]
         for work in self.own_tiles(buffers):
             token, own = (
                 work.first_token + consumer * self.tokens,
-                q[work.iteration * self.consumers + consumer],
+                q[work.iteration * CONSUMERS + consumer],
             )
             tokens = [token + index for index in range(self.tokens)]
             epilogue = Epilogue(self, buffers, tokens, tokens, self._ranges(buffers, token, self.tokens))
@@ -142,7 +138,11 @@ class HopperScores(Scoring[IndexerScores]):
                     scales = next_scales.get()
                     next_scales.set(self._scales(buffers, first + self.keys))
                     with keys.consume(item) as stage:
-                        qk = tl.mma(stage["keys"], own.T)
-                    epilogue.store(epilogue.weigh(qk), scales, first)
+                        for at in range(0, self.keys, WGMMA_ROWS):
+                            part = (slice(at, at + WGMMA_ROWS), slice(None))
+                            weighed = epilogue.weigh(tl.mma(stage["keys"][part], own.T))
+                            for matrix, pairs in zip(sums, weighed, strict=True):
+                                matrix[part].store(add(*tl.deinterleave(pairs, 2, tl.COLUMNS)))
+                    epilogue.store([matrix.load() for matrix in sums], scales, first)
                     item += 1
             self.mask(buffers, token, (work.start, work.scored_start), (work.scored_stop, work.stop))
