@@ -34,6 +34,8 @@ TMA_ELEMENTS = 8
 """TMA moves rows in units of 16 bytes."""
 INTRA_REGISTERS = 64
 """What two warpgroups with states leave to each of two that do the intra-chunk work."""
+PREFETCHED_CHUNKS = 4
+"""Without the delta rule, a chunk can take less time than a load from device memory."""
 REDONE_TOGETHER = 16
 """Value channels. With more, doing a work tile again would take registers from the main loop."""
 
@@ -244,6 +246,8 @@ class _FusedBlock(_Block):
                 log_decay, beta = head.log_decay(raw_gate, tokens, keys), head.beta(raw_beta, tokens)
                 raw_gate.set(head.raw_gate(work.tokens(index + 1), keys))
                 raw_beta.set(head.raw_beta(work.tokens(index + 1)))
+                if not self.op.delta:
+                    head.prefetch_gate(work.tokens(index + PREFETCHED_CHUNKS))
                 with self.keys.produce(item) as stage:
                     for name in self.schedule.loaded:
                         stage.copy(head.rows(name, tokens, keys), name)

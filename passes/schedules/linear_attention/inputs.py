@@ -57,6 +57,11 @@ class Head:
         beta = self.buffers.get("beta")
         return beta[tokens, self.number].load() if beta else tl.full((tokens.size, 1), 1.0)
 
+    def prefetch_gate(self, tokens: tl.Span) -> None:
+        """If there is one for each token."""
+        if "log_gate" in self.buffers and len(self.op.input_types["log_gate"].shape) == 2:
+            tl.prefetch(self.buffers["log_gate"][tokens, self.number])
+
     def log_decay(self, raw: tl.Value, tokens: tl.Span, keys: tl.Span) -> tl.Value:
         """In base 2. Tokens past the end leave the state alone."""
         if "log_gate" not in self.buffers:

@@ -84,10 +84,9 @@ class PortablePreparation(Schedule[PrepareChunks]):
         for first in [0] if is_one_panel else tl.loop(0, self.key_width, self.panel):
             keys = tl.Span(first, self.panel)
             window = partial(head.prepared, sequence=sequence, tokens=tokens, keys=keys)
-            raw_gate = head.raw_gate(tokens, keys)
             for name, matrix in vectors.items():
                 tl.copy(head.rows(name, tokens, keys), matrix)
-            panel.log_gate.store(head.log_decay(raw_gate, tokens, keys))
+            panel.log_gate.store(head.log_decay(_raw_gate(head, tokens, keys, panel.scratch), tokens, keys))
             row, token = panel.grid()
             panel.write_decayed(token > row, (panel.k, window("keys_to_end")))
             readers = [(vectors[name], window(f"decayed_{name}")) for name in ("qk" if op.delta else "q")]
@@ -117,6 +116,14 @@ class PortablePreparation(Schedule[PrepareChunks]):
             smem["inverse"] = tl.smem("inverse", (size, size), dtype)
             smem["inverse"].store(invert_identity_minus(-products * writes.load() * norms, fine_dtype(dtype)))
         return smem
+
+
+def _raw_gate(head: Head, tokens: tl.Span, keys: tl.Span, staging: tl.Matrix) -> tl.Value:
+    """Narrow gates are staged, or each load would be waited for and widened before the next began."""
+    if staging.dtype == f32 or head.buffers["log_gate"].dtype != staging.dtype:
+        return head.raw_gate(tokens, keys)
+    tl.copy(head.rows("log_gate", tokens, keys), staging)
+    return staging.load()
 
 
 register_schedules(PrepareChunks, PortablePreparation)
