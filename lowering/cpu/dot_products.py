@@ -14,18 +14,7 @@ from tilegate.lowering.cpu.dequantized import Dequantized, spread
 from tilegate.lowering.cpu.loops import assign, sums_of
 from tilegate.lowering.cpu.pairs import PAIR, Paired, Unpaired, multiply_add, to_pairs
 from tilegate.lowering.cpu.planes import Planes
-from tilegate.lowering.cpu.registers import (
-    Index,
-    Register,
-    choose,
-    chunks,
-    constant,
-    fold,
-    index,
-    joined,
-    loop,
-    when,
-)
+from tilegate.lowering.cpu.registers import Index, Register, choose, chunks, constant, fold, index, loop, when
 from tilegate.lowering.cpu.scratch import Stored
 from tilegate.lowering.cpu.tiles import LINE_BYTES, Reader, Tile
 
@@ -67,7 +56,7 @@ class DotProducts(ABC):
     def _finish(self, row: Index, columns: Sequence[Index], vectors: Sequence[Register]) -> None:
         """The lanes of each vector add up to the product with one of `columns`."""
         acc = self.acc.every(self.acc.shape[COLUMNS] // len(columns), columns[0])
-        totals = sums_of(joined(vectors), vectors[0].lanes)
+        totals = sums_of(vectors, vectors[0].lanes)
         if not self.starts_at_zero:
             totals += acc.reader(COLUMNS, row, {})(0, len(columns))
         acc.writer(COLUMNS, row)(0, totals)
@@ -168,7 +157,7 @@ class Quantized(DotProducts):
                     plane = to_pairs(plane) if planes.kind == PAIR else plane * planes.unit(i)
                     write(self._place(start // step, i), plane)
                 if self._has_offsets:
-                    sums = sums_of(numbers, step // planes.width).apply("arith.negf")
+                    sums = sums_of([numbers], step // planes.width).apply("arith.negf")
                     write(self._place(start // step, len(order)), sums.viewed(planes.kind))
         return ordered
 

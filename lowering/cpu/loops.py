@@ -95,8 +95,9 @@ def across_lanes(kind: str, vector: Register) -> Register:
     return _combine(kind, total, vector.shuffle(vector, [2 * half])) if vector.lanes % 2 else total
 
 
-def sums_of(whole: Register, size: int) -> Register:
-    """The sum of each run of `size` lanes, which is a power of two."""
+def sums_of(vectors: Sequence[Register], size: int) -> Register:
+    """A lane for the sum of each `size` of theirs, which is a power of two."""
+    whole = joined(vectors)
     while size > 1:
         size //= 2
         lanes = range(whole.lanes)
