@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from tilegate.runtime.queues.memory import CudaMemory, HipMemory, HostMemory, Me
 from tilegate.runtime.replays import Replays
 
 Replay = Callable[[], None]
+_LONGEST_NAP_SECONDS = 0.002
 _PATIENCE_NS = 100_000_000  # Python sees Ctrl-C only between waits
 
 
@@ -104,8 +106,15 @@ class IreeBackend(Backend):
         if self._semaphore.query() < mark:
             if self._device.is_host:
                 openmp.end_torch_threads()
+                self._poll(mark)
             while not self._semaphore.wait(mark, timeout=_PATIENCE_NS):
                 pass
+
+    def _poll(self, mark: int) -> None:
+        """IREE's wait, once woken, spins until the worker that woke it goes on, and often takes its core."""
+        start = time.perf_counter()
+        while self._semaphore.query() < mark:
+            time.sleep(min((time.perf_counter() - start) / 2, _LONGEST_NAP_SECONDS))
 
     def _issue(self, operation: Callable[..., None], *operands: Any) -> None:
         earlier = self._issued
