@@ -1,5 +1,6 @@
 """Small random checkpoints, whose heads are as wide as vLLM's own kernels need."""
 
+import copy
 import json
 
 import torch
@@ -90,8 +91,9 @@ def write(name, folder, **changes):
             weight += 0.2 * torch.randn_like(weight)
         elif "conv1d" in key:
             weight.normal_(0, 0.5)
-    model.bfloat16().save_pretrained(folder)
-    model.float()
+    rounded = copy.deepcopy(model).bfloat16()  # a copy, since that rounds the rotary frequencies too
+    rounded.save_pretrained(folder)
+    model.load_state_dict(rounded.state_dict())
     if format:
         tensors, settings = (
             load_file(folder / "model.safetensors"),
