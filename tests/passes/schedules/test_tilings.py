@@ -85,12 +85,14 @@ CHECKS = {
     "delta rule": lambda run: linear.check(run, linear.HOPPER.inputs([150, 3])),
     "split delta rule": lambda run: linear.check(run, linear.LONE.inputs([2100])),
     "KDA": lambda run: linear.check(run, linear.ODD.inputs([70], member="KDA")),
+    "aligned KDA": lambda run: linear.check(run, linear.LONE.inputs([200], member="KDA")),
     "step": lambda run: linear.check(run, step.step_inputs(linear.HOPPER, [2, 0]), operator=step.STEP),
     "few heads": lambda run: mla.check(run, mla.FEW_HEADS.inputs(3)),
     "odd MLA": lambda run: mla.check(run, mla.Attention(20, 100, 70, 90, f32).inputs(2)),
     "decode": lambda run: decode.check(run, decode.V3.inputs(2)),
     "indexer": check_indexer,
 }
+SLOW = ("aligned KDA",)
 WAYS = [
     pytest.param("sm_90a", False, id="interpreter"),
     *(
@@ -106,7 +108,9 @@ WAYS = [
 
 
 @pytest.mark.parametrize(("target", "is_compiled"), WAYS)
-@pytest.mark.parametrize("case", CHECKS)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.slow] * (case in SLOW)) for case in CHECKS]
+)
 def test_every_legal_value_of_every_entry_gives_the_right_result(case, target, is_compiled):
     for number in count():
         CHECKS[case](run := Retiled(target, is_compiled, number))
