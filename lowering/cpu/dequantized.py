@@ -86,8 +86,8 @@ class Dequantized(Tile):
 
         return read
 
-    def prefetch(self, row: Index, column: Index) -> None:
-        self.stored.prefetch(row, column // self.per_byte)
+    def prefetch(self, row: Index, column: Index, level: int = 2) -> None:
+        self.stored.prefetch(row, column // self.per_byte, level)
 
 
 def spread(groups: Tile, columns: int) -> Tile:

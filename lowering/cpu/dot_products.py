@@ -65,7 +65,7 @@ class DotProducts(ABC):
 def _prefetch(b: Tile, row: Index, first: Index, count: int, lead: int) -> None:
     """The lines that lie `lead` bytes after these columns, which may be in a later row."""
     for column in range(0, count, b.line_length):
-        b.prefetch(row, first + (column + lead // LINE_BYTES * b.line_length))
+        b.prefetch(row, first + (column + lead // LINE_BYTES * b.line_length), level=1)
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class Quantized(DotProducts):
         """A run is short, so its first bytes matter too. They arrive while `a` is put in order."""
         for line in loop(0, lead // (self.runs * LINE_BYTES)):
             for run in range(self.runs):
-                source.prefetch(run * source.shape[ROWS] // self.runs, line * source.line_length)
+                source.prefetch(run * source.shape[ROWS] // self.runs, line * source.line_length, level=1)
 
     @property
     def _has_offsets(self) -> bool:

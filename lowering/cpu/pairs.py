@@ -67,9 +67,9 @@ class Paired(Tile):
         read = self.source.reader(COLUMNS, line, {})
         return lambda position, lanes: to_pairs(read(2 * position, 2 * lanes))
 
-    def prefetch(self, row: Index, column: Index) -> None:
+    def prefetch(self, row: Index, column: Index, level: int = 2) -> None:
         for run in range(self.runs):
-            self.source.prefetch(row, 2 * column + run)
+            self.source.prefetch(row, 2 * column + run, level)
 
 
 class Unpaired(Tile):

@@ -48,8 +48,8 @@ class Tile(ABC):
         """A count of rows past which there are only zeros, and stores are dropped."""
         return self.shape[ROWS]
 
-    def prefetch(self, row: Index, column: Index) -> None:  # noqa: B027
-        """Starts to fetch an element that is far away. It need not exist."""
+    def prefetch(self, row: Index, column: Index, level: int = 2) -> None:  # noqa: B027
+        """Starts to fetch an element into that level of the cache. It need not exist."""
 
     @property
     def is_in_buffer(self) -> bool:
@@ -125,10 +125,10 @@ class View(Tile):
         read = self.source.reader(axis, self.origin[other(axis)] + line, {})
         return lambda position, lanes: read(self.origin[axis] + position, lanes)
 
-    def prefetch(self, row: Index, column: Index) -> None:
+    def prefetch(self, row: Index, column: Index, level: int = 2) -> None:
         if self.is_transposed:
             row, column = column, row
-        self.source.prefetch(self.origin[ROWS] + row, self.origin[COLUMNS] + column)
+        self.source.prefetch(self.origin[ROWS] + row, self.origin[COLUMNS] + column, level)
 
     def bits(self) -> Tile | None:
         bits = self.source.bits()
@@ -160,8 +160,8 @@ class Mapped(Tile):
         reads = _shared_readers(self.operands, axis, line, readers)
         return lambda position, lanes: self.function([read(position, lanes) for read in reads])
 
-    def prefetch(self, row: Index, column: Index) -> None:
-        self.widest.prefetch(row, column)
+    def prefetch(self, row: Index, column: Index, level: int = 2) -> None:
+        self.widest.prefetch(row, column, level)
 
 
 class Repeated(Tile):

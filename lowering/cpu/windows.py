@@ -106,11 +106,11 @@ class Window(Memory):
         bits.buffer, bits.kind = replace(self.buffer, dtype=i16), i16.name
         return bits
 
-    def prefetch(self, row: Index, column: Index) -> None:
+    def prefetch(self, row: Index, column: Index, level: int = 2) -> None:
         if any(isinstance(start, Tile) for start in self.indices):
             row = index(row).minimum(self.shape[ROWS] - 1)
         offset = self._row(row)[0] + self.first_column + column
-        locality = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 3)
+        locality = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 4 - level)
         operands = [self.buffer.memory, offset.ir]
         create("memref.prefetch", operands, isWrite=False, isDataCache=True, localityHint=locality)
 
