@@ -12,7 +12,7 @@ from tilegate.tools import bench
 
 torch = pytest.importorskip("torch")
 
-from tilegate.tools.bench import fused, linear_attention, models, moe, report, sparse_mla, suite  # noqa: E402
+from tilegate.tools.bench import fused, generation, linear_attention, models, moe, report, sparse_mla, suite  # noqa: E402
 from tilegate.tools.bench.measure import measure  # noqa: E402
 
 MOE = moe.Moe(tokens=40, experts=6, top_k=2, hidden=128, intermediate=192)
@@ -109,3 +109,16 @@ def test_routing_tables_of_the_peers():
 def test_work_that_the_rates_divide_by(name, amount, unit):
     case = suite.GPU_CASES[name]
     assert case.work(case.arguments("meta")) == (pytest.approx(amount, rel=1e-3), unit)
+
+
+@pytest.mark.slow
+def test_a_quantised_model_is_checked_and_its_weights_are_weighed(monkeypatch):
+    for name, tokens in {"_PROMPT": 8, "_SHORT": 2, "_LONG": 4, "_PREFILL": 16}.items():
+        monkeypatch.setattr(generation, name, tokens)
+    sizes = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
+    experts = {"num_local_experts": 4, "num_attention_heads": 2, "num_key_value_heads": 1}
+    case = generation.Generation("gpt_oss", sizes | experts, (1,), quantize={"*.experts": "mxfp4"})
+    result = generation.measure(case, case.model("cpu"), rounds=1, with_kernels=False)
+    assert result.is_right
+    assert result.weight_bytes == pytest.approx(result.checkpoint_bytes, rel=0.01)
+    assert any("weights take" in line for line in result.lines("T"))

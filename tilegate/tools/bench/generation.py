@@ -16,6 +16,7 @@ import torch
 import tilegate as tg
 from tilegate.generation.interface import pools_of
 from tilegate.generation.memory import row_bytes
+from tilegate.runtime.quantized import arrays_in
 
 _PROMPT, _SHORT, _LONG, _PREFILL = 1024, 16, 144, 8192
 _BYTES_PER_MS = 3.0e9
@@ -70,6 +71,9 @@ class Row:
 class Result:
     rows: list[Row]
     logprob_error: float
+    weight_bytes: int
+    """What the launch plan binds on the device."""
+    checkpoint_bytes: int
 
     @property
     def is_right(self) -> bool:
@@ -81,6 +85,8 @@ class Result:
             experts = f", with {row.experts_hit:.0f} experts hit" if row.experts_hit else ""
             yield f"{name:<9} {row.work:<40} {row.ms:9.3f} ms{limit}{experts}"
             yield from (f"{'':<50} {ms:9.3f} ms   {kernel}" for kernel, ms in row.kernels_ms.items())
+        share = self.weight_bytes / self.checkpoint_bytes
+        yield f"{name:<9} weights take {1e-9 * self.weight_bytes:.2f} GB, {share:.1%} of a checkpoint's"
         verdict = "" if self.is_right else " WRONG"
         yield f"{name:<9} log-probabilities differ from Transformers' by {self.logprob_error:.3f}{verdict}"
 
@@ -99,14 +105,18 @@ def measure(
         shapes += [(1, case.long_context)] if case.long_context else []
         rows = [timer.decoding(*shape) for shape in shapes] + [timer.prefill()]
         answers = lm.generate(timer.prompts(most, _PROMPT), _SHORT, stop_ids=[], details=True)
+    stored = {key: tensor.nbytes for key, tensor in model.state_dict().items()}
+    for key in model.all_tied_weights_keys:
+        stored.pop(key, None)
     if case.quantize:
-        _round_in_place(model, case.quantize)
+        stored |= _round_in_place(model, case.quantize)
     error, routings = _compare(model, answers)
     for row, (batch, context) in zip(rows, shapes, strict=False):
         hits = {path: len(choices[:batch].unique()) for path, choices in routings.items()}
         row.limit_ms = _bytes_read(lm, model, hits, batch, context) / _BYTES_PER_MS
         row.experts_hit = statistics.mean(hits.values()) if hits else None
-    return Result(rows, error)
+    bound = sum(int(weight.bytes) for weight in lm.module._program.plan.weights)
+    return Result(rows, error, bound, sum(stored.values()))
 
 
 class _Timer:
@@ -162,14 +172,20 @@ def _kernel_times(run: Any) -> dict[str, float]:
     return {f"{name} x {len(each)}": sum(each) for name, each in times.items()}
 
 
-def _round_in_place(model: Any, choice: str | dict[str, str]) -> None:
+def _round_in_place(model: Any, choice: str | dict[str, str]) -> dict[str, int]:
+    """Returns the bytes that each quantised weight is stored in."""
     from tilegate.pytorch.quantization import packed, rounding
 
-    layers, formats = packed.packable(model), rounding.formats_for(model, choice)
-    for key, weight in model.named_parameters():
-        if key in formats:
+    layers, sizes = packed.packable(model), {}
+    rounded: dict[Any, int] = {}  # layers may share a tensor
+    for key, format in rounding.formats_for(model, choice).items():
+        if (weight := model.get_parameter(key)) not in rounded:
             rows = weight.mT if packed.is_transposed(layers[key]) else weight
-            rows.copy_(tg.quantize(rows.contiguous(), formats[key]).dequantize())
+            quantized = tg.quantize(rows.contiguous(), format)
+            rows.copy_(quantized.dequantize())
+            rounded[weight] = sum(array.nbytes for array in arrays_in([quantized]))
+        sizes[key] = rounded[weight]
+    return sizes
 
 
 @torch.no_grad()
