@@ -5,6 +5,7 @@ from functools import cache
 from math import gcd
 
 from tilegate.dialect.graph.ordinary import Reduce
+from tilegate.dialect.ir.sizes import round_up
 from tilegate.dialect.ir.types import ArrayType
 from tilegate.dialect.kernels.regions import Region
 from tilegate.dialect.tile import language as tl
@@ -44,6 +45,8 @@ class Prologue:
         @cache
         def row_sum(op: Reduce) -> tl.Value:
             terms = evaluate(region, op.source, self.summed.__getitem__, row_sum)
+            if terms.shape[tl.COLUMNS] > (fold := gemm.full_depth // terms.shape[tl.ROWS]):
+                terms = tl.where(tl.iota(terms.shape[tl.COLUMNS], tl.COLUMNS) < fold, terms, 0.0)
             return tl.scalar(tl.reduce("sum", tl.reduce("sum", terms, tl.COLUMNS), tl.ROWS))
 
         k_tiles = []
@@ -59,4 +62,5 @@ def _folded(gemm: GemmSchedule, buffers: Buffers, name: str, row: tl.Value) -> t
     own = 0 if gemm.types[name].shape[0] == 1 else row
     if (view := buffers.get(name + FOLDED)) is None:
         return buffers[name].read(own, 0)
-    return view[own, tl.Span(0, view.extent(1)), tl.Span(0, view.extent(2))].load()
+    width = round_up(view.extent(2), 2 * gemm.target.lanes)  # or few lanes could share a fold
+    return view[own, tl.Span(0, view.extent(1)), tl.Span(0, width)].load()
