@@ -11,9 +11,10 @@ from math import inf
 from iree.compiler import ir
 
 from tilegate.dialect import tile
-from tilegate.dialect.ir.ops import find, name_of, parent_of, users, walk
+from tilegate.dialect.ir.ops import find, name_of, parent_of, producer, users, walk
 from tilegate.dialect.targets import WGMMA
 from tilegate.dialect.tile import SmemView
+from tilegate.dialect.tile.alignment import constant_of
 from tilegate.passes.dead_code import is_pure
 from tilegate.passes.layout.barriers import overlap
 from tilegate.passes.layout.scopes import Scope, smem_reads
@@ -44,9 +45,16 @@ def fence_releases(scope: Scope) -> None:
         refilled = [SmemView.of(copy.destination) for copy in copies]
         for load, views in loads:
             if any(overlap(view, other) for view in views for other in refilled):
-                end = consumed(load.result)
-                if end == inf or position[load] < position[release] < end:
+                end, is_ahead = consumed(load.result), all(_is_next_slot(view, release) for view in views)
+                if end == inf or (position[load] < position[release] < end and not is_ahead):
                     release.needs_proxy_fence = True
+
+
+def _is_next_slot(view: SmemView, release: tile.Release) -> bool:
+    """Whether it looks at the item after the released one."""
+    op = producer(release.item)
+    is_before = op is not None and name_of(op) == "arith.subi" and constant_of(op.operands[1]) == 1
+    return is_before and release.item.owner.operands[0] == view.item and view.allocation.slots > 1
 
 
 def _is_wgmma(op: ir.OpView) -> bool:

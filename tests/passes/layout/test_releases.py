@@ -76,3 +76,21 @@ def test_cp_async_overtakes_no_load():
         return x[tl.iota(64, tl.ROWS), tl.Span(item * 64, 64)]
 
     assert not is_fenced(consuming(doubled, is_used_first=False, window_of=gathered))
+
+
+def test_a_release_does_not_wait_for_loads_from_the_next_slot():
+    def program(x, y):
+        ring, loaded = tl.Ring("x", 2, (64, 64), bf16), tl.Channel("loaded", 2)
+        with tl.role("producer", warps=4):
+            for item in tl.loop(0, 3):
+                with loaded.filling(item):
+                    loaded.copy(item, square(x, item), ring[item])
+        with tl.role("consumer", warps=4):
+            loaded.wait(0)
+            for item in tl.loop(1, 3):
+                loaded.wait(item)
+                value = doubled(x, ring[item])
+                loaded.release(item - 1)
+                y[SQUARE].store(value)
+
+    assert not is_fenced(program)
