@@ -15,7 +15,7 @@ from tilegate.dialect.kernels.regions import KernelWithRegions
 from tilegate.dialect.kernels.routing import PlanTiles, SortPairs
 
 T = TypeVar("T")
-PRODUCT_ARRAYS = ("w", "w_scales", "w_row_scales", "w_metadata", "w_zero_points", "bias", "y")
+PRODUCT_ARRAYS = ("w", "w_scales", "w_row_scales", "w_metadata", "w_zero_points", "bias", "partials", "y")
 """Those of which a GEMM with several products has one for each."""
 
 
@@ -97,7 +97,8 @@ class SplitKGemm(GroupedGemm, name="kernel.split_k_gemm"):
     def infer(cls, inputs: Inputs, options: Options) -> Results:
         rows = inputs.get("route_map", inputs["x"]).shape[0]
         rows = sizes.minimum(rows, options["most_rows"]) if "most_rows" in options else rows
-        return {"y": ArrayType((rows, options["splits"], inputs["w"].extent(1)), f32)}
+        widths = {numbered("y", n): inputs[numbered("w", n)].extent(1) for n in range(count_products(inputs))}
+        return {name: ArrayType((rows, options["splits"], width), f32) for name, width in widths.items()}
 
 
 class SplitKReduce(GroupedGemm, name="kernel.split_k_reduce"):

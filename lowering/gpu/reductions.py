@@ -27,8 +27,8 @@ from tilegate.lowering.gpu.backend import Registers
 from tilegate.lowering.gpu.llvm import extreme_or_nan
 from tilegate.lowering.gpu.thread import Thread, positions
 
-LaneSum = Callable[[Thread, DType, Sequence[ir.Value], Sequence[ir.Value]], Value]
-"""From a lane's part of a row and of a vector, a number. Those of all lanes add up to their product."""
+LaneSums = Callable[[Thread, DType, Sequence[Sequence[ir.Value]], Sequence[ir.Value]], list[Value]]
+"""From a lane's part of some rows and of a vector, numbers that add up to each row's product over lanes."""
 
 _REDUCTIONS: dict[str, Callable[[Value, Value], Value]] = {"sum": add, "max": maximum, "min": minimum}
 
@@ -52,22 +52,22 @@ def reduce(
     return reduced
 
 
-def dot(op: tile.Dot, thread: Thread, lane_sum: LaneSum | None = None) -> Registers:
-    """`lane_sum` is faster, where the four lanes of a quad each have eights of the same row."""
-    (vector,), dtype, distances = _lines(op.vector, COLUMNS, thread), dtype_of(op.source), _lane_distances(op)
-    add_up = lane_sum if lane_sum and distances[:2] == [1, 2] and len(vector) % 8 == 0 else _widened_sum
-    reduced: Registers = {}
-    for line in _lines(op.source, COLUMNS, thread):
-        total = add_up(thread, dtype, *([value.ir for value in each.values()] for each in (line, vector)))
-        for distance in distances:
-            total = total + thread.backend.exchange(total, thread.lane, "xor", distance)
-        reduced[next(iter(line))] = total.ir
-    return reduced
+def dot(op: tile.Dot, thread: Thread, lane_sums: LaneSums | None = None) -> Registers:
+    """`lane_sums` is faster, where the four lanes of a quad each have eights of the same rows."""
+    lines, distances = _lines(op.source, COLUMNS, thread), _lane_distances(op)
+    *rows, vector = ([x.ir for x in line.values()] for line in (*lines, *_lines(op.vector, COLUMNS, thread)))
+    add_up = lane_sums if lane_sums and distances[:2] == [1, 2] and len(vector) % 8 == 0 else _widened_sums
+    totals = add_up(thread, dtype_of(op.source), rows, vector)
+    for distance in distances:
+        totals = [total + thread.backend.exchange(total, thread.lane, "xor", distance) for total in totals]
+    return {next(iter(line)): total.ir for line, total in zip(lines, totals, strict=True)}
 
 
-def _widened_sum(thread: Thread, dtype: DType, row: Sequence[ir.Value], vector: Sequence[ir.Value]) -> Value:
-    left, right = ([Value(*thread.backend.convert([x], dtype, f32)) for x in each] for each in (row, vector))
-    return _fold([a * b for a, b in zip(left, right, strict=True)], add)
+def _widened_sums(
+    thread: Thread, dtype: DType, rows: Sequence[Sequence[ir.Value]], vector: Sequence[ir.Value]
+) -> list[Value]:
+    *left, right = ([Value(*thread.backend.convert([x], dtype, f32)) for x in run] for run in (*rows, vector))
+    return [_fold([a * b for a, b in zip(row, right, strict=True)], add) for row in left]
 
 
 def _lane_distances(op: tile.Reduce | tile.Dot) -> list[int]:

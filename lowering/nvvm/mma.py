@@ -23,16 +23,28 @@ def mma_sync(
     return _mma(dtype.name, 16, list(map(pack, lhs_words(lhs))), [pack(rhs[:2]), pack(rhs[2:])], acc)
 
 
-def lane_sum(thread: Thread, dtype: DType, row: Sequence[ir.Value], vector: Sequence[ir.Value]) -> Value:
+def lane_sums(
+    thread: Thread, dtype: DType, rows: Sequence[Sequence[ir.Value]], vector: Sequence[ir.Value]
+) -> list[Value]:
     """Quad g supplies rows g and g + 8 of A and column g of B, so its own products land on two diagonals."""
-    upper = lower = [constant(0.0, f32).ir] * 4
-    for k in range(0, len(vector), 8):
-        # In this order the vector's four words are the A operand as they lie.
-        lhs, rhs = ([run[k + i] for i in (0, 1, 4, 5, 2, 3, 6, 7)] for run in (vector, row))
-        upper = mma_sync(thread.backend, dtype, lhs, rhs[:4], upper)
-        lower = mma_sync(thread.backend, dtype, lhs, rhs[4:], lower)
-    quad, (even, odd) = thread.lane // 4, (Value(upper[i]) + Value(lower[2 + i]) for i in (0, 1))
-    return where(thread.lane % 4 == quad // 2, where(quad % 2 == 0, even, odd), 0.0)
+    quad = thread.lane // 4
+
+    def diagonals(
+        upper: Sequence[ir.Value], lower: Sequence[ir.Value], rhs: Sequence[ir.Value]
+    ) -> list[Value]:
+        acc = [constant(0.0, f32).ir] * 4
+        for k in range(0, len(rhs), 4):
+            acc = mma_sync(thread.backend, dtype, [*upper[k : k + 4], *lower[k : k + 4]], rhs[k : k + 4], acc)
+        return [where(quad % 2 == 0, Value(even), Value(odd)) for even, odd in (acc[:2], acc[2:])]
+
+    def words(run: Sequence[ir.Value], parity: int) -> list[ir.Value]:
+        return [element for place, element in enumerate(run) if place // 2 % 2 == parity]
+
+    sums = [total for two in zip(rows[::2], rows[1::2], strict=False) for total in diagonals(*two, vector)]
+    if len(rows) % 2:  # the vector is then A, whose even and odd words are its two rows as they lie
+        halves = (diagonals(words(vector, 0), words(vector, 1), words(rows[-1], i))[i] for i in (0, 1))
+        sums.append(next(halves) + next(halves))
+    return [where(thread.lane % 4 == quad // 2, total, 0.0) for total in sums]
 
 
 def lhs_words(lhs: Sequence[ir.Value]) -> list[Sequence[ir.Value]]:

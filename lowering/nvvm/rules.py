@@ -24,7 +24,7 @@ from tilegate.lowering.nvvm import (
     wgmma,
 )
 from tilegate.lowering.nvvm.hoisting import without_hoisting
-from tilegate.lowering.nvvm.mma import lane_sum
+from tilegate.lowering.nvvm.mma import lane_sums
 from tilegate.lowering.nvvm.thread import NvidiaThread
 
 
@@ -59,7 +59,7 @@ RULES: Rules = {
     tile.Peek: kernel.peek,
     tile.LaunchDependents: kernel.launch_dependents,
     tile.Reduce: partial(reductions.reduce, across_warp=sync.reduce_warp),
-    tile.Dot: partial(reductions.dot, lane_sum=lane_sum),
+    tile.Dot: partial(reductions.dot, lane_sums=lane_sums),
     tile.MakeTensorMap: tensor_maps.make_tensor_map,
     tile.TmaStoreWait: tma.wait_for_stores,
     tile.Role: roles.lower_roles,

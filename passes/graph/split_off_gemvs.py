@@ -2,6 +2,7 @@
 
 from iree.compiler import ir
 
+from tilegate.dialect.formats import FORMATS
 from tilegate.dialect.graph.arrays import storage_of
 from tilegate.dialect.graph.moe import Route
 from tilegate.dialect.ir import sizes
@@ -104,8 +105,9 @@ def _most_tokens(experts: Experts, cores: int) -> int:
     pairs = max(
         sort.options["experts"] // EXPERTS_TO_A_PAIR,
         PAIR_BYTES // (_weight_bytes(up) + _weight_bytes(down)),
-        up.top_k,
     )
+    format = up.options.get("w_format")  # each pair decodes its own weights, which for nibbles is the limit
+    pairs = max(pairs // (FORMATS[format].per_byte if format else 1), up.top_k)
     return min([min(pairs, cores) // up.top_k, MOST_ROWS, *map(_most_rows, shared)])
 
 

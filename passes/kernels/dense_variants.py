@@ -7,7 +7,14 @@ from typing import Any, NamedTuple, cast
 from iree.compiler import ir
 
 from tilegate.dialect.ir.ops import users
-from tilegate.dialect.kernels.gemm import Gemv, GroupedGemm, SplitKGemm, SplitKReduce, count_products
+from tilegate.dialect.kernels.gemm import (
+    Gemv,
+    GroupedGemm,
+    SplitKGemm,
+    SplitKReduce,
+    count_products,
+    numbered,
+)
 from tilegate.dialect.targets import Chip, Target
 from tilegate.passes.kernels.cost_model import candidates, estimate
 from tilegate.passes.schedules.gemm.common import GemmSchedule
@@ -57,7 +64,7 @@ def split_k(
     options: dict[str, Any],
     reduce_tiling: Tiling,
 ) -> list[GroupedGemm]:
-    no_epilogue = dict.fromkeys(("activation", "interleaved", "y_format", "epilogue"))
+    no_epilogue = dict.fromkeys(("activation", "interleaved", "paired", "y_format", "epilogue"))
     partials = SplitKGemm.apply(op.inputs, splits=splits, **options | no_epilogue)
     options = options | {
         "label": f"{partials.label}_reduce",
@@ -65,7 +72,8 @@ def split_k(
         "schedule": None,
         "why": op.why or None,
     }
-    return [partials, SplitKReduce.apply({**op.inputs, "partials": partials.result, **results}, **options)]
+    sums = {numbered("partials", number): each for number, each in enumerate(partials.results)}
+    return [partials, SplitKReduce.apply({**op.inputs, **sums, **results}, **options)]
 
 
 class Plan(NamedTuple):
@@ -131,7 +139,7 @@ def _variants(
     op: GroupedGemm, most_rows: int, target: Target
 ) -> Iterator[tuple[Variant, list[GemmSchedule]]]:
     """Each with its tiled schedules, which read ops that exist only meanwhile."""
-    for splits in SPLITS if count_products(op.input_types) == 1 else [1]:
+    for splits in SPLITS if count_products(op.input_types) == 1 or "w_format" in op.options else [1]:
         gemm, *reduces = drafts = Variant(most_rows, "", {}, splits).apply(op, {})
         after = [
             s.tiled({"rows": FEW_ROWS, "columns": 64}) for other in reduces for s in _runnable(other, target)
@@ -145,13 +153,9 @@ def _variants(
 
 
 def _pipelined(schedules: list[GemmSchedule]) -> list[GemmSchedule]:
-    """Those, if there are any. The model is fitted to them, and would flatter the others.
-
-    For a few rows, quantised weights need more warps to decode them than a pipeline has.
-    """
-    pipelined: list[GemmSchedule] = [s for s in schedules if isinstance(s, HopperGemm)]
-    is_decoding = any(s.quantised and (s.op.most_rows or 0) <= 2 * FEW_ROWS for s in schedules)
-    return [s for s in schedules if (s in pipelined) != is_decoding] or schedules
+    """Those, if there are any. The model would flatter the others, unless they too are slowed by decoding."""
+    pipelined: list[GemmSchedule] = [s for s in schedules if isinstance(s, HopperGemm) and not s.quantised]
+    return pipelined or schedules
 
 
 def _runnable(op: GroupedGemm, target: Target) -> list[GemmSchedule]:

@@ -37,6 +37,16 @@ LAYERS = {
         tokens(8, dtype="i32"),
         tokens(8, dtype="f32"),
     ),
+    "moe in MXFP4": (
+        lambda *arrays: tg.moe(*arrays, interleaved=True, tiling={"rows": 128}),
+        tokens(2880),
+        *(
+            tg.Quantized("mxfp4", tg.Spec((32, rows, 1440), "bytes"), tg.Spec((32, rows, 90), "bytes"))
+            for rows in (5760, 2880)
+        ),
+        tokens(4, dtype="i32"),
+        tokens(4, dtype="f32"),
+    ),
     "linear_attention": (
         lambda q, k, v, log_gate, beta, bounds: tg.linear_attention(q, k, v, log_gate, beta, True, bounds),
         *DELTA_RULE,

@@ -157,3 +157,19 @@ def test_warpgroups_produce_round_robin_and_keep_their_own_smem(on_hopper):
     squares = x.astype(np.float64).reshape(items, 64, 64)
     expected = (squares @ squares.mT).reshape(-1, 64)
     np.testing.assert_allclose(y, [expected, 2 * expected], atol=1e-3)
+
+
+@pytest.mark.parametrize("columns", [24, 512])
+def test_bytes_are_masked_as_words_and_meet_a_vector_as_halves(execute, columns):
+    if not execute.target.is_gpu:
+        pytest.skip("only the schedules of GPUs repack and take dots")
+    stored = np.random.default_rng(0).integers(-128, 128, (12, 2 * columns), dtype=np.int8)
+    x = random((1, columns), "bf16")
+
+    def program(stored, x, y):
+        words = tl.repack(whole(stored).load(), i32) & 0x807F_807F ^ 0x3F80_3F81
+        whole(y).store(tl.dot(tl.repack(words, bf16), whole(x).load()))
+
+    (y,) = execute(program, {"stored": stored, "x": x}, {"y": "12,1:f32"})
+    numbers = (stored.view(np.uint32) & 0x807F_807F ^ 0x3F80_3F81).view(ml_dtypes.bfloat16)
+    np.testing.assert_allclose(y, numbers.astype(np.float64) @ x.astype(np.float64).T, atol=1e-4)

@@ -15,7 +15,6 @@ from tilegate.dialect.kernels.quantization import decoded_depth
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.gemm.tiles import Tiles, WorkTile
 from tilegate.passes.schedules.gemm.tiling import row_rule
-from tilegate.passes.schedules.quantization.formats import cheapest_unit
 from tilegate.passes.schedules.quantization.operands import Operand, Rows
 from tilegate.passes.schedules.schedule import Buffers, Schedule
 from tilegate.passes.schedules.tile_scheduler import round_robin
@@ -26,7 +25,7 @@ TYPICAL_SIZE = 1024
 """What tilings are chosen for, in place of an N or K that is known only at run time."""
 TYPICAL_ROWS = 8192
 """What an estimate is given for, where the rows have no bound."""
-DECODING_ROWS = 96
+DECODING_ROWS = 64
 """Decoding a weight takes as long as multiplying it by so many tokens."""
 
 
@@ -93,19 +92,14 @@ class GemmSchedule(Schedule[GroupedGemm]):
         return [name for name in ("x", "w") if self.format_of(name)]
 
     @cached_property
-    def unit(self) -> float:
-        """Of weights that are decoded in registers, and so of their sums."""
-        return cheapest_unit(self.format_of("w"), self.dtype)
-
-    @cached_property
     def scale_blocks(self) -> list[int]:
-        """For each product's weights with several scales to a row, the columns that share one."""
+        """For each product's weights with scales in blocks, the columns that share one."""
         names = (numbered("w_scales", number) for number in range(count_products(self.types)))
         counts = [self.types[name].extent(2) for name in names if name in self.types]
         if (format := self.format_of("w")) is None:
             return []
         fixed = format.block_size("w_metadata" in self.types)
-        return [self.full_depth // count if format.is_grouped else fixed for count in counts if count > 1]
+        return [self.full_depth // count if format.is_grouped else fixed for count in counts]
 
     @property
     def has_fixed_weights(self) -> bool:
@@ -122,7 +116,7 @@ class GemmSchedule(Schedule[GroupedGemm]):
     def widths(self) -> list[int]:
         """Of each result."""
         count = 1 if self.op.paired else count_products(self.types)
-        return [self.types[numbered("y", n)].extent(1) for n in range(count)] if count > 1 else [self.width]
+        return [self.types[numbered("y", n)].extent(-1) for n in range(count)] if count > 1 else [self.width]
 
     def column_tiles(self, columns: int) -> int:
         """No tile spans two results."""
@@ -188,7 +182,7 @@ class GemmSchedule(Schedule[GroupedGemm]):
             memory_bytes=weight_bytes,
             loaded_bytes=int(depth * (live_rows * x.dtype.bytes + weight_rows * element_bytes)),
             stored_bytes=live_rows * self.columns * y.dtype.bytes,
-            flops=2 * max(self.rows, DECODING_ROWS * ("w" in self.quantised)) * weight_rows * depth,
+            flops=2 * self.rows * weight_rows * depth,
             round_trips=self.k_tiles,
             resident=max(1, int(self.target.smem_bytes / (2 * stage_bytes))),
         )

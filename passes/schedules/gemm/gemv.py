@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial, reduce
 from operator import or_
 
-from tilegate.dialect.formats import Format
 from tilegate.dialect.ir import sizes
 from tilegate.dialect.ir.dtypes import f32
 from tilegate.dialect.ir.sizes import Size, ceil_div, round_up
@@ -18,7 +17,7 @@ from tilegate.passes.schedules.gemm.prefetching import prefetch_weights
 from tilegate.passes.schedules.gemm.prologue import Prologue, folded_views
 from tilegate.passes.schedules.gemm.tiles import WorkTile
 from tilegate.passes.schedules.gemm.tiling import SM_THREADS
-from tilegate.passes.schedules.quantization import formats
+from tilegate.passes.schedules.quantization.decoding import Decoder
 from tilegate.passes.schedules.quantization.operands import Operand, loaded
 from tilegate.passes.schedules.regions import apply_epilogue
 from tilegate.passes.schedules.routing.combine import shared_term
@@ -48,7 +47,7 @@ class PortableGemv(GemmSchedule):
     def rules(self) -> Rules:
         return {
             "warps": self._warps,
-            "columns": lambda warps: Rule([warps, 2 * warps], "a warp takes one or two rows of each matrix"),
+            "columns": self._columns,
             "depth": self._depth,
             "per_sm": self._per_sm,
         }
@@ -58,29 +57,45 @@ class PortableGemv(GemmSchedule):
         threads = (128, 256) if "overflows" in self.types else (512, 256)
         return Rule([size // self.target.lanes for size in threads], "a block has 128 to 512 threads")
 
+    def _columns(self, warps: int) -> Rule:
+        legal = sorted([2 * warps, warps], key=self.rows_of_sm) if self.pairs_rows else [warps, 2 * warps]
+        return Rule(legal, "a warp takes one or two rows of each matrix")
+
+    @property
+    def pairs_rows(self) -> bool:
+        """Whether a warp should have two rows of one matrix, which then share the instructions for x."""
+        return self.decoder is not None and self.decoder.format.per_byte == 2 and self.parts == 1
+
+    def rows_of_sm(self, columns: int) -> int:
+        """The most rows of weights that any has, for one token."""
+        assert self.target.chip
+        return ceil_div(self.column_tiles(columns), self.target.chip.cores) * columns
+
     def _per_sm(self, warps: int, **_: int) -> Rule:
         threads = 2 * SM_THREADS if "overflows" in self.types else SM_THREADS
         return Rule([threads // (warps * self.target.lanes)], "an SM has registers for so many blocks")
 
     @cached_property
-    def dot_format(self) -> Format | None:
-        """That of the weights, if they are decoded to 16 bits for `tl.dot`, which spares widening them."""
-        x = self.dtype if self.op.prologue else self.types["x"].dtype
-        return self.format_of("w") if x.bits == 16 else None
+    def decoder(self) -> Decoder | None:
+        """For weights that are decoded to 16 bits, which `tl.dot` multiplies without widening them."""
+        x, format = self.dtype if self.op.prologue else self.types["x"].dtype, self.format_of("w")
+        return Decoder(format, x, is_shuffled=True, has_unit=True) if format and x.bits == 16 else None
 
     @property
     def step(self) -> int:
         """The columns that a warp loads with one instruction."""
         lanes, vector = self.target.lanes, self.target.vector_bytes
-        if (format := self.dot_format) is None:
+        if self.decoder is None:
             return lanes * vector // self.dtype.bytes
-        return min(lanes * vector * format.per_byte, max(8 * lanes, power_of_two_above(self.full_depth)))
+        return min(
+            lanes * vector * self.decoder.format.per_byte, max(8 * lanes, power_of_two_above(self.full_depth))
+        )
 
     def _depth(self, warps: int, columns: int) -> Rule:
         step = self.step
         most = LOADS_IN_FLIGHT * step * warps // (columns * self.parts)
         best = round_up(ceil_div(self.full_depth, ceil_div(self.full_depth, most)), step)
-        if any(best % block for block in self.scale_blocks):
+        if any(best % block for block in self.scale_blocks if block < self.full_depth):
             best = power_of_two_above(best)
         others = [depth for depth in (most // 2, most, 2 * most) if depth != best and depth >= step]
         return Rule([best, *others], f"each lane loads whole vectors, about {LOADS_IN_FLIGHT} at a time")
@@ -154,13 +169,10 @@ class PortableGemv(GemmSchedule):
             with tl.when(is_last & (k_tile == self.k_tiles - 1)):
                 tl.launch_dependents()
             values = {x: x(k_tile) for x in dict.fromkeys(rows)}
-            for total, w, (stored, blocks), x in zip(sums, weights, loads, rows, strict=True):
-                if self.dot_format:
-                    total += tl.dot(w.decoded(stored, k_tile, self.dtype, blocks, True, self.unit), values[x])
-                else:
-                    numbers = w.decoded(stored, k_tile, f32, blocks) if w.format else stored
-                    total += tl.reduce("sum", numbers * values[x].to(f32), tl.COLUMNS)
-        return [total.T * (self.unit if self.dot_format else 1) for total in sums]
+            parts = [self.numbers(w, k_tile, *load) for w, load in zip(weights, loads, strict=True)]
+            for total, product in zip(sums, self.dots(parts, [values[x] for x in rows]), strict=True):
+                total += product
+        return [total.T * (self.decoder.unit if self.decoder else 1) for total in sums]
 
     def start_loads(self, w: Operand, k_tile: tl.Value) -> tuple[tl.Value, dict[str, tl.Value]]:
         """A K tile as it is stored, and its scales."""
@@ -170,19 +182,35 @@ class PortableGemv(GemmSchedule):
         stored = window.load(run=self.step // self.target.lanes * window.shape[tl.COLUMNS] // self.depth)
         return stored, loaded(w.block_windows(k_tile, self.depth))
 
+    def numbers(
+        self, w: Operand, k_tile: tl.Value, stored: tl.Value, blocks: dict[str, tl.Value]
+    ) -> tl.Value:
+        return (
+            w.decoded(stored, k_tile, self.decoder or Decoder(w.format, f32), blocks) if w.format else stored
+        )
+
+    def dots(self, parts: list[tl.Value], vectors: list[tl.Value]) -> list[tl.Value]:
+        pairs = zip(parts, vectors, strict=True)
+        if not self.decoder:
+            return [tl.reduce("sum", part * x.to(f32), tl.COLUMNS) for part, x in pairs]
+        if self.parts == 1:
+            return [tl.dot(part, x) for part, x in pairs]
+        both = tl.dot(tl.concatenate(parts, tl.ROWS), vectors[0])
+        return [both[: self.columns, :], both[self.columns :, :]]
+
     def rows_of_x(self, buffers: Buffers, first: tl.Value, count: int) -> RowsOfX:
         def load(row: tl.Operand, k_tile: tl.Operand) -> tl.Value:
             return buffers["x"][first + row, tl.Span(k_tile * self.depth, self.depth)].load()
 
-        if self.dot_format:
+        if self.decoder:
             return self.staged([load(row, k_tile) for row in range(count) for k_tile in range(self.k_tiles)])
         return load
 
     def staged(self, k_tiles: list[tl.Value]) -> RowsOfX:
         """In shared memory, and in the order in which the weights' columns are decoded."""
-        ring, format = tl.Ring("x", len(k_tiles), (1, self.depth), self.dtype), self.dot_format
+        ring = tl.Ring("x", len(k_tiles), (1, self.depth), self.dtype)
         for slot, values in enumerate(k_tiles):
-            ring[slot].store(formats.shuffled(format, values) if format else values)
+            ring[slot].store(self.decoder.ordered(values) if self.decoder else values)
         return lambda row, k_tile: ring[row * self.k_tiles + k_tile].load()
 
 
@@ -209,7 +237,10 @@ class PortableCombiningGemv(PortableGemv):
     def _warps(self) -> Rule:
         """One token's rows are all that there is to share out, so a block may be smaller than usual."""
         rule = super()._warps()
-        return rule._replace(values=[*rule.values, rule.values[0] * 3 // 4]) if self.dot_format else rule
+        most, fewer = rule.values[0], rule.values[0] * 3 // 4
+        if self.pairs_rows and self.rows_of_sm(2 * fewer) < min(map(self.rows_of_sm, (most, 2 * most))):
+            return rule._replace(values=[fewer, *rule.values])
+        return rule
 
     @cached_property
     def choices(self) -> int:
@@ -220,9 +251,7 @@ class PortableCombiningGemv(PortableGemv):
 
     def _together(self, warps: int, columns: int, depth: int, **_: int) -> Rule:
         loads = depth * columns // (warps * self.step)
-        counts = [
-            count for count in (1, 2, 3, 4, 5, *[8] * bool(self.dot_format)) if self.choices % count == 0
-        ]
+        counts = [count for count in (1, 2, 3, 4, 5) if self.choices % count == 0]
         counts.sort(key=lambda count: abs(count * loads - BATCH_LOADS))
         return Rule(counts, "a token's choices are loaded in equal batches")
 

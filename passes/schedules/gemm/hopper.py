@@ -69,6 +69,9 @@ class HopperGemm(GemmSchedule):
     def why_not_this_shape(self) -> str | None:
         if self.wanted_rows % WGMMA_ROWS:
             return f"tiles of {self.wanted_rows} rows do not fill wgmma's {WGMMA_ROWS}"
+        return self.why_not_these_rows()
+
+    def why_not_these_rows(self) -> str | None:
         x, y = self.types["x"], self.types["y"]
         row_bytes = [x.extent(-1) * x.dtype.bytes, max([y.extent(-1), *self.widths[1:]]) * y.dtype.bytes]
         if any(size % 16 for size in row_bytes):

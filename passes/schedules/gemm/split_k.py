@@ -70,8 +70,9 @@ class SwappedSplitK(SwappedGemm):
             work = tiles[number]
             k_tiles = ceil_div(self.full_depth, self.depth)
             first, stop = split * k_tiles // splits, (split + 1) * k_tiles // splits
-            (acc,) = self.mainloop(buffers, work, first, stop)
-            buffers["y"][work.rows, split, tl.Span(work.column, self.columns)].store(acc)
+            for own, place in self.products(buffers, work):
+                (acc,) = self.live_sums(own, place, first, stop)
+                own["y"][place.rows, split, place.columns].store(acc)
 
 
 class PortableReduce(PortableGemm):
@@ -95,8 +96,8 @@ class PortableReduce(PortableGemm):
         )
 
     def mainloop(self, buffers: Buffers, work: WorkTile) -> Sequence[tl.Value]:
-        partials = buffers["partials"]
+        splits = range(buffers["partials"].extent(1))
         return [
-            reduce(add, (partials[work.rows, split, columns].load() for split in range(partials.extent(1))))
-            for columns in self.weight_rows(work)
+            reduce(add, (own["partials"][work.rows, split, columns].load() for split in splits))
+            for own, columns in zip(self.part_buffers(buffers), self.weight_rows(work), strict=True)
         ]

@@ -4,18 +4,20 @@ An MMA's N can be as small as eight, so a handful of tokens wastes little of it.
 registers, which is where quantised weights are decoded.
 """
 
+from dataclasses import replace
 from typing import Self
 
 from tilegate.dialect.ir.sizes import Size, ceil_div
 from tilegate.dialect.tile import language as tl
-from tilegate.passes.schedules.gemm.common import GemmSchedule
+from tilegate.passes.schedules.gemm.common import DECODING_ROWS, GemmSchedule
 from tilegate.passes.schedules.gemm.epilogue import epilogue
 from tilegate.passes.schedules.gemm.tiles import WorkTile
 from tilegate.passes.schedules.gemm.tiling import FEW_ROWS, SM_THREADS
-from tilegate.passes.schedules.quantization import formats
-from tilegate.passes.schedules.quantization.operands import Operand, loaded
+from tilegate.passes.schedules.quantization.decoding import Decoder
+from tilegate.passes.schedules.quantization.operands import loaded
 from tilegate.passes.schedules.schedule import MMA_STEP, Buffers
 from tilegate.passes.schedules.tiling import Rule, Rules, Tiling
+from tilegate.passes.schedules.work import Work
 
 DEPTHS = (256, 128, 64)
 DECODED_DEPTH = 64
@@ -46,10 +48,17 @@ class SwappedGemm(GemmSchedule):
     def rules(self) -> Rules:
         return {"rows": self.row_rule, "columns": self._columns, "warps": self._warps, "depth": self._depth}
 
+    @property
+    def decoder(self) -> Decoder | None:
+        """Few tokens pass through registers, where their columns can follow the weights'."""
+        if (format := self.format_of("w")) is None:
+            return None
+        return Decoder(format, self.dtype, is_shuffled=self.rows <= 2 * FEW_ROWS, has_unit=True)
+
     def tiled(self, tiling: Tiling) -> Self:
         """Unless told how many blocks will fit, ptxas may spill to make room for more."""
         tiled = super().tiled(tiling)
-        if "w" in self.quantised and tiled.rows <= 2 * FEW_ROWS:
+        if tiled.decoder and tiled.decoder.is_shuffled:
             tiled.per_sm = SM_THREADS // (tiled.warps * self.target.lanes)
         return tiled
 
@@ -75,68 +84,88 @@ class SwappedGemm(GemmSchedule):
         best = min(light, key=lambda depth: ceil_div(self.full_depth, depth) * (depth + MMA_STEP))
         return Rule([best, *(depth for depth in DEPTHS if depth != best)], "a K tile is 64, 128 or 256 deep")
 
+    def work_at(self, rows: int) -> Work:
+        """The same warps decode and multiply, by turns."""
+        work, height = (
+            super().work_at(rows),
+            self.rows // (2 if self.has_half_tiles and 2 * rows <= self.rows else 1),
+        )
+        return (
+            work._replace(flops=work.flops * (DECODING_ROWS + 2 * height) // self.rows)
+            if self.decoder
+            else work
+        )
+
     def blocks(self) -> Size:
         return self.most_tiles
 
     def program(self, **buffers: tl.Buffer) -> None:
         for work, _ in self.own_tiles(buffers):
             for own, place in self.products(buffers, work):
-                y = epilogue(self, own, place, self.mainloop(own, place, 0, self.live_k_tiles(own)))
+                y = epilogue(self, own, place, self.live_sums(own, place, 0, self.live_k_tiles(own)))
                 staging = tl.smem("output", y.shape, y.dtype)
                 staging.store(y)
                 tl.copy(staging, self.output(own, place))
+
+    @property
+    def has_half_tiles(self) -> bool:
+        """Decoding leaves no time for idle MMAs, so a tile that is half empty gets a loop of its own."""
+        is_shuffled = self.decoder is not None and self.decoder.is_shuffled
+        return is_shuffled and self.rows >= 2 * self.target.mma_instruction(self.dtype).n
+
+    def live_sums(
+        self, buffers: Buffers, work: WorkTile, first: tl.Operand, stop: tl.Operand
+    ) -> list[tl.Value]:
+        if not self.has_half_tiles:
+            return self.mainloop(buffers, work, first, stop)
+        half = self.rows // 2
+        sums = [tl.Variable(tl.zeros((self.rows, self.columns))) for _ in range(self.parts)]
+        is_half = work.stop - work.start <= half
+        with tl.when(is_half):
+            for total, part in zip(
+                sums, self.mainloop(buffers, replace(work, height=half), first, stop), strict=True
+            ):
+                total.set(tl.concatenate([part, tl.zeros(part.shape)], tl.ROWS))
+        with tl.when(~is_half):
+            for total, part in zip(sums, self.mainloop(buffers, work, first, stop), strict=True):
+                total.set(part)
+        return [total.get() for total in sums]
 
     def mainloop(
         self, buffers: Buffers, work: WorkTile, first: tl.Operand, stop: tl.Operand
     ) -> list[tl.Value]:
         """The accumulators over the K tiles from `first` up to `stop`, with the tokens as rows again."""
         x, weights = self.tokens(buffers, work), self.weights(buffers, work)
-        accumulators = [tl.Variable(tl.zeros((self.columns, self.rows))) for _ in weights]
+        accumulators = [tl.Variable(tl.zeros((self.columns, work.height))) for _ in weights]
         for k_tile in tl.loop(first, stop):
             tokens = x.staged("tokens", k_tile, self.depth, self.dtype)
             parts = [tl.staged("weights", w.window(k_tile, self.depth), w.values.dtype) for w in weights]
-            staged = [w.staged_blocks(k_tile, self.depth, self.dtype) if w.format else {} for w in weights]
-            blocks = list(map(loaded, staged))
-            if weights[0].format and self.rows <= 2 * FEW_ROWS:
+            if decoder := self.decoder:
+                blocks = [w.staged_blocks(k_tile, self.depth, decoder) for w in weights]
                 stages = zip(weights, parts, blocks, strict=True)
-                decoded = [
-                    w.decoded(own.load(), k_tile, self.dtype, scales, True, self.unit)
-                    for w, own, scales in stages
-                ]
-                self._mma_dealt(decoded, formats.shuffled(weights[0].format, tokens.load()), accumulators)
-                continue
-            for acc, w, stored, scales in zip(accumulators, weights, parts, blocks, strict=True):
-                acc.set(self._mma(w, stored, scales, tokens, k_tile, acc))
-        return [acc.T * self.unit for acc in accumulators]
+                numbers = [w.decoded(part.load(), k_tile, decoder, loaded(own)) for w, part, own in stages]
+                self._mma_decoded(decoder, numbers, tokens, accumulators)
+            else:
+                for acc, w, part in zip(accumulators, weights, parts, strict=True):
+                    acc.set(tl.mma(w.k_major(part), tokens.T, acc))
+        return [acc.T * (self.decoder.unit if self.decoder else 1) for acc in accumulators]
 
-    def _mma_dealt(self, weights: list[tl.Value], tokens: tl.Value, accumulators: list[tl.Variable]) -> None:
-        """A sum's order is free, so a lane loads one run of both operands, and deals it to several MMAs."""
-        held = self.target.mma_instruction(self.dtype).lhs.run(tl.COLUMNS, MMA_STEP)
-
-        def dealt(tile: tl.Value) -> tl.Value:
-            columns = tl.deinterleave(tile, LANE_RUN, tl.COLUMNS)
-            runs = [tl.interleave(columns[i : i + held], tl.COLUMNS) for i in range(0, LANE_RUN, held)]
-            return tl.concatenate(runs, tl.COLUMNS)
-
+    def _mma_decoded(
+        self, decoder: Decoder, weights: list[tl.Value], tokens: tl.Matrix, accumulators: list[tl.Variable]
+    ) -> None:
         for first in range(0, self.depth, DECODED_DEPTH):
             some = slice(first, first + DECODED_DEPTH)
-            x = dealt(tokens[:, some]).T
+            x = (
+                self._dealt(decoder.ordered(tokens[:, some].load()))
+                if decoder.is_shuffled
+                else tokens[:, some]
+            )
             for acc, w in zip(accumulators, weights, strict=True):
-                acc.set(tl.mma(dealt(w[:, some]), x, acc))
+                acc.set(tl.mma(self._dealt(w[:, some]) if decoder.is_shuffled else w[:, some], x.T, acc))
 
-    def _mma(
-        self,
-        w: Operand,
-        stored: tl.Matrix,
-        blocks: dict[str, tl.Value],
-        tokens: tl.Matrix,
-        k_tile: tl.Value,
-        acc: tl.Value,
-    ) -> tl.Value:
-        if w.format is None:
-            return tl.mma(w.k_major(stored), tokens.T, acc)
-        decoded = w.decoded(stored.load(), k_tile, self.dtype, blocks, unit=self.unit)
-        for first in range(0, self.depth, DECODED_DEPTH):
-            some = slice(first, first + DECODED_DEPTH)
-            acc = tl.mma(decoded[:, some], tokens[:, some].T, acc)
-        return acc
+    def _dealt(self, operand: tl.Value) -> tl.Value:
+        """A sum's order is free, so a lane loads one run of each operand, and deals it to several MMAs."""
+        held = self.target.mma_instruction(self.dtype).lhs.run(tl.COLUMNS, MMA_STEP)
+        columns = tl.deinterleave(operand, LANE_RUN, tl.COLUMNS)
+        runs = [tl.interleave(columns[i : i + held], tl.COLUMNS) for i in range(0, LANE_RUN, held)]
+        return tl.concatenate(runs, tl.COLUMNS)

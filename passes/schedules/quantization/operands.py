@@ -1,6 +1,6 @@
 """An operand of a GEMM as it lies in memory, quantised or not."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias, cast
 
@@ -10,6 +10,7 @@ from tilegate.dialect.kernels import KernelOp
 from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.types import MemoryType
 from tilegate.passes.schedules.quantization import formats
+from tilegate.passes.schedules.quantization.decoding import Decoder
 
 Rows: TypeAlias = tl.Span | tl.Value
 """A run of rows, or a column of row numbers."""
@@ -58,7 +59,7 @@ class Operand:
         """The K tile of `depth` columns, decoded, in new shared memory."""
         if self.format is None:
             return self.k_major(tl.staged(label, self.window(k_tile, depth), dtype))
-        decoded = self.decoded(self.window(k_tile, depth).load(), k_tile, dtype)
+        decoded = self.decoded(self.window(k_tile, depth).load(), k_tile, Decoder(self.format, dtype))
         destination = tl.smem(label, decoded.shape, dtype)
         destination.store(decoded)
         return destination
@@ -67,28 +68,20 @@ class Operand:
         self,
         stored: tl.Value,
         k_tile: tl.Operand,
-        dtype: DType,
+        decoder: Decoder,
         blocks: Mapping[str, tl.Value] | None = None,
-        is_shuffled: bool = False,
-        unit: float = 1.0,
     ) -> tl.Value:
         """The tile that was loaded from a `window`, as numbers. It still lacks `row_scale`.
 
-        `blocks` are its `block_windows`, loaded. For `is_shuffled` and `unit`, see `formats.decode`.
+        `blocks` are its `block_windows`, if those are loaded already.
         """
-        assert self.format
         depth = stored.shape[tl.COLUMNS] * self._columns_per_stored
-        given = blocks or loaded(self.block_windows(k_tile, depth))
-        scales, zero_points = given.get("scales"), given.get("zero_points")
-        numbers = formats.decode(
-            self.format, self._dense(stored, k_tile), scales, dtype, zero_points, is_shuffled, unit
-        )
+        numbers = decoder(self._dense(stored, k_tile), **blocks or loaded(self.block_windows(k_tile, depth)))
         has_endless_scale = self.zero_points and _width(self.zero_points) == 1 and self._block % depth
         if not has_endless_scale:
             return numbers
-        columns = tl.iota(depth, tl.COLUMNS) + k_tile * depth
         return tl.where(
-            (formats.shuffled(self.format, columns) if is_shuffled else columns) < self._block, numbers, 0.0
+            decoder.ordered(tl.iota(depth, tl.COLUMNS)) + k_tile * depth < self._block, numbers, 0.0
         )
 
     def dequantized(self, k_tile: tl.Operand, depth: int, dtype: DType) -> tl.Value:
@@ -112,16 +105,16 @@ class Operand:
         buffers = {"scales": self.scales, "zero_points": self.zero_points}
         return {name: self._of_blocks(buffer, k_tile, depth) for name, buffer in buffers.items() if buffer}
 
-    def staged_blocks(self, k_tile: tl.Operand, depth: int, dtype: DType) -> dict[str, tl.Matrix]:
+    def staged_blocks(self, k_tile: tl.Operand, depth: int, decoder: Decoder) -> dict[str, tl.Matrix]:
         """The `block_windows` in new shared memory, where a loop prefetches them."""
-        assert self.format
         blocks = self.block_windows(k_tile, depth)
         for name, window in blocks.items():
-            wide = (
-                formats.widened_dtype(self.format, window.dtype, dtype) if name == "scales" else window.dtype
-            )
-            blocks[name] = tl.smem(name, window.shape, wide)
-            fill_blocks(window, blocks[name], tl.copy)
+            dtype = decoder.scale_dtype(window.dtype) if name == "scales" else window.dtype
+            blocks[name] = tl.smem(name, window.shape, dtype)
+            if dtype == window.dtype:
+                tl.copy(window, blocks[name])
+            else:
+                blocks[name].store(formats.decode_scales(window.load()))
         return blocks
 
     def block_scales(self, k_tile: tl.Operand, depth: int) -> tl.Value | None:
@@ -175,16 +168,6 @@ class Operand:
 
 def loaded(matrices: Mapping[str, tl.Matrix]) -> dict[str, tl.Value]:
     return {name: matrix.load() for name, matrix in matrices.items()}
-
-
-def fill_blocks(
-    window: tl.Matrix, destination: tl.Matrix, copy: Callable[[tl.Matrix, tl.Matrix], None]
-) -> None:
-    """Scales that are to be widened pass through registers."""
-    if window.dtype == destination.dtype:
-        copy(window, destination)
-    else:
-        destination.store(formats.decode_scales(window.load()))
 
 
 def _height(buffer: tl.Buffer) -> int | None:

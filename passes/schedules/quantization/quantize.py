@@ -6,6 +6,7 @@ from tilegate.dialect.ir.sizes import Size, ceil_div
 from tilegate.dialect.kernels.quantization import Decode, Encode, EncodeGroups, FindScales
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.quantization import formats
+from tilegate.passes.schedules.quantization.decoding import Decoder
 from tilegate.passes.schedules.quantization.operands import Operand
 from tilegate.passes.schedules.schedule import OpT, Schedule, register_schedules
 from tilegate.passes.schedules.tiling import Rule, Rules, one_of, power_of_two_above
@@ -148,7 +149,8 @@ class PortableDecode(Regions[Decode]):
         matrix, down, across = self.place(buffers["y"])
         rows = tl.Span(down * self.rows, self.rows)
         w = Operand.of(self.op, buffers, "w", matrix, rows=rows)
-        numbers = w.decoded(w.window(across, self.columns).load(), across, f32)
+        assert w.format
+        numbers = w.decoded(w.window(across, self.columns).load(), across, Decoder(w.format, f32))
         if (scale := w.row_scale()) is not None:
             numbers = numbers * scale
         buffers["y"][matrix, rows, tl.Span(across * self.columns, self.columns)].store(numbers)

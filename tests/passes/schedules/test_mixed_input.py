@@ -1,4 +1,7 @@
-"""The three ways in which a GPU multiplies 16-bit tokens by quantised weights: dots, `swapped` and wgmma."""
+"""The ways in which a GPU multiplies 16-bit tokens by quantised weights: dots, `swapped` and wgmma."""
+
+from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -8,14 +11,14 @@ from tests.frontend.operators.test_formats import check_layer, quantize, quantiz
 from tests.frontend.operators.test_moe import Layer
 from tests.passes.graph.layers import silu
 from tests.support.checks import RMS_LIMIT, assert_close, bf16, f16, normal
-from tests.support.passes import run_pass
 from tests.support.places import GPUS, Interpreter, _from_gpu, _to_gpu, as_tuple
 from tilegate import reference
 from tilegate.compiling import lower
-from tilegate.dialect.ir.ops import find
-from tilegate.dialect.kernels.gemm import GroupedGemm
+from tilegate.passes.kernels import specialize_gemms
+from tilegate.passes.kernels.dense_variants import Variant
 from tilegate.runtime.quantized import arrays_in, gather
 from tilegate.simulator import simulate_ir
+from tilegate.simulator.tile import interpret
 
 FORMATS = {
     "mxfp4": (bf16, {}),
@@ -27,7 +30,14 @@ FORMATS = {
     "mxfp8": (bf16, {"sparse": True}),
     "fp8_row": (bf16, {}),
 }
-WAYS = {1: "tile.dot", 20: '"swapped"', 150: "hopper_mixed"}
+WAYS = {
+    "dots": (1, None),
+    "swapped": (20, Variant(32, "swapped", {"rows": 32}, 1)),
+    "wgmma": (150, None),
+    "half a tile in splits": (20, Variant(32, "swapped", {"rows": 16}, 2)),
+    "narrow wgmma": (20, Variant(32, "hopper_mixed", {"rows": 32, "columns": 128}, 1)),
+}
+"""The rows, and a variant that so small a matrix would not get."""
 PRODUCTS = {
     "merged": lambda x, a, b, residual: (x @ a.T, x @ b.T),
     "gated": lambda x, a, b, residual: silu(x @ a.T) * (x @ b.T),
@@ -36,39 +46,30 @@ PRODUCTS = {
 
 
 def cases():
-    """By default each way meets two formats and two fusions."""
-    for place, format in enumerate(FORMATS):
-        for way, rows in enumerate(WAYS):
-            fusion = list(PRODUCTS)[(place + way) % 3]
-            marks = [pytest.mark.slow] * (place >= 2)
-            yield pytest.param("simulated sm_90a", format, rows, fusion, marks=marks)
-            yield pytest.param("sm_90a", format, rows, fusion, marks=pytest.mark.gpu(target="sm_90a"))
-            if place < 3:
-                for target in ("sm_80", "gfx942"):
-                    yield pytest.param(f"simulated {target}", format, rows, fusion, marks=pytest.mark.slow)
+    """Each way meets every fusion, with one format or another."""
+    for (place, format), (number, way) in product(enumerate(FORMATS), enumerate(WAYS)):
+        case, is_portable = (format, way, list(PRODUCTS)[(place + number) % 3]), "wgmma" not in way
+        if is_portable or "sparse" not in FORMATS[format][1]:
+            yield pytest.param("simulated sm_90a", *case, marks=[pytest.mark.slow] * (place != number % 2))
+            yield pytest.param("sm_90a", *case, marks=pytest.mark.gpu(target="sm_90a"))
+        for target in ("sm_80", "gfx942") if place < 3 and way != "narrow wgmma" else ():
+            yield pytest.param(f"simulated {target}", *case, marks=pytest.mark.slow)
 
 
-def pinned(function, arguments, target, rows):
-    """So small a matrix would get no variant for 20 rows."""
-    module = run_pass("specialize-gemms", lower(function, *arguments, target=target, stage="graph"))
-    with module.context:
-        for op in find(module, GroupedGemm) if rows == 20 else ():
-            op.tiling = {"rows": 32}
-    return module
-
-
-@pytest.mark.parametrize(("where", "format", "rows", "fusion"), list(cases()))
-def test_products_are_those_of_the_dequantised_weights(where, format, rows, fusion):
+@pytest.mark.parametrize(("where", "format", "way", "fusion"), list(cases()))
+def test_products_are_those_of_the_dequantised_weights(where, format, way, fusion, monkeypatch):
     rng, (dtype, options), target = np.random.default_rng(0), FORMATS[format], where.split()[-1]
-    function, depth = PRODUCTS[fusion], 1216 if rows == 1 else 320
+    function, (rows, variant), depth = PRODUCTS[fusion], WAYS[way], 1216 if way == "dots" else 320
+    monkeypatch.setattr(specialize_gemms, "dense_variants", lambda *_: [variant] if variant else [])
     weights = [quantize(normal(rng, (72, depth), dtype, depth**-0.5), format, **options) for _ in range(2)]
     arguments = [normal(rng, (rows, depth), dtype), *weights, normal(rng, (rows, 72), dtype)]
+    module = lower(function, *arguments, target=target, stage="tile")
+    assert ("tile.dot" in str(module)) == (way == "dots")
+    assert ('schedule = "hopper_mixed"' in str(module)) == ("wgmma" in way and target == "sm_90a")
     if target == where:
         tensors = gather(dict(zip("xabr", arguments, strict=True)), map(_to_gpu, arrays_in(arguments)))
-        results = map(_from_gpu, as_tuple(tg.compile(pinned(function, arguments, target, rows))(*tensors)))
+        results = map(_from_gpu, as_tuple(tg.compile(module)(*tensors)))
     else:
-        module = lower(pinned(function, arguments, target, rows), stage="tile")
-        assert target != "sm_90a" or "sparse" in options or WAYS[rows] in str(module)
         module = lower(module, stage="rocdl" if "gfx" in target else "nvvm")
         results = as_tuple(simulate_ir(module, *arrays_in(arguments)))
     wide = [
@@ -86,3 +87,18 @@ def test_interleaved_experts_whose_widths_fill_no_tile(run):
     given |= {"gate_up_bias": normal(rng, (2, 192), bf16), "down_bias": normal(rng, (2, 160), bf16)}
     for tokens in (12, 140):
         check_layer(run, layer.inputs(tokens) | given, interleaved=True, alpha=1.702, beta=1.0, limit=7.0)
+
+
+@pytest.mark.parametrize(("format", "depth"), [("mxfp4", 32), ("int4", 64)])
+def test_rows_of_one_block_are_shorter_than_a_stage(format, depth):
+    rng = np.random.default_rng(0)
+    x, w = normal(rng, (70, depth), bf16), quantize(normal(rng, (24, depth), bf16), format)
+    (y,) = interpret(lower(lambda x, w: x @ w.T, x, w, target="sm_90a", stage="tile"), *arrays_in([x, w]))
+    assert_close(y, x.astype(np.float64) @ reference.dequantize(w).T, RMS_LIMIT[bf16])
+
+
+def test_pins_of_the_swapped_schedule_still_select_it():
+    inputs = quantized(Layer(2, 2, 64, 64, bf16).inputs(70), "mxfp4")
+    layer = partial(tg.moe, tiling={"warps": 8, "columns": 128, "depth": 64})
+    text = str(lower(lambda *arrays: layer(*arrays), *inputs.values(), target="sm_90a", stage="kernels"))
+    assert text.count('schedule = "swapped"') == 2
