@@ -143,7 +143,8 @@ def _router_of(experts: Experts) -> KernelOp | None:
         return None
     ids, weights = route.results
     is_own = list(readers(ids)) == [sort] and list(readers(weights)) == [combine]
-    is_whole = combine.inputs.get("weights") == weights and not is_updated_before(route.operands, up)
+    is_whole = "weights" in combine.inputs and combine.inputs["weights"] == weights
+    is_whole = is_whole and not is_updated_before(route.operands, up)
     return route if is_own and is_whole and not route.tiling else None
 
 

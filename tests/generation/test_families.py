@@ -9,7 +9,7 @@ import torch
 
 import tilegate as tg
 from tests.generation.models import TIGHT, compiled, greedy, logits_of, model_of, prompts_of
-from tests.pytorch.models import FAMILIES, OTHERS, build
+from tests.pytorch.models import FAMILIES, HAS_OUR_INDEXER, OTHERS, build
 from tilegate.pytorch import patch
 
 ALL = ["llama", "qwen3", "mistral", "gemma3_text", "gpt2", "deepseek_v4", *FAMILIES]
@@ -65,6 +65,13 @@ def test_a_model_may_have_been_patched(family):
     np.testing.assert_allclose(lm.logits(RAGGED[0]), logits_of(model_of(family), RAGGED[0]), atol=1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_90a", "gfx942"])
+@pytest.mark.parametrize("family", ["llama4_text", "deepseek_v4", "qwen4_text", "minimax_m3_vl_text"])
+def test_such_models_compile_for_gpus(family, target):
+    assert f"target: {target}" in tg.LanguageModel(model_of(family), target, "bf16").module.explain()
+
+
 @pytest.mark.parametrize("target", ["sm_90a", "gfx942"])
 def test_a_simulated_gpu_generates(target):
     model, prompts = build("qwen3_moe", num_hidden_layers=1), prompts_of(5, 2)
@@ -89,6 +96,7 @@ def test_a_gpu_generates(family, executor):
 @pytest.mark.parametrize(
     "family", ["llama4_text", "deepseek_v32", "deepseek_v4", "qwen4_text", "minimax_m3_vl_text"]
 )
+@pytest.mark.skipif(not HAS_OUR_INDEXER, reason="it needs the hooks of Transformers 5.27")
 def test_a_gpu_attends_to_chunks_and_to_chosen_keys(family):
     model = model_of(family)
     with tg.LanguageModel(model, **TIGHT) as lm:

@@ -8,6 +8,7 @@ import transformers
 
 from tests.pytorch import calls
 
+HAS_OUR_INDEXER = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
 VOCABULARY = 96
 _COMMON = {
     "vocab_size": VOCABULARY,

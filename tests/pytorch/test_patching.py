@@ -11,10 +11,10 @@ from torch import nn
 from torch.nn.utils.parametrize import register_parametrization
 
 import tilegate as tg
-from tests.pytorch.models import FAMILIES, OTHERS, build, padded_batch
+from tests.pytorch.models import FAMILIES, HAS_OUR_INDEXER, OTHERS, build, padded_batch
 from tilegate.pytorch import patch
 
-pytestmark = pytest.mark.filterwarnings("error:.*stays as it is")
+pytestmark = pytest.mark.filterwarnings(f"error:{'' if HAS_OUR_INDEXER else '(?!.*Indexer)'}.*stays as it is")
 OPERATORS = {
     "experts": {"Moe"},
     "linear_attn": {"LinearAttention", "LinearAttentionStep"},
@@ -24,7 +24,6 @@ OPERATORS = {
 POOLING = [
     pytest.param(name, marks=pytest.mark.slow) for name in ("deepseek_v4", "qwen4_text", "minimax_m3_vl_text")
 ]
-HAS_OUR_INDEXER = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
 
 
 def assert_close(actual, expected):

@@ -79,8 +79,10 @@ class HopperMla(PersistentMla):
     name = "hopper"
 
     def why_it_cannot_run(self) -> str | None:
-        no_room = "it has no registers left to dequantise FP8 rows"
-        return super().why_it_cannot_run() or (no_room if self.dequantizes else None)
+        work = (
+            "dequantise FP8 rows" if self.dequantizes else "extra_kv" in self.types and "gather a second list"
+        )
+        return super().why_it_cannot_run() or (f"it has no registers left to {work}" if work else None)
 
     def why_it_should_not_run(self) -> str | None:
         heads = self.types["q"].extent(1)

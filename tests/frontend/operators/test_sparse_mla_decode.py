@@ -164,6 +164,11 @@ def test_hoppers_threads_on_whole_and_cut_lists(decoding):
     check(simulated("sm_90a"), inputs)
 
 
+@pytest.mark.slow
+def test_many_heads_over_two_plain_caches(run):
+    check(run, PLAIN._replace(topk=130, extra_page_size=1).inputs(2))
+
+
 def two_kinds_of_cache(requests):
     """Two groups of heads, over an FP8 cache of unaligned pages and a plain one."""
     decoding, rng = Decoding(72, 512, 584, page_size=2, topk=100), np.random.default_rng(1)

@@ -65,7 +65,7 @@ def mark(module: nn.Module) -> None:
     module._runs_tilegate = True
 
 
-def leave(module: nn.Module, reason: str) -> None:
+def leave(module: nn.Module, reason: str | None) -> None:
     """Notes, in a copy that is being compiled, why one of our operators does not run the module."""
     module._stays_because = reason
 

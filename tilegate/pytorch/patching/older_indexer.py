@@ -22,6 +22,7 @@ def replace_dense_indexer(module: nn.Module) -> None:
     if (rotation := _INDEXER_ROTATIONS.get(type(module).__name__)) and not forwards.is_installed(module):
         rotate = getattr(sys.modules[type(module).__module__], rotation)
         forwards.install(module, partial(_choose_unmasked_rows, module, rotate))
+        forwards.leave(module, None)
 
 
 def _choose_unmasked_rows(
