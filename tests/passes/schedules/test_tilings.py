@@ -79,6 +79,9 @@ CHECKS = {
         formats.WITH_FP8_ACTIVATIONS,
         activation_format="fp8_block",
     ),
+    "moe in MXFP4": lambda run: formats.check_layer(
+        run, formats.quantized(moe.Layer(3, 2, 288, 160, moe.bf16).inputs(70), "mxfp4")
+    ),
     "route": lambda run: route.check(run, normal(np.random.default_rng(0), (50, 24), f32), 3),
     "attention": lambda run: dense.check(run, dense.NARROW.inputs(1, 100, 200)),
     "odd attention": lambda run: dense.check(run, dense.ODD.inputs(1, 30, 100)),
@@ -92,7 +95,7 @@ CHECKS = {
     "decode": lambda run: decode.check(run, decode.V3.inputs(2)),
     "indexer": check_indexer,
 }
-SLOW = ("aligned KDA",)
+SLOW = ("moe in MXFP4", "aligned KDA")
 WAYS = [
     pytest.param("sm_90a", False, id="interpreter"),
     *(

@@ -46,7 +46,7 @@ class Moe(Case):
 
     @property
     def peer_group(self) -> str:
-        return f"moe {self.format}" if self.format else "moe"
+        return f"moe {self.activation_format or 'mixed-input'}" if self.format else "moe"
 
     @property
     def limit(self) -> float:
@@ -210,6 +210,9 @@ GPU_CASES |= {
     "G1-skewed": replace(GPU_CASES["G1"], skew=1.0),
     "G3-fp8": replace(GPU_CASES["G3"], format="fp8_block", activation_format="fp8_block"),
     "G4-mxfp4": replace(GPU_CASES["G4"], format="mxfp4"),
+    "G1-fp8": replace(GPU_CASES["G1"], format="fp8_block"),
+    "G1-mxfp4": replace(GPU_CASES["G1"], format="mxfp4"),
+    "G4-fp8": replace(GPU_CASES["G4"], format="fp8_block"),
 }
 GPU_PEERS: Peers = {
     "moe": {"vLLM Triton": vllm_triton, "DeepGEMM": deep_gemm, "torch._grouped_mm": grouped_mm},
