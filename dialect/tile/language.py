@@ -241,10 +241,16 @@ class Channel:
         *,
         multicast: bool = False,
         without_tma: bool = False,
+        evict_first: bool = False,
     ) -> None:
         """See `tile.Copy`."""
         operands = [source.ir, destination.ir, self.ir, as_value(item).ir]
-        tile.Copy.build(operands, multicast=multicast or None, without_tma=without_tma or None)
+        tile.Copy.build(
+            operands,
+            multicast=multicast or None,
+            without_tma=without_tma or None,
+            evict_first=evict_first or None,
+        )
 
     def commit(self, item: Operand) -> None:
         tile.Commit.build([self.ir, as_value(item).ir])

@@ -6,7 +6,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import nvvm
 
 from tilegate.dialect import tile
-from tilegate.dialect.ir.dtypes import i16
+from tilegate.dialect.ir.dtypes import i16, i64
 from tilegate.dialect.tile import SmemView
 from tilegate.dialect.tile.layout import COLUMNS, ROWS, Layout
 from tilegate.dialect.tile.values import Value, as_value, clamp, maximum, minimum, where
@@ -20,6 +20,8 @@ from tilegate.lowering.nvvm.tensor_maps import ROW_BIAS
 from tilegate.lowering.nvvm.thread import NvidiaThread
 
 GATHERED_ROWS = 4
+EVICT_FIRST = 0x12F0 << 48
+"""What `createpolicy.fractional.L2::evict_first` gives."""
 
 
 def copy(op: tile.Copy, thread: NvidiaThread) -> None:
@@ -53,7 +55,7 @@ def _copy_boxes(op: tile.Copy, thread: NvidiaThread) -> None:
             pointer = llvm.advance(slot_pointer(view, thread), own_rows * memory.pitch, panel)
             innermost_first = [corner[-1] + column, *corner[-2::-1]]
             if op.is_inbound:
-                _load_box(pointer, tensor_map, innermost_first, barrier_of(op, thread), op.multicast_blocks)
+                _load_box(pointer, tensor_map, innermost_first, barrier_of(op, thread), op)
             else:
                 _store_box(tensor_map, innermost_first, pointer)
         if not op.is_inbound:
@@ -73,15 +75,18 @@ def _gather(op: tile.Copy, thread: NvidiaThread) -> None:
 
 
 def _load_box(
-    destination: ir.Value, tensor_map: ir.Value, corner: Sequence[Value], barrier: ir.Value, blocks: int
+    destination: ir.Value, tensor_map: ir.Value, corner: Sequence[Value], barrier: ir.Value, op: tile.Copy
 ) -> None:
-    """The box lands at the same place, and counts on the same barrier, in each of `blocks` blocks."""
+    """The box lands at the same place, and counts on the same barrier, in each block of a multicast."""
     opcode = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     operands = [smem_address(destination), tensor_map, smem_address(barrier), *(index.ir for index in corner)]
     arguments = f"[$0], [$1, {inline_ptx.group(3, len(corner))}], [$2]"
-    if blocks > 1:
+    if (blocks := op.multicast_blocks) > 1:
         opcode, arguments = f"{opcode}.multicast::cluster", f"{arguments}, ${len(operands)}"
         operands.append(as_value((1 << blocks) - 1, i16).ir)
+    if op.evict_first:
+        opcode, arguments = f"{opcode}.L2::cache_hint", f"{arguments}, ${len(operands)}"
+        operands.append(as_value(EVICT_FIRST, i64).ir)
     inline_ptx.emit(f"{opcode} {arguments};", operands)
 
 

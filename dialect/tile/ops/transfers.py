@@ -79,6 +79,8 @@ class Copy(Op, name="tile.copy"):
     """Every block of the cluster makes this same copy for this item, so they may share the load."""
     without_tma = Attribute[bool](False)
     """For a kernel that is over so soon that writing a tensor map would cost more than TMA saves."""
+    evict_first = Attribute[bool](False)
+    """Nothing will read this again soon, so TMA tells L2 to replace it first."""
     # derived
     engine = Attribute[str]("")
     """Either "tma" or "cp.async". Any other copy becomes a load and a store."""

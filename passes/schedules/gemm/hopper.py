@@ -239,11 +239,8 @@ class HopperGemm(GemmSchedule):
     ) -> None:
         for w, part in zip(self.weights(buffers, work), self.slices(self.columns), strict=True):
             rows = w.k_major(w.k_major(stage["weights"])[part, :])
-            self.copy(stage, w.window(k_tile, self.depth), rows, multicast and not self.shares_tokens)
-        self.copy(stage, x.window(k_tile, self.depth), stage["tokens"], multicast and self.shares_tokens)
-
-    def copy(self, stage: Stage, source: tl.Matrix, destination: tl.Matrix, multicast: bool) -> None:
-        stage.copy(source, destination, multicast=multicast)
+            stage.copy(w.window(k_tile, self.depth), rows, multicast=multicast and not self.shares_tokens)
+        stage.copy(x.window(k_tile, self.depth), "tokens", multicast=multicast and self.shares_tokens)
 
     def mainloop(
         self, operands: Pipeline, queue: TileQueue, iteration: tl.Value, output: DeferredStore

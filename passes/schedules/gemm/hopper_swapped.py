@@ -1,4 +1,4 @@
-"""Few rows on Hopper: a producer streams the weights by cp.async, and they are the A operand of `swapped`."""
+"""Few rows on Hopper: a producer streams the weights, and they are the A operand of `swapped`."""
 
 from functools import reduce
 from operator import add
@@ -8,8 +8,10 @@ from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.gemm.common import GemmSchedule
 from tilegate.passes.schedules.gemm.epilogue import epilogue, epilogue_arguments
 from tilegate.passes.schedules.gemm.hopper import SWIZZLE_BYTES, HopperGemm, TileQueue
+from tilegate.passes.schedules.gemm.tiles import WorkTile
 from tilegate.passes.schedules.gemm.tiling import FEW_ROWS
 from tilegate.passes.schedules.pipeline import Pipeline, Stage
+from tilegate.passes.schedules.quantization.operands import Operand
 from tilegate.passes.schedules.schedule import WGMMA_ROWS, Buffers
 from tilegate.passes.schedules.tile_scheduler import round_robin
 from tilegate.passes.schedules.tiling import Rule, Rules, Stages, one_of
@@ -34,17 +36,26 @@ class HopperSwappedGemm(HopperGemm):
         return f"rows of {row_bytes} bytes are no multiple of 16" if row_bytes % 16 else None
 
     def why_it_should_not_run(self) -> str | None:
-        return None if self.is_small_variant else "only the cost model chooses it, for a dense GEMM"
+        return None if self.op.most_rows else "it is for a variant of few rows"
+
+    @property
+    def runs_long(self) -> bool:
+        """Experts' weights take long enough to repay a tensor map. L2 need not keep them."""
+        return not self.is_dense
 
     def rules(self) -> Rules:
         return {
-            "rows": one_of([FEW_ROWS, 2 * FEW_ROWS], "the tokens are the narrow side of an MMA"),
+            "rows": self._rows,
             "columns": one_of(
                 [64, 32, 16], "a tile is one wgmma, or few enough weights to give each SM some"
             ),
             "depth": self._depth,
             "stages": self._stages,
         }
+
+    def _rows(self) -> Rule:
+        narrow = [rows for rows in (FEW_ROWS, 2 * FEW_ROWS) if rows in self.row_rule().values]
+        return Rule(narrow, "the tokens are the narrow side of an MMA")
 
     def _column_bytes(self, rows: int, columns: int) -> int:
         return (rows + self.parts * columns) * self.dtype.bytes
@@ -67,8 +78,13 @@ class HopperSwappedGemm(HopperGemm):
         flops = 2 * self.parts * max(self.rows * self.columns, LEAST_MMA) * self.k_tiles * self.depth
         return work._replace(flops=flops, padding_bytes=work.loaded_bytes, round_trips=1, resident=1)
 
-    def copy(self, stage: Stage, source: tl.Matrix, destination: tl.Matrix, multicast: bool) -> None:
-        stage.copy(source, destination, without_tma=True)
+    def fill(
+        self, stage: Stage, buffers: Buffers, work: WorkTile, x: Operand, k_tile: tl.Value, multicast: bool
+    ) -> None:
+        hint = {"evict_first" if self.runs_long else "without_tma": True}
+        for w, part in zip(self.weights(buffers, work), self.slices(self.columns), strict=True):
+            stage.copy(w.window(k_tile, self.depth), stage["weights"][part, :], **hint)
+        stage.copy(x.window(k_tile, self.depth), "tokens", without_tma=True)
 
     @property
     def consumer_warps(self) -> int:

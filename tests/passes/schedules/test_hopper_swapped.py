@@ -1,7 +1,14 @@
+import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
+import tilegate as tg
 from tests.passes.graph.layers import GPUS, Layer, silu
+from tests.support.checks import assert_close
 from tests.support.passes import filecheck
+from tilegate import reference
+from tilegate.compiling import lower
+from tilegate.simulator import simulate_ir
 
 LAYERS = {
     "merged": Layer(lambda x, q, k, v: (x @ q.T, x @ k.T, x @ v.T), "20 1096, 40 1096, 1 1096, 24 1096"),
@@ -30,3 +37,19 @@ def test_it_prefetches_before_it_waits_and_writes_no_tensor_map():
         CHECK: end of role 1
         """,
     )
+
+
+def test_experts_come_by_tma_and_leave_l2_first():
+    def layer(x, w_gate_up, w_down, ids, weights):
+        return tg.moe(x, w_gate_up, w_down, ids, weights)
+
+    rng = np.random.default_rng(0)
+    arrays = [
+        (rng.standard_normal(shape) / 8).astype(bfloat16)
+        for shape in [(20, 136), (4, 144, 136), (4, 136, 72)]
+    ]
+    arrays += [rng.integers(-1, 3, (20, 2), np.int32), rng.random((20, 2), np.float32)]
+    module = lower(layer, *arrays, target="sm_90a", stage="nvvm")
+    assert str(module).count('schedule = "hopper_swapped"') == 2
+    assert "complete_tx::bytes.L2::cache_hint" in str(module)
+    assert_close(simulate_ir(module, *arrays)[0], reference.moe(*arrays), 5e-3)
