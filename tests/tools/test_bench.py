@@ -12,8 +12,20 @@ from tilegate.tools import bench
 
 torch = pytest.importorskip("torch")
 
-from tilegate.tools.bench import fused, generation, linear_attention, models, moe, report, sparse_mla, suite  # noqa: E402
-from tilegate.tools.bench.measure import measure  # noqa: E402
+from tilegate.tools.bench import (  # noqa: E402
+    fused,
+    generation,
+    grid,
+    limits,
+    linear_attention,
+    models,
+    moe,
+    report,
+    sparse_mla,
+    suite,
+    sweep,
+)
+from tilegate.tools.bench.measure import Entry, Result, measure  # noqa: E402
 
 MOE = moe.Moe(tokens=40, experts=6, top_k=2, hidden=128, intermediate=192)
 DELTA_RULE = linear_attention.GatedDeltaRule(lengths=(70, 70, 70), key_heads=1, value_heads=2)
@@ -122,3 +134,39 @@ def test_a_quantised_model_is_checked_and_its_weights_are_weighed(monkeypatch):
     assert result.is_right
     assert result.weight_bytes == pytest.approx(result.checkpoint_bytes, rel=0.01)
     assert any("weights take" in line for line in result.lines("T"))
+
+
+def test_a_sweep_counts_ties_as_one_and_leaves_mxfp4_out():
+    layers = [grid.Layer(group, "m", 1, lambda _: MOE, (1, 2, 3)) for group in ("moe", "mxfp4")]
+
+    def result(ours, peer):
+        return Result("", {"tilegate": Entry(False, ms=ours)}, "peer", peer and ours / peer)
+
+    times = {"moe:m/1@1": (0.011, 0.01), "moe:m/1@2": (4, 1), "moe:m/1@3": (1, None), "mxfp4:m/1@1": (9, 1)}
+    lines = [
+        " ".join(line.split()) for line in sweep.summary(layers, {n: result(*ms) for n, ms in times.items()})
+    ]
+    assert lines[1:4] == [
+        "moe 2 shapes 2.00 4.00",
+        "mxfp4 1 shapes 9.00 9.00",
+        "all but mxfp4 2 shapes 2.00 4.00",
+    ]
+    assert lines[4:6] == ["Slower on 1; the worst:", "moe:m/1@2 4.00 peer"]
+    assert lines[6].endswith(": moe:m/1@3")
+
+
+def test_every_shape_of_the_grid_has_limits_and_a_peer():
+    for case in (case for layer in grid.LAYERS for case in layer.cases.values()):
+        assert min(limits.demand_of(case)) > 0
+        assert suite.GPU_PEERS[case.peer_group]
+
+
+def test_a_sweep_is_plotted(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(
+        grid, "LAYERS", [grid.Layer("moe", "small", 2, lambda n: replace(MOE, tokens=n), (1, 40))]
+    )
+    with pytest.raises(tg.InputError, match="--plot: got"):
+        run_command("--sweep", "--plot", tmp_path / "missing" / "sweep.svg")
+    assert run_command("--sweep", "--plot", tmp_path / "sweep.svg") == 0
+    assert "all but mxfp4     2 shapes" in capsys.readouterr().out
+    assert all(text in (tmp_path / "sweep.svg").read_text() for text in ("moe:small/2", "compute limit"))

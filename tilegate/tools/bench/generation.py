@@ -17,10 +17,9 @@ import tilegate as tg
 from tilegate.generation.interface import pools_of
 from tilegate.generation.memory import row_bytes
 from tilegate.runtime.quantized import arrays_in
+from tilegate.tools.bench.limits import BYTES_PER_MS
 
 _PROMPT, _SHORT, _LONG, _PREFILL = 1024, 16, 144, 8192
-_BYTES_PER_MS = 3.0e9
-"""What an H100's memory delivers."""
 _LOGPROB_LIMIT = 0.25
 """For the median difference from Transformers. In bf16, a random router's near ties fall either way."""
 
@@ -113,7 +112,7 @@ def measure(
     error, routings = _compare(model, answers)
     for row, (batch, context) in zip(rows, shapes, strict=False):
         hits = {path: len(choices[:batch].unique()) for path, choices in routings.items()}
-        row.limit_ms = _bytes_read(lm, model, hits, batch, context) / _BYTES_PER_MS
+        row.limit_ms = _bytes_read(lm, model, hits, batch, context) / BYTES_PER_MS
         row.experts_hit = statistics.mean(hits.values()) if hits else None
     bound = sum(int(weight.bytes) for weight in lm.module._program.plan.weights)
     return Result(rows, error, bound, sum(stored.values()))

@@ -86,13 +86,20 @@ def _round_robin(
 
 
 @torch.no_grad()
-def measure(case: Case, device: str, peers: Mapping[str, Peer], rounds: int, kernels: bool = False) -> Result:
+def measure(
+    case: Case,
+    device: str,
+    peers: Mapping[str, Peer],
+    rounds: int,
+    kernels: bool = False,
+    through_iree: bool = True,
+) -> Result:
     arguments = case.arguments(device)
     expected = case.expected(arguments)
     work, unit = case.work(arguments)
     contenders: dict[str, Callable[[], Call]] = {OURS: partial(case.ours, case.own(arguments))}
     # On the CPU, an eager call is itself a whole call through IREE.
-    if device == "cuda" and hasattr(tg, case.operator):
+    if through_iree and device == "cuda" and hasattr(tg, case.operator):
         contenders[OURS_THROUGH_IREE] = partial(case.through_iree, case.own(arguments))
     contenders |= {name: partial(peer, **case.own(arguments)) for name, peer in peers.items()}
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -160,14 +161,17 @@ def deep_gemm(**arguments: Tensor) -> Call:
     return _sorted_moe(gemm, 128, **arguments)
 
 
-def vllm_triton(x: Tensor, w_gate_up: Tensor, w_down: Tensor, ids: Tensor, weights: Tensor) -> Call:
+def vllm_triton(
+    x: Tensor, w_gate_up: Any, w_down: Any, ids: Tensor, weights: Tensor, activation_format: str | None = None
+) -> Call:
     from triton.language import bfloat16
     from vllm.model_executor.layers.fused_moe import fused_moe
 
-    from tilegate.tools.bench.moe_kernels import combine, swiglu
+    from tilegate.tools.bench.moe_kernels import combine, quantize, swiglu
 
     (tokens, top_k), (experts, hidden, intermediate) = ids.shape, w_down.shape
-    tiling = fused_moe.get_default_config(tokens, experts, intermediate, hidden, top_k, None)
+    kind, block = ("fp8_w8a8", [128, 128]) if activation_format else (None, None)
+    tiling = fused_moe.get_default_config(tokens, experts, intermediate, hidden, top_k, kind, block)
     if tiling["BLOCK_SIZE_M"] == 128:  # faster on Hopper than vLLM's untuned default
         tiling |= {"BLOCK_SIZE_N": 256, "GROUP_SIZE_M": 16, "num_stages": 4}
     routing = Routing.of(ids, experts, tiling["BLOCK_SIZE_M"])
@@ -175,15 +179,25 @@ def vllm_triton(x: Tensor, w_gate_up: Tensor, w_down: Tensor, ids: Tensor, weigh
     tables = (routing.pair_of_slot, expert_of_tile, routing.group_ends[-1:].clone())
     pairs = torch.arange(ids.numel(), dtype=torch.int32, device=x.device)
 
-    def gemm(rows: Tensor, w: Tensor, pairs_per_row: int) -> Tensor:
-        out = rows.new_empty(tokens, top_k, w.shape[1])
-        no_scales, unquantised = [None] * 3, [False] * 5
-        fused_moe.invoke_fused_moe_triton_kernel(
-            rows, w, out, *no_scales, *tables, False, pairs_per_row, tiling, bfloat16, *unquantised
-        )
+    def gemm(rows: tuple[Tensor, Tensor | None], w: Any, pairs_per_row: int) -> Tensor:
+        out = x.new_empty(tokens, top_k, w.shape[1])
+        values, scales = (w.values, w.scales) if block else (w, None)
+        arrays = (rows[0], values, out, rows[1], scales, None, *tables)
+        formats = (bool(block), *[False] * 4, block)
+        fused_moe.invoke_fused_moe_triton_kernel(*arrays, False, pairs_per_row, tiling, bfloat16, *formats)
         return out.flatten(0, 1)
 
-    return lambda: combine(gemm(swiglu(gemm(x, w_gate_up, top_k)), w_down, 1), pairs, weights)
+    def call() -> Tensor:
+        gate_up = gemm(quantize(x, pairs[:tokens]) if block else (x, None), w_gate_up, top_k)
+        rows = gemm(quantize(gate_up) if block else (swiglu(gate_up), None), w_down, 1)
+        return combine(rows, pairs, weights)
+
+    return call
+
+
+def ours_in_bf16(w_gate_up: tg.Quantized, w_down: tg.Quantized, x: Tensor, **routing: Any) -> Call:
+    wide = (torch.as_tensor(w.dequantize()).to(x) for w in (w_gate_up, w_down))
+    return partial(tg.moe, x, *wide, **routing)
 
 
 def experts(
@@ -216,8 +230,9 @@ GPU_CASES |= {
 }
 GPU_PEERS: Peers = {
     "moe": {"vLLM Triton": vllm_triton, "DeepGEMM": deep_gemm, "torch._grouped_mm": grouped_mm},
+    "moe fp8_block": {"vLLM Triton": vllm_triton, "DeepGEMM": deep_gemm_fp8},
+    "moe mxfp4": {"tilegate in bf16": ours_in_bf16},
 }
-GPU_PEERS["moe fp8_block"] = {"DeepGEMM": deep_gemm_fp8}
 CPU_SHAPES: dict[str, Case] = {
     "G1": Moe(tokens=512, experts=128, top_k=8, hidden=2048, intermediate=768),
     "G5": Moe(tokens=1024, experts=32, top_k=8, hidden=1024, intermediate=512),

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 import tilegate as tg
-from tilegate.tools.bench import generation, serving
+from tilegate.tools.bench import generation, grid, serving, sweep
 from tilegate.tools.bench.cases import Case
 from tilegate.tools.bench.measure import Result, measure
 from tilegate.tools.bench.suite import CPU_CASES, CPU_PEERS, GPU_CASES, GPU_PEERS
 
 AnyCase = Case | generation.Generation | serving.Serving
+_PLOTS = (".png", ".svg", ".pdf")
 
 
 def _select(cases: Mapping[str, AnyCase], beginnings: Sequence[str]) -> dict[str, AnyCase]:
@@ -55,6 +56,9 @@ def measure_and_report(args: argparse.Namespace) -> int:
     device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if device == "cuda" and not torch.cuda.is_available():
         raise tg.InputError("--device: 'cuda' was given, but torch sees no GPU; use --device cpu")
+    if args.plot and not (args.sweep and args.plot.suffix.lower() in _PLOTS and args.plot.parent.is_dir()):
+        expected = f"expected --sweep, and a {' or '.join(_PLOTS)} file in a folder that exists"
+        raise tg.InputError(f"--plot: got {args.plot}; {expected}")
     cases: Mapping[str, AnyCase]
     if device == "cuda":
         cases, peers, rounds = GPU_CASES | generation.GPU_CASES, GPU_PEERS, 20
@@ -64,11 +68,13 @@ def measure_and_report(args: argparse.Namespace) -> int:
     else:
         hardware = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
         cases, peers, rounds = CPU_CASES, CPU_PEERS, 3
+    if args.sweep:
+        cases = {name: case for layer in grid.LAYERS for name, case in layer.cases.items()}
     cases, rounds = _select(cases, args.cases), args.rounds or rounds
     record: dict[str, Any] = {"hardware": hardware, "torch": torch.__version__, "rounds": rounds, "cases": {}}
 
     print(f"{hardware}; torch {torch.__version__}; median of {rounds}", flush=True)
-    is_right = True
+    is_right, timed = True, dict[str, Result]()
     for name, case in cases.items():
         result: Result | generation.Result | serving.Result
         if isinstance(case, serving.Serving):
@@ -82,13 +88,20 @@ def measure_and_report(args: argparse.Namespace) -> int:
             )
             lines = result.lines(name)
         else:
-            result = timed = measure(
-                case, device, {} if args.no_peers else peers.get(case.peer_group, {}), rounds, args.kernels
+            own_peers = {} if args.no_peers else peers.get(case.peer_group, {})
+            result = timed[name] = measure(
+                case, device, own_peers, rounds, args.kernels, through_iree=not args.sweep
             )
-            lines = _lines(name, timed)
+            lines = _lines(name, timed[name])
         print("", *lines, sep="\n", flush=True)
         record["cases"][name] = asdict(result)
         if args.json:
             args.json.write_text(json.dumps(record, indent=1) + "\n")
         is_right &= result.is_right
+    if args.sweep:
+        print("", *sweep.summary(grid.LAYERS, timed), sep="\n")
+    if args.plot:
+        from tilegate.tools.bench.plot import plot
+
+        plot(grid.LAYERS, timed, args.plot)
     return 0 if is_right else 1
