@@ -32,12 +32,8 @@ def specialize_gemms(module: ir.OpView, target: Target) -> None:
                 variants = None if is_frozen else dense_variants(op, target)
                 replace(op, (_with_few_rows(op) if variants is None else _dense(op, variants)).results)
     for op in find(module, GroupedGemm) if is_frozen and target.is_gpu else ():
-        if (
-            type(op) is GroupedGemm
-            and "w_format" in op.options
-            and not op.x_format
-            and BY_NAME[op.dtype].bits == 16
-        ):
+        was_swapped = op.most_rows or "w_format" in op.options
+        if type(op) is GroupedGemm and was_swapped and not op.x_format and BY_NAME[op.dtype].bits == 16:
             op.schedule = op.schedule or SwappedGemm.name  # its winner is a tiling of that schedule
 
 
