@@ -18,7 +18,10 @@ def run_example(*arguments):
 
 @pytest.mark.parametrize(
     ("target", "schedule"),
-    [("cpu", "portable"), pytest.param("sm_90a", "hopper", marks=pytest.mark.gpu(target="sm_90a"))],
+    [
+        pytest.param("cpu", "portable", marks=pytest.mark.slow),
+        pytest.param("sm_90a", "hopper", marks=pytest.mark.gpu(target="sm_90a")),
+    ],
 )
 def test_a_granite_layer_and_its_shard_match_transformers(target, schedule, tmp_path, monkeypatch):
     pytest.importorskip("transformers")

@@ -12,7 +12,15 @@ from tests.generation.models import TIGHT, compiled, greedy, logits_of, model_of
 from tests.pytorch.models import FAMILIES, HAS_OUR_INDEXER, OTHERS, build
 from tilegate.pytorch import patch
 
-ALL = ["llama", "qwen3", "mistral", "gemma3_text", "gpt2", "deepseek_v4", *FAMILIES]
+ALL = [
+    "llama",
+    "qwen3",
+    "mistral",
+    "gemma3_text",
+    "gpt2",
+    *FAMILIES,
+    pytest.param("deepseek_v4", marks=pytest.mark.slow),
+]
 """docs/families.md has more, in a slow test."""
 RAGGED = prompts_of(21, 1, 7, 37, 4, 16)
 

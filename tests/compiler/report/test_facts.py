@@ -38,7 +38,7 @@ def flow(facts):
 
 def test_instructions_lead_back_to_python_on_other_targets(other_facts):
     lines = other_facts["panes"][-1]["lines"]
-    mmas = [i for i, line in enumerate(lines) if re.search("v_mfma|vfmadd|fmla|mulps", line)]
+    mmas = [i for i, line in enumerate(lines) if re.search("v_mfma|vfmadd|vdpbf16|fmla|mulps", line)]
     assert origins(other_facts, mmas) == {f"    y = x @ w.T  # {MARKUP}"}
     assert ("registers" in other_facts["kernels"][0]["resources"]) == (other_facts["target"] != "cpu")
 

@@ -191,7 +191,7 @@ def test_every_view_works_for_other_targets(opened, other_facts):
         not is_cpu
     )
     page.click("a", "Its code")
-    assert re.search("v_mfma|vfmadd|fmla|mulps", page.lit(other_facts["panes"][-1]["name"]))
+    assert re.search("v_mfma|vfmadd|vdpbf16|fmla|mulps", page.lit(other_facts["panes"][-1]["name"]))
     page.press("4")
     assert page.texts(".difference .added")
 

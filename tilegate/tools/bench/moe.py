@@ -231,7 +231,7 @@ GPU_CASES |= {
 GPU_PEERS: Peers = {
     "moe": {"vLLM Triton": vllm_triton, "DeepGEMM": deep_gemm, "torch._grouped_mm": grouped_mm},
     "moe fp8_block": {"vLLM Triton": vllm_triton, "DeepGEMM": deep_gemm_fp8},
-    "moe mxfp4": {"tilegate in bf16": ours_in_bf16},
+    "moe mixed-input": {"tilegate in bf16": ours_in_bf16},
 }
 CPU_SHAPES: dict[str, Case] = {
     "G1": Moe(tokens=512, experts=128, top_k=8, hidden=2048, intermediate=768),

@@ -1,6 +1,6 @@
 // One stage's text, with its lit lines, the name of the kernel or file in view, and the picked line in full.
 
-const MMA = /\bmma[._]|[._]mfma|fmadd|fmla|\.fma\b/;
+const MMA = /\bmma[._]|[._]mfma|fmadd|dpbf16|fmla|\.fma\b/;
 const LONGEST_COLOURED = 20000;
 
 class Pane {
