@@ -171,6 +171,7 @@ def test_a_buffer_that_all_sequences_would_write_to_is_refused():
         tg.LanguageModel(model, "cpu")
 
 
+@pytest.mark.slow
 def test_longrope_keeps_to_the_context_in_which_sequences_are_independent():
     factors = {"short_factor": [1.5] * 8, "long_factor": [4.0] * 8, "original_max_position_embeddings": 24}
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 2.0} | factors

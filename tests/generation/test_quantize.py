@@ -53,6 +53,7 @@ def test_logits_are_those_of_the_dequantised_model(family, format):
     assert weight_bytes(lm) < sum(old.nbytes * (1 if torch.equal(old, new) else 0.3) for old, new in pairs)
 
 
+@pytest.mark.slow
 def test_patterns_choose_the_layers():
     expected = logits_of(dequantised(model_of("gpt_oss"), "mxfp4", "experts"), PROMPT)
     lm = tg.LanguageModel(model_of("gpt_oss"), "cpu", quantize={"*.experts": "MXFP4"}, **TIGHT)

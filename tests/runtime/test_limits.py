@@ -55,6 +55,7 @@ def test_threads_compile_and_call_at_once(tmp_path, monkeypatch):
         list(pool.map(work, range(4)))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_a_hundred_thousand_calls_leak_nothing():
     tg.route(

@@ -28,6 +28,7 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual.cpu(), expected, atol=3e-4, rtol=3e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "changes", "operators"),
     [

@@ -108,6 +108,7 @@ def test_top_k_ranks_a_nan_above_infinity(width, device):
     torch.testing.assert_close(results, choose(x), equal_nan=True, check_device=False)
 
 
+@pytest.mark.slow
 def test_rarer_ops_along_a_dynamic_axis(device):
     def mixed(x, ordered):
         steps = x.diff(dim=1)[:, None, :, None].squeeze((1, 3))
