@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.parametrize import register_parametrization
 
 import tilegate as tg
 from tilegate.generation.interface import pools_of
@@ -109,7 +110,8 @@ def measure(
         stored.pop(key, None)
     if case.quantize:
         stored |= _round_in_place(model, case.quantize)
-    error, routings = _compare(model, answers)
+    logprobs, routings = _reference(_in_f32(model), answers)
+    error = float(np.median(abs(logprobs - [answer.logprobs for answer in answers])))
     for row, (batch, context) in zip(rows, shapes, strict=False):
         hits = {path: len(choices[:batch].unique()) for path, choices in routings.items()}
         row.limit_ms = _bytes_read(lm, model, hits, batch, context) / BYTES_PER_MS
@@ -187,9 +189,22 @@ def _round_in_place(model: Any, choice: str | dict[str, str]) -> dict[str, int]:
     return sizes
 
 
+class _Widen(torch.nn.Module):
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.float()
+
+
+def _in_f32(model: Any) -> Any:
+    """Each weight is widened as it is used, since the whole model would not fit."""
+    for module in list(model.modules()):
+        for name in dict(module.named_parameters(recurse=False)):
+            register_parametrization(module, name, _Widen(), unsafe=True)
+    return model
+
+
 @torch.no_grad()
-def _compare(model: Any, answers: list[Any]) -> tuple[float, dict[str, torch.Tensor]]:
-    """The error against Transformers, and the experts that its routers choose for each one's last token."""
+def _reference(model: Any, answers: list[Any]) -> tuple[np.ndarray, dict[str, torch.Tensor]]:
+    """Transformers' log-probabilities, and the experts that its routers choose for each one's last token."""
     ids = torch.tensor([answer.prompt_ids + answer.ids for answer in answers], device=model.device)
     chosen, logprobs = defaultdict(list), []
     hooks = [
@@ -201,13 +216,12 @@ def _compare(model: Any, answers: list[Any]) -> tuple[float, dict[str, torch.Ten
         for path, module in model.named_modules()
         if hasattr(module, "_apply_gate")
     ]
-    for part in ids.split(8):
-        logits = model(part[:, :-1], use_cache=False, logits_to_keep=_SHORT).logits.float()
+    for part in ids.split(4):
+        logits = model(part[:, :-1], use_cache=False, logits_to_keep=_SHORT).logits
         logprobs.append(logits.log_softmax(2).gather(2, part[:, -_SHORT:, None])[..., 0].cpu().numpy())
     for hook in hooks:
         hook.remove()
-    error = np.median(abs(np.concatenate(logprobs) - [answer.logprobs for answer in answers]))
-    return float(error), {path: torch.cat(parts) for path, parts in chosen.items()}
+    return np.concatenate(logprobs), {path: torch.cat(parts) for path, parts in chosen.items()}
 
 
 def _bytes_read(lm: tg.LanguageModel, model: Any, hits: Mapping[str, int], batch: int, context: int) -> float:
