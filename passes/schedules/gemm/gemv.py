@@ -79,7 +79,7 @@ class PortableGemv(GemmSchedule):
     def decoder(self) -> Decoder | None:
         """For weights that are decoded to 16 bits, which `tl.dot` multiplies without widening them."""
         x, format = self.dtype if self.op.prologue else self.types["x"].dtype, self.format_of("w")
-        return Decoder(format, x, is_shuffled=True, has_unit=True) if format and x.bits == 16 else None
+        return Decoder(format, x, is_shuffled=True) if format and x.bits == 16 else None
 
     @property
     def step(self) -> int:
@@ -172,7 +172,7 @@ class PortableGemv(GemmSchedule):
             parts = [self.numbers(w, k_tile, *load) for w, load in zip(weights, loads, strict=True)]
             for total, product in zip(sums, self.dots(parts, [values[x] for x in rows]), strict=True):
                 total += product
-        return [total.T * (self.decoder.unit if self.decoder else 1) for total in sums]
+        return [total.T for total in sums]
 
     def start_loads(self, w: Operand, k_tile: tl.Value) -> tuple[tl.Value, dict[str, tl.Value]]:
         """A K tile as it is stored, and its scales."""

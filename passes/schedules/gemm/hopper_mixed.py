@@ -47,7 +47,7 @@ class HopperMixedGemm(HopperGemm):
     def decoder(self) -> Decoder:
         format = self.format_of("w")
         assert format
-        return Decoder(format, self.dtype, has_unit=True)
+        return Decoder(format, self.dtype)
 
     def why_not_these_formats(self) -> str | None:
         if self.quantised != ["w"] or "w_metadata" in self.types or self.format_of("y"):
@@ -197,7 +197,7 @@ class HopperMixedGemm(HopperGemm):
             acc.set(self._multiply(operands, item, acc))
         (sums,) = tl.mma_wait(acc)
         operands.release(start + self.k_tiles - 1)
-        return sums * self.decoder.unit
+        return sums
 
     def _multiply(self, operands: Pipeline, item: tl.Value, acc: tl.Value | None) -> tl.Value:
         """Adds one stage. Steps are short, or both warpgroups would decode at once while no MMA runs."""

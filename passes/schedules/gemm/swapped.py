@@ -53,7 +53,7 @@ class SwappedGemm(GemmSchedule):
         """Few tokens pass through registers, where their columns can follow the weights'."""
         if (format := self.format_of("w")) is None:
             return None
-        return Decoder(format, self.dtype, is_shuffled=self.rows <= 2 * FEW_ROWS, has_unit=True)
+        return Decoder(format, self.dtype, is_shuffled=self.rows <= 2 * FEW_ROWS)
 
     def tiled(self, tiling: Tiling) -> Self:
         """Unless told how many blocks will fit, ptxas may spill to make room for more."""
@@ -148,7 +148,7 @@ class SwappedGemm(GemmSchedule):
             else:
                 for acc, w, part in zip(accumulators, weights, parts, strict=True):
                     acc.set(tl.mma(w.k_major(part), tokens.T, acc))
-        return [acc.T * (self.decoder.unit if self.decoder else 1) for acc in accumulators]
+        return [acc.T for acc in accumulators]
 
     def _mma_decoded(
         self, decoder: Decoder, weights: list[tl.Value], tokens: tl.Matrix, accumulators: list[tl.Variable]

@@ -25,8 +25,6 @@ class Decoder:
     dtype: DType
     is_shuffled: bool = False
     """Whether the columns may come in the order of `ordered`, which takes the fewest instructions."""
-    has_unit: bool = False
-    """Whether the numbers may be multiples of a `unit`."""
 
     def __call__(
         self, stored: tl.Value, scales: tl.Value | None = None, zero_points: tl.Value | None = None
@@ -40,19 +38,11 @@ class Decoder:
         else:
             assert scales is not None
             numbers, factor = self._e2m1(stored)
-            if self.unit == 1:
-                numbers = numbers.to(scales.dtype) * factor
-            else:
-                scales = scales * (factor / self.unit)
+            numbers = numbers.to(scales.dtype) * factor  # a large scale has no room for the factor
         if scales is None:
             return numbers.to(self.dtype)
         exact = numbers.dtype if numbers.dtype == scales.dtype else f32
         return (numbers.to(exact) * tl.broadcast(scales.to(exact), numbers.shape)).to(self.dtype)
-
-    @property
-    def unit(self) -> float:
-        """It leaves a scale room for the factor that FP4's bits lack, which halves the multiplications."""
-        return 2.0**32 if self.has_unit and self.format.element == "e2m1" and self.dtype == bf16 else 1.0
 
     def scale_dtype(self, stored: DType) -> DType:
         """The type that holds scales exactly, and leaves least to convert."""
@@ -90,16 +80,16 @@ class Decoder:
         """At the low end of a wider type's exponent, a code's bits are its value over a factor."""
         narrow, shift, factor = (bf16, 6, 2.0**126) if self.dtype == bf16 else (f16, 9, 2.0**14)
         sizes = (7 << shift) * BOTH
-        if not (self.is_shuffled and narrow == bf16):
+        if narrow == f16:
             words = [pair << shift & sizes | pair << 12 & SIGNS for pair in self._pairs(stored)]
             return self._halves(words, narrow), factor
-        # One product makes both copies of a code, as they do not overlap.
-        copies = 1 << shift | 1 << 12
-        words = [
-            (pair & (0xF << low) * BOTH) * (copies >> low)
-            for pair in self._pairs(stored)[::2]
-            for low in (0, 4)
-        ]
+        if self.is_shuffled:  # one product makes both copies of a code, as they do not overlap
+            copies = 1 << shift | 1 << 12
+            pairs = self._pairs(stored)[::2]
+            words = [(pair & (0xF << low) * BOTH) * (copies >> low) for pair in pairs for low in (0, 4)]
+        else:  # a signed byte extends the upper sign, and the sums keep it out of other fields
+            byte = stored.to(i32)
+            words = [byte * (1 << shift | 1 << shift + 12) + (128 << shift) | (byte << 12) + (128 << 12)]
         return self._halves([word & (sizes | SIGNS) for word in words], narrow), factor
 
     def _pairs(self, stored: tl.Value) -> list[tl.Value]:

@@ -16,7 +16,10 @@ UNITS = 1.5 * 2**MANTISSA_BITS
 
 
 def decode_scales(scales: tl.Value) -> tl.Value:
-    return (unsigned_bytes(scales) << MANTISSA_BITS).bitcast(f32) if scales.dtype == i8 else scales.to(f32)
+    """A byte is an exponent, but for 0, which stands for a subnormal number."""
+    if scales.dtype != i8:
+        return scales.to(f32)
+    return tl.maximum(unsigned_bytes(scales) << MANTISSA_BITS, 1 << MANTISSA_BITS - 1).bitcast(f32)
 
 
 def encode(

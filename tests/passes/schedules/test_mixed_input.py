@@ -43,6 +43,18 @@ PRODUCTS = {
     "gated": lambda x, a, b, residual: silu(x @ a.T) * (x @ b.T),
     "residual": lambda x, a, b, residual: x @ a.T + residual,
 }
+ON_HOPPER = pytest.param("sm_90a", marks=pytest.mark.gpu(target="sm_90a"))
+
+
+def run_at(where, module, arguments):
+    if where == "interpreter":
+        return as_tuple(interpret(module, *arrays_in(arguments)))
+    if where == "sm_90a":
+        tensors = gather(dict(zip("xabr", arguments, strict=False)), map(_to_gpu, arrays_in(arguments)))
+        return tuple(map(_from_gpu, as_tuple(tg.compile(module)(*tensors))))
+    return as_tuple(
+        simulate_ir(lower(module, stage="rocdl" if "gfx" in where else "nvvm"), *arrays_in(arguments))
+    )
 
 
 def cases():
@@ -66,16 +78,10 @@ def test_products_are_those_of_the_dequantised_weights(where, format, way, fusio
     module = lower(function, *arguments, target=target, stage="tile")
     assert ("tile.dot" in str(module)) == (way == "dots")
     assert ('schedule = "hopper_mixed"' in str(module)) == ("wgmma" in way and target == "sm_90a")
-    if target == where:
-        tensors = gather(dict(zip("xabr", arguments, strict=True)), map(_to_gpu, arrays_in(arguments)))
-        results = map(_from_gpu, as_tuple(tg.compile(module)(*tensors)))
-    else:
-        module = lower(module, stage="rocdl" if "gfx" in target else "nvvm")
-        results = as_tuple(simulate_ir(module, *arrays_in(arguments)))
     wide = [
         reference.dequantize(a) if isinstance(a, tg.Quantized) else a.astype(np.float64) for a in arguments
     ]
-    for actual, expected in zip(results, as_tuple(function(*wide)), strict=True):
+    for actual, expected in zip(run_at(where, module, arguments), as_tuple(function(*wide)), strict=True):
         assert_close(actual, expected, RMS_LIMIT[dtype])
 
 
@@ -102,3 +108,17 @@ def test_pins_of_the_swapped_schedule_still_select_it():
     layer = partial(tg.moe, tiling={"warps": 8, "columns": 128, "depth": 64})
     text = str(lower(lambda *arrays: layer(*arrays), *inputs.values(), target="sm_90a", stage="kernels"))
     assert text.count('schedule = "swapped"') == 2
+
+
+@pytest.mark.parametrize("way", ["dots", "swapped", "wgmma"])
+@pytest.mark.parametrize("where", ["interpreter", ON_HOPPER])
+def test_every_exponent_whose_weights_are_finite_is_a_scale(where, way, monkeypatch):
+    """Blocks take turns at two scales, and small or large tokens make up for them."""
+    rng, (rows, variant) = np.random.default_rng(0), WAYS[way]
+    monkeypatch.setattr(specialize_gemms, "dense_variants", lambda *_: [variant] if variant else [])
+    exponents = np.tile(np.stack([np.arange(128), np.arange(125, 253)], 1), 2).astype(np.uint8)
+    w = tg.Quantized("mxfp4", rng.integers(-128, 128, (128, 64), np.int8), exponents.view(np.int8))
+    x = (rng.standard_normal((rows, 128)) * np.tile([2.0**62, 2.0**-63], 2).repeat(32)).astype(bf16)
+    (y,) = run_at(where, lower(lambda x, w: x @ w.T, x, w, target="sm_90a", stage="tile"), [x, w])
+    units = 2.0 ** (np.arange(128) - 65)
+    assert_close(y / units, x.astype(np.float64) @ reference.dequantize(w).T / units, RMS_LIMIT[bf16])
