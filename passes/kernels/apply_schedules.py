@@ -18,8 +18,9 @@ from tilegate.passes.schedules.schedule import Schedule
 
 @compiler_pass("apply-schedules", removes=[KernelOp])
 def apply_schedules(module: ir.OpView, target: Target) -> None:
-    """Turn each kernel op into a function on tiles and a launch of it. Equal ops share the function."""
+    """Turn each kernel op into a function on tiles and a launch of it. Equal functions are shared."""
     launches: dict[Hashable, tile.Launch] = {}
+    kernels: dict[Hashable, ir.Attribute] = {}
     schedules: dict[KernelOp, Schedule[Any]] = {}
     for like in alike(ops := find(module, KernelOp)):
         schedules |= dict.fromkeys(like, _tiled_schedule(like, target))
@@ -38,6 +39,7 @@ def apply_schedules(module: ir.OpView, target: Target) -> None:
                     module, inputs, schedule.blocks() * sizes.parse(op.only_if), **facts
                 )
                 launches[key] = next(iter(results.values())).owner.opview
+                _share_kernel(launches[key], kernels)
             outputs = [reshape(results[name], y.shape, y.dtype) for name, y in op.output_types.items()]
         for result, output in zip(op.results, outputs, strict=True):
             result.replace_all_uses_with(output)
@@ -52,6 +54,16 @@ def _tiled_schedule(like: list[KernelOp], target: Target) -> Schedule[Any]:
     for op in like:
         op.tiling = tiling
     return space.schedule.tiled(tiling)
+
+
+def _share_kernel(launch: tile.Launch, kernels: dict[Hashable, ir.Attribute]) -> None:
+    """A function knows no symbol, so ops that differ only in the names of their sizes get equal ones."""
+    function, own = launch.function, launch.attributes["kernel"]
+    _, body = function.get_asm(use_local_scope=True, assume_verified=True).split("\n", 1)
+    key = body, function.attributes["function_type"], str(tile.kernel_facts(function) | {"why": None})
+    if (first := kernels.setdefault(key, own)) != own:
+        launch.attributes["kernel"] = first
+        function.erase()
 
 
 def _launch_again(first: tile.Launch, inputs: dict[str, ir.Value]) -> dict[str, ir.Value]:

@@ -80,3 +80,12 @@ def test_an_entry_that_an_edit_removes_is_derived_again():
     )
     kernels = edited(kernels, r", staged = \d+ : i64", "")
     filecheck(run_pass("apply-schedules", kernels), "CHECK: columns = 64{{.*}}staged = 64 : i64, stages = 6")
+
+
+def test_ops_that_differ_only_in_their_symbols_share_one_kernel():
+    module = tg.compile(
+        lambda x, y: (x @ x.T, y @ y.T), *(tg.Spec((n, 8), "f32") for n in "TK"), target="cpu"
+    )
+    assert len({dispatch.kernel for dispatch in module._program.plan.dispatches}) == 1
+    x, y = np.arange(24, dtype=np.float32).reshape(3, 8), np.arange(40, dtype=np.float32).reshape(5, 8)
+    assert all(map(np.array_equal, module(x, y), (x @ x.T, y @ y.T)))
