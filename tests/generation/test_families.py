@@ -35,6 +35,11 @@ def test_greedy_ids_and_logits_are_transformers(family):
     assert not lm.module._program.plan.calls
 
 
+def test_the_last_layers_experts_get_only_the_tokens_that_get_logits():
+    first, last = [line for line in compiled("qwen3_moe").module.ir("graph").splitlines() if "tg.moe" in line]
+    assert '["T"]' in first and '["T"]' not in last and '["K"]' in last
+
+
 @pytest.mark.parametrize("family", ["mistral", "qwen3_next"])
 def test_sequences_that_outgrow_the_cache_are_recomputed(family):
     prompts = prompts_of(9, 5, 11, 3, 8)

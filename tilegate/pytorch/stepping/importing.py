@@ -11,7 +11,7 @@ from tilegate.dialect.ir.errors import CompileError
 from tilegate.generation.interface import TABLES, Facts
 from tilegate.pytorch.importer import import_model
 from tilegate.pytorch.quantization import rounding
-from tilegate.pytorch.stepping import checkpoints, mixing, skeleton
+from tilegate.pytorch.stepping import checkpoints, kept, mixing, skeleton
 from tilegate.pytorch.stepping.step import Step
 
 PAGE_SIZE = 64
@@ -38,6 +38,7 @@ def import_step(model: Any, dtype: Any, quantize: Any, page_size: int | None, is
     except CompileError as problem:
         raise problem.__cause__ if isinstance(problem.__cause__, mixing.Refusal) else problem  # noqa: B904
     mixing.check(module, own.model)
+    kept.gather_early(module)
     weights = skeleton.Weights(traced, own.readers, is_for_host)
     return Imported(
         module, type(own.model).__name__, weights, step.facts._replace(quantize=choice), own.tokenizer

@@ -20,7 +20,7 @@ from tilegate.dialect.ir.symbolic import as_line, symbols_in
 from tilegate.dialect.ir.types import ArrayType
 from tilegate.lowering.host.signature import CONDITIONS, state_keys
 
-_ALL, _KEPT = "T", "K"
+ALL, KEPT = "T", "K"
 """The symbols that count tokens."""
 _OF_TABLES = "N", "M", "P"
 
@@ -81,7 +81,7 @@ def _mixing_in(op: ir.OpView) -> str | None:
             return "it takes a token's place in the input for its position"
         case ordinary.Constant() if isinstance(op.value, str) and _of_tokens([ordinary.as_size(op.value)]):
             return None if _only_indexes_kept(op.result) else "it computes with the number of tokens"
-        case ordinary.Gather() if _is_choice_of_logits(operands[0][op.axis], results[0][op.axis]):
+        case ordinary.Gather() if chooses_logits(op):
             return None
         case ordinary.Reduce() | ordinary.Gather() | ordinary.Scatter() | ordinary.Concatenate():
             return "it works along the axis of tokens" if _of_tokens([operands[0][op.axis]]) else None
@@ -102,17 +102,20 @@ def _knows_sequences(shape: Iterable[Size]) -> bool:
 
 
 def _of_tokens(extents: Iterable[Size]) -> list[Size]:
-    return [extent for extent in extents if {_ALL, _KEPT} & set(symbols_in(extent))]
+    return [extent for extent in extents if {ALL, KEPT} & set(symbols_in(extent))]
 
 
-def _is_choice_of_logits(source: Size, result: Size) -> bool:
-    return symbols_in(source) == [_ALL] and symbols_in(result) == [_KEPT]
+def chooses_logits(op: ir.OpView) -> bool:
+    """Whether it picks, from all tokens, those that get logits."""
+    if not isinstance(op, ordinary.Gather):
+        return False
+    return [symbols_in(ArrayType.of(array).shape[op.axis]) for array in op.operands] == [[ALL], [KEPT]]
 
 
 def _only_indexes_kept(value: ir.Value) -> bool:
     """The tokens that get logits are looked up within the length."""
     if shape := ArrayType.of(value).shape:
-        return list(map(symbols_in, _of_tokens(shape))) == [[_KEPT]]
+        return list(map(symbols_in, _of_tokens(shape))) == [[KEPT]]
     return all(_only_indexes_kept(result) for user in users(value) for result in user.results)
 
 
