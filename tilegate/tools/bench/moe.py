@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import tilegate as tg
-from tilegate import reference
+from tilegate.reference.formats import round_activations
 from tilegate.runtime.quantized import spread as spread_arrays
 from tilegate.tools.bench.cases import Arguments, Call, Case, Expected, Peers, spread
 
@@ -36,14 +36,16 @@ class Moe(Case):
         logits, ids = (logits + self.skew * torch.randn(experts) if self.skew else logits).topk(self.top_k)
         arguments: Arguments = {
             "x": self._normal(self.tokens, hidden),
-            "w_gate_up": self._normal(experts, 2 * intermediate, hidden, scale=hidden**-0.5),
-            "w_down": self._normal(experts, hidden, intermediate, scale=intermediate**-0.5),
+            "w_gate_up": self._weights(experts, 2 * intermediate, hidden),
+            "w_down": self._weights(experts, hidden, intermediate),
             "ids": ids.int(),
             "weights": logits.softmax(-1),
         }
-        if self.format:
-            arguments |= {name: tg.quantize(arguments[name], self.format) for name in ("w_gate_up", "w_down")}
         return arguments | ({"activation_format": self.activation_format} if self.activation_format else {})
+
+    def _weights(self, *shape: int) -> Tensor | tg.Quantized:
+        weights = self._normal(*shape, scale=shape[-1] ** -0.5)
+        return tg.quantize(weights, self.format) if self.format else weights
 
     @property
     def peer_group(self) -> str:
@@ -55,9 +57,20 @@ class Moe(Case):
         return 2e-2 if self.activation_format else super().limit
 
     def expected(self, arguments: Arguments) -> list[Expected]:
-        tokens = spread(self.tokens)
-        sliced = arguments | {name: arguments[name][tokens] for name in ("x", "ids", "weights")}
-        return [Expected(tokens, reference.moe(**sliced))]
+        """On the case's device, as the host would take seconds to widen the chosen experts."""
+        tokens = sorted(set(spread(self.tokens)))
+        x, ids, weights = (arguments[name][tokens] for name in ("x", "ids", "weights"))
+
+        def project(rows: Tensor, w: Any) -> Tensor:
+            rounded = torch.as_tensor(round_activations(rows.flatten(0, 1), self.activation_format))
+            pairs = zip(rounded.to(x.device).view(rows.shape), ids, strict=True)
+            return torch.stack([_matrices(w, chosen).double() @ own[..., None] for own, chosen in pairs])[
+                ..., 0
+            ]
+
+        gate, linear = project(x[:, None], arguments["w_gate_up"]).chunk(2, -1)
+        rows = project(gate * gate.sigmoid() * linear, arguments["w_down"])
+        return [Expected(tokens, (rows * weights[..., None]).sum(1).cpu().numpy())]
 
     def work(self, arguments: Arguments) -> tuple[float, str]:
         weights_per_expert = 3 * self.hidden * self.intermediate
@@ -67,6 +80,12 @@ class Moe(Case):
                 w.nbytes for w in stored
             ), "GB/s"
         return 2e-12 * self.tokens * self.top_k * weights_per_expert, "TFLOP/s"
+
+
+def _matrices(w: Tensor | tg.Quantized, experts: Tensor) -> Tensor:
+    if isinstance(w, Tensor):
+        return w[experts]
+    return torch.as_tensor(tg.Quantized(w.format, w.values[experts], w.scales[experts]).dequantize())
 
 
 @dataclass(frozen=True)
@@ -196,7 +215,10 @@ def vllm_triton(
 
 
 def ours_in_bf16(w_gate_up: tg.Quantized, w_down: tg.Quantized, x: Tensor, **routing: Any) -> Call:
-    wide = (torch.as_tensor(w.dequantize()).to(x) for w in (w_gate_up, w_down))
+    wide = [x.new_empty(w.shape) for w in (w_gate_up, w_down)]
+    for some in torch.arange(len(wide[0]), device=x.device).split(4):  # all at once would not fit in f32
+        for matrices, w in zip(wide, (w_gate_up, w_down), strict=True):
+            matrices[some] = _matrices(w, some).to(x)
     return partial(tg.moe, x, *wide, **routing)
 
 
