@@ -12,8 +12,7 @@ from tilegate.lowering.nvvm.thread import NvidiaThread
 
 
 def initialize(op: tile.Channel, thread: NvidiaThread) -> None:
-    # The first warps are busy with tensor maps.
-    with when(thread.number == thread.warps * thread.target.lanes - 1):
+    with when(thread.number == 0):  # the last warps are busy with tensor maps
         for is_empty, arrivals in ((False, op.full_arrivals), (True, op.empty_arrivals)):
             for slot in range(op.slots if arrivals else 0):
                 mbarrier.init(_barrier(op, as_value(slot), thread, is_empty=is_empty), arrivals)

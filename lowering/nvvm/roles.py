@@ -18,10 +18,9 @@ def lower_roles(op: tile.Role, thread: NvidiaThread) -> None:
     roles = find(parent_of(op), tile.Role)
     if op == roles[0]:
         mbarrier.fence_init()
+        thread.backend.barrier(0, thread.warps * thread.target.lanes)
         if tile.cluster_size(op) > 1:
-            sync.sync_cluster()
-        else:
-            thread.backend.barrier(0, thread.warps * thread.target.lanes)
+            sync.sync_cluster(orders_memory=False)
         _branch(roles, 0, thread)
 
 
@@ -65,6 +64,6 @@ def _lower_role(role: tile.Role, barrier: int, first_warp: int, thread: NvidiaTh
         for reservation in reservations:
             tmem.leave_role(reservation, thread, own)
         if tile.cluster_size(role) > 1:  # no block may leave while another can still reach into it
-            sync.sync_cluster()
+            sync.sync_cluster(orders_memory=True)
         # Were LLVM to merge the like endings of two roles, ptxas would serialise their wgmmas.
         inline_ptx.emit(f"// end of role {barrier}")

@@ -12,8 +12,9 @@ def sync_warp() -> None:
     nvvm.SyncWarpOp(as_value(ALL_LANES).ir)
 
 
-def sync_cluster() -> None:
-    nvvm.ClusterArriveOp()
+def sync_cluster(*, orders_memory: bool) -> None:
+    """To order memory, each thread first waits for a round trip to L2."""
+    (nvvm.ClusterArriveOp if orders_memory else nvvm.ClusterArriveRelaxedOp)()
     nvvm.ClusterWaitOp()
 
 

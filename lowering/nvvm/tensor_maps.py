@@ -30,7 +30,7 @@ def make_tensor_map(op: tile.MakeTensorMap, thread: NvidiaThread) -> None:
     tensor_map = llvm.advance(own, -llvm.address(own, i32) % op.bytes, op.index * op.bytes)
     thread.tensor_maps[op.index] = tensor_map
     draft = llvm.advance(thread.smem, op.offset)
-    with when(thread.warp == op.index % thread.warps):
+    with when(thread.warp == thread.warps - 1 - op.index % thread.warps):  # the first warps may prefetch
         word_bytes = op.bytes // thread.target.lanes
         llvm.store(llvm.advance(draft, thread.lane * word_bytes), as_value(0).ir, word_bytes)
         sync.sync_warp()
