@@ -12,7 +12,7 @@ from tilegate.dialect.ir.dtypes import BY_NAME, f32, i32
 from tilegate.dialect.ir.ops import Attribute, producer, require
 from tilegate.dialect.ir.types import ArrayType
 from tilegate.dialect.kernels.regions import KernelWithRegions
-from tilegate.dialect.kernels.routing import PlanTiles, SortPairs
+from tilegate.dialect.kernels.routing import PlanTiles
 
 T = TypeVar("T")
 PRODUCT_ARRAYS = ("w", "w_scales", "w_row_scales", "w_metadata", "w_zero_points", "bias", "partials", "y")
@@ -73,7 +73,7 @@ class GroupedGemm(KernelWithRegions, name="kernel.grouped_gemm"):
         if (tiles := self.inputs.get("tiles")) is None:
             return None
         table = producer(tiles)
-        require(isinstance(table, PlanTiles | SortPairs), "its tiles must come straight from their launch")
+        require(isinstance(table, PlanTiles), "its tiles must come straight from their launch")
         return table.tile_rows  # type: ignore[union-attr]
 
     @classmethod

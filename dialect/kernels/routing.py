@@ -71,8 +71,10 @@ class PlanTiles(KernelOp, name="kernel.plan_tiles"):
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
         groups, rows = inputs["group_sizes"].extent(0), inputs["rows"].shape[0]
-        tables = _tile_table(groups + options["covers_rest"], rows, options["tile_rows"])
-        return {"starts": ArrayType((groups,), i32)} | tables
+        # The most tiles arise when every group starts one with a single row.
+        started = sizes.minimum(groups + options["covers_rest"], rows)
+        tiles = ArrayType((started + (rows - started) // options["tile_rows"], 4), i32)
+        return {"starts": ArrayType((groups,), i32), "tiles": tiles, "live": ArrayType((1,), i32)}
 
 
 class PlacePairs(PairKernel, name="kernel.place_pairs"):
@@ -85,14 +87,11 @@ class PlacePairs(PairKernel, name="kernel.place_pairs"):
 
 
 class SortPairs(PairKernel, name="kernel.sort_pairs"):
-    """The four kernels above in one launch, for so few pairs that every block can read them all."""
-
-    tile_rows = Attribute[int]()
+    """`PlacePairs`' results and the `group_sizes` at once, for so few pairs that each can meet all others."""
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
-        tables = _tile_table(options["experts"], inputs["ids"].shape[0], options["tile_rows"])
-        return PlacePairs.infer(inputs, options) | tables
+        return PlacePairs.infer(inputs, options) | {"group_sizes": ArrayType((options["experts"],), i32)}
 
 
 class Combine(KernelWithRegions, name="kernel.combine"):
@@ -111,12 +110,3 @@ class Combine(KernelWithRegions, name="kernel.combine"):
         y = ArrayType((tokens, rows.extent(1)), BY_NAME[options.get("dtype", rows.dtype.name)])
         overflows = ArrayType((tokens, sizes.ceil_div(rows.extent(1), cls.COLUMNS)), i32)
         return {"y": y, "overflows": overflows} if options.get("marks_overflows") else {"y": y}
-
-
-def _tile_table(groups: int, rows: sizes.Size, tile_rows: int) -> Results:
-    """The most tiles arise when every group starts one with a single row."""
-    started = sizes.minimum(groups, rows)
-    return {
-        "tiles": ArrayType((started + (rows - started) // tile_rows, 4), i32),
-        "live": ArrayType((1,), i32),
-    }

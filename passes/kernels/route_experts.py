@@ -21,8 +21,8 @@ from tilegate.passes.kernels.select_schedules import select_schedule
 from tilegate.passes.manager import compiler_pass
 
 BLOCK_PAIRS = 128
-MOST_SORTED_AT_ONCE = 2048
-"""Every block of the one-launch sort reads all pairs."""
+MOST_SORTED_AT_ONCE = 8192
+"""`SortPairs` compares every pair with all others."""
 
 Arrays = dict[str, ir.Value]
 
@@ -74,8 +74,8 @@ def _sort(sort: SortByExpert, table: Table, maps: Arrays) -> tuple[Arrays, Array
     ids = sort.inputs
     options: dict[str, Any] = {**sort.options, "block_pairs": BLOCK_PAIRS, "only_if": table.only_if}
     if table.is_few:
-        *placed, tiles, live = SortPairs.apply(ids | maps, tile_rows=table.tile_rows, **options).results
-        listed = {"tiles": tiles, "live": live}
+        *placed, group_sizes = SortPairs.apply(ids | maps, **options).results
+        _, listed = _plan_tiles({"group_sizes": group_sizes, "rows": ids["ids"]}, table, covers_rest=False)
     else:
         counts = CountPairs.apply(ids, **options).result
         offsets, group_sizes = SumCounts.apply({"counts": counts}, only_if=table.only_if).results

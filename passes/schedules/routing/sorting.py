@@ -1,7 +1,6 @@
 """The kernels that sort tokens by expert, without atomics."""
 
-from functools import reduce
-from operator import add
+from collections.abc import Callable
 
 from tilegate.dialect.ir.dtypes import i32
 from tilegate.dialect.ir.sizes import Size, ceil_div
@@ -15,10 +14,10 @@ from tilegate.dialect.kernels.routing import (
 )
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.schedule import Schedule, register_schedules
-from tilegate.passes.schedules.tiling import power_of_two_above
 
 SWEEP = 128
 """Table entries that a block handles at a time."""
+NEVER = 2**31 - 1
 
 
 def local_experts(op: PairKernel, ids: tl.Buffer, start: tl.Value, size: int) -> tl.Value:
@@ -27,26 +26,6 @@ def local_experts(op: PairKernel, ids: tl.Buffer, start: tl.Value, size: int) ->
     is_local = (given >= op.expert_offset) & (given < op.expert_offset + op.experts)
     exists = tl.iota(size, tl.COLUMNS) + start < ids.size(0)
     return tl.where(is_local & exists, given - op.expert_offset, -1)
-
-
-def list_tiles(
-    tiles: tl.Buffer,
-    live: tl.Buffer,
-    first_tile: tl.Value,
-    start: tl.Value,
-    stop: tl.Value,
-    most: tl.Operand,
-    tile_rows: int,
-) -> None:
-    """Enters the tiles of this block's group, at `most` so many. The last block counts them all."""
-    for first in tl.loop(0, most, SWEEP):
-        number = tl.iota(SWEEP, tl.ROWS) + first
-        first_row = start + number * tile_rows
-        entry = tl.where(first_row < stop, first_tile + number, -1)
-        for field, value in enumerate((tl.block_id(), first_row, stop, number)):
-            tiles[entry, field].store(value)
-    with tl.when(tl.block_id() == tl.block_count() - 1):
-        live[0].store(first_tile + ceil_div(tl.unsigned(stop - start), tile_rows))
 
 
 class PortableCountPairs(Schedule[CountPairs]):
@@ -104,7 +83,14 @@ class PortablePlanTiles(Schedule[PlanTiles]):
             group < groups, tl.clamp(tl.as_index(group_sizes.read(group)), 0, row_count), row_count
         )
         stop = tl.minimum(start + size, row_count)
-        list_tiles(tiles, live, first_tile, start, stop, ceil_div(size, tile_rows), tile_rows)
+        for first in tl.loop(0, ceil_div(size, tile_rows), SWEEP):
+            number = tl.iota(SWEEP, tl.ROWS) + first
+            first_row = start + number * tile_rows
+            entry = tl.where(first_row < stop, first_tile + number, -1)
+            for field, value in enumerate((group, first_row, stop, number)):
+                tiles[entry, field].store(value)
+        with tl.when(group == tl.block_count() - 1):
+            live[0].store(first_tile + ceil_div(tl.unsigned(stop - start), tile_rows))
 
 
 class PortablePlacePairs(Schedule[PlacePairs]):
@@ -135,44 +121,40 @@ class PortablePlacePairs(Schedule[PlacePairs]):
 
 
 class PortableSortPairs(Schedule[SortPairs]):
-    """One block for each expert. It counts every expert's pairs, then places its own."""
+    """A pair's row is the number of pairs that sort before it. The last blocks count the experts' pairs."""
+
+    COUNTS, COMPARED_AT_A_TIME = 16, 1024
 
     def blocks(self) -> Size:
-        return self.op.experts
+        return ceil_div(self.types["ids"].shape[0], self.COUNTS) + ceil_div(self.op.experts, self.COUNTS)
 
     def program(
-        self,
-        ids: tl.Buffer,
-        pair_of_row: tl.Buffer,
-        row_of_pair: tl.Buffer,
-        tiles: tl.Buffer,
-        live: tl.Buffer,
+        self, ids: tl.Buffer, pair_of_row: tl.Buffer, row_of_pair: tl.Buffer, group_sizes: tl.Buffer
     ) -> None:
-        own, tile_rows, pairs = tl.block_id(), self.op.tile_rows, ids.size(0)
-        below = [tl.unsigned(tl.where(expert < own, count, 0)) for expert, count in self._counts(ids)]
-        start = tl.reduce("sum", reduce(add, below), tl.ROWS)
-        first_tile = tl.reduce("sum", reduce(add, (ceil_div(n, tile_rows) for n in below)), tl.ROWS)
+        size, pairs = self.COUNTS, ids.size(0)
+        first_pair = tl.block_id() * size
+        first_expert = first_pair - ceil_div(pairs, size) * size
+        with tl.when(first_expert < 0):
+            pair, expert = (
+                tl.iota(size, tl.ROWS) + first_pair,
+                local_experts(self.op, ids, first_pair, size).T,
+            )
+            key = expert * pairs + pair
+            row = self._count(ids, lambda other, its: tl.where(its < 0, NEVER, its * pairs + other) < key)
+            placed = tl.where(expert >= 0, row, -1)
+            pair_of_row[placed].store(pair)
+            row_of_pair[tl.Span(first_pair, size)].store(placed.T)
+        with tl.when(first_expert >= 0):
+            own = tl.iota(size, tl.ROWS) + first_expert
+            group_sizes[tl.Span(first_expert, size)].store(self._count(ids, lambda _, its: its == own).T)
 
-        stop, step = tl.Variable(start), 2 * SWEEP
-        for first in tl.loop(0, pairs, step):
-            chosen, pair = local_experts(self.op, ids, first, step).T, tl.iota(step, tl.ROWS) + first
-            is_own = chosen == own
-            row = tl.where(is_own, tl.scan(is_own.to(i32), tl.ROWS) + stop - 1, -1)
-            pair_of_row[row].store(pair)
-            row_of_pair[tl.where(tl.maximum(chosen, 0) == own, pair, -1)].store(row)
-            stop.set(stop + tl.reduce("sum", is_own.to(i32), tl.ROWS))
-        list_tiles(tiles, live, first_tile, start, stop, ceil_div(pairs, tile_rows), tile_rows)
-
-    def _counts(self, ids: tl.Buffer) -> list[tuple[tl.Value, tl.Value]]:
-        """Columns of experts, with their counts. Those of a sweep fit a byte, so four share a comparison."""
-        word = tl.iota(power_of_two_above(ceil_div(self.op.experts, 4)), tl.ROWS)
-        totals = [tl.Variable(tl.full(word.shape, 0)) for _ in range(4)]
-        for first in tl.loop(0, ids.size(0), SWEEP):
-            chosen = local_experts(self.op, ids, first, SWEEP)
-            counts = tl.reduce("sum", tl.where(chosen >> 2 == word, 1 << (chosen & 3) * 8, 0), tl.COLUMNS)
-            for byte, total in enumerate(totals):
-                total.set(total + (tl.unsigned(counts) >> 8 * byte & 0xFF))
-        return [(4 * word + byte, total.get()) for byte, total in enumerate(totals)]
+    def _count(self, ids: tl.Buffer, holds: Callable[[tl.Value, tl.Value], tl.Value]) -> tl.Value:
+        """For each row of `holds(pairs, their experts)`, the pairs of which it is true."""
+        step, count = self.COMPARED_AT_A_TIME, tl.Variable(tl.full((self.COUNTS, 1), 0))
+        for first in tl.loop(0, ids.size(0), step):
+            hits = holds(tl.iota(step, tl.COLUMNS) + first, local_experts(self.op, ids, first, step))
+            count.set(count + tl.reduce("sum", hits.to(i32), tl.COLUMNS))
+        return count.get()
 
 
 register_schedules(CountPairs, PortableCountPairs)

@@ -21,16 +21,16 @@ SORT = ["count_pairs", "sum_counts", "plan_tiles", "place_pairs"]
 
 def test_each_variant_has_one_table_under_its_own_guard_which_both_gemms_share():
     routed = run_pass("route-experts", moe_graph())
-    assert labels(routed)[:5] == [*SORT, "sort_pairs"]
+    assert labels(routed)[:6] == [*SORT, "sort_pairs", "plan_tiles_few"]
     filecheck(
         routed,
         """
         CHECK: %[[MANY:[a-z0-9_]+]]:3 = "kernel.plan_tiles"{{.*}}only_if = "T > 48"{{.*}}tile_rows = 128
-        CHECK: %[[FEW:[a-z0-9_]+]]:4 = "kernel.sort_pairs"{{.*}}"T > 16 and T <= 48"{{.*}}tile_rows = 16
+        CHECK: %[[FEW:[a-z0-9_]+]]:3 = "kernel.plan_tiles"{{.*}}"T > 16 and T <= 48"{{.*}}tile_rows = 16
         CHECK: %[[MANY]]#1, %[[MANY]]#2{{.*}}"experts_up"
-        CHECK-NEXT: %[[FEW]]#2, %[[FEW]]#3{{.*}}"experts_up_few"
+        CHECK-NEXT: %[[FEW]]#1, %[[FEW]]#2{{.*}}"experts_up_few"
         CHECK-NEXT: %[[MANY]]#1, %[[MANY]]#2{{.*}}"experts_down"
-        CHECK-NEXT: %[[FEW]]#2, %[[FEW]]#3{{.*}}"experts_down_few"
+        CHECK-NEXT: %[[FEW]]#1, %[[FEW]]#2{{.*}}"experts_down_few"
     """,
     )
 

@@ -25,18 +25,22 @@ def sort_in_four_launches(ids, **sort):
     ]
 
 
-def sort_in_one_launch(ids, **sort):
-    return SortPairs.apply({"ids": ids}, tile_rows=4, **sort).results
+def sort_in_two_launches(ids, **sort):
+    *maps, group_sizes = SortPairs.apply({"ids": ids}, **sort).results
+    _, *tables = PlanTiles.apply(
+        {"group_sizes": group_sizes, "rows": ids}, tile_rows=4, covers_rest=False
+    ).results
+    return [*maps, *tables]
 
 
 @pytest.mark.parametrize(
     ("sort", "target"),
     [
         (sort_in_four_launches, "cpu"),
-        *((sort, "interpreter") for sort in (sort_in_four_launches, sort_in_one_launch)),
+        *((sort, "interpreter") for sort in (sort_in_four_launches, sort_in_two_launches)),
         *(
             pytest.param(sort, "sm_90a", marks=pytest.mark.gpu(target="sm_90a"))
-            for sort in (sort_in_four_launches, sort_in_one_launch)
+            for sort in (sort_in_four_launches, sort_in_two_launches)
         ),
     ],
 )
@@ -78,5 +82,6 @@ def test_worked_routing_tables(sort, target, experts, offset, tokens, slots, bat
 
 @pytest.mark.parametrize(("pairs", "experts", "tile_rows", "most"), [(8, 256, 8, 8), (8192, 256, 64, 380)])
 def test_worked_bounds_on_the_number_of_tiles(pairs, experts, tile_rows, most):
-    tables = SortPairs.infer({"ids": ArrayType((pairs,), i32)}, {"experts": experts, "tile_rows": tile_rows})
+    groups = {"group_sizes": ArrayType((experts,), i32), "rows": ArrayType((pairs,), i32)}
+    tables = PlanTiles.infer(groups, {"tile_rows": tile_rows, "covers_rest": False})
     assert tables["tiles"].shape[0] == most
