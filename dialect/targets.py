@@ -61,7 +61,7 @@ class Chip:
     """From asking device memory for a tile until it is there."""
     launch_seconds: float = 2e-6
     tensor_map_seconds: float = 1.2e-6
-    cluster_seconds: float = 3e-6
+    cluster_seconds: float = 1e-6
     """What the blocks of a cluster lose by starting and ending together."""
     subtile_seconds: float = 0.2e-6
 

@@ -1,9 +1,11 @@
 """Chooses a dense GEMM's variants by the cost model: tiles and splits of K that fill the SMs."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from math import log
+from itertools import pairwise
+from math import inf, log
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 from iree.compiler import ir
 
 from tilegate.dialect.ir.ops import users
@@ -23,15 +25,25 @@ from tilegate.passes.schedules.gemm.tiling import FEW_ROWS
 from tilegate.passes.schedules.schedule import schedules_for
 from tilegate.passes.schedules.tiling import Tiling
 
-BOUNDS = (FEW_ROWS, 32, 64, 128, 256, 512, 1024)
-"""The row counts at which variants are compared, and at which one may give way to the next."""
+BOUNDS = (FEW_ROWS, 32, *range(64, 512, 64), *range(512, 8193, 128))
+"""The row counts at which kernels are compared, and at which one may give way to another."""
+FEW_WAVES = 1024
+"""Beyond so many rows, only Hopper's unsplit pipelines are estimated well enough to be told apart."""
 WEIGHTS = {32: 8, 64: 4}
-"""How often a bound of up to so many rows counts, as generation spends most of its steps there."""
-SPLITS = (1, 2, 4, 8, 16)
+"""How often a doubling of up to so many rows counts, as generation spends most of its steps there."""
+SPLITS = (1, 2, 3, 4, 6, 8, 16)
 LEAST_SECONDS = 8e-6
 """A GEMM that is over sooner is not worth the search."""
-KERNEL_GAIN = 1.2
-"""A kernel takes time to compile, so its speed-ups at the bounds that it serves must multiply to this."""
+KERNEL_GAIN = 1.1
+"""A kernel takes time to compile, so it must gain as much as this speed-up over one doubling of the rows."""
+TIE = 1.02
+"""A kernel keeps the next rows too unless another is so much faster, which keeps the guards short."""
+HOPELESS = 1.5
+"""A variant that takes so many times as long as the GEMM itself will not catch up at more rows."""
+
+
+Range = tuple[int, int]
+"""More rows than the first, and at most the second."""
 
 
 class Variant(NamedTuple):
@@ -39,6 +51,8 @@ class Variant(NamedTuple):
     schedule: str
     tiling: Tiling
     splits: int
+    ranges: Sequence[Range] = ()
+    """The row counts that it takes, unless those are all up to `most_rows`."""
 
     def apply(self, op: GroupedGemm, results: Mapping[str, ir.Value], **changes: Any) -> list[GroupedGemm]:
         """Its launches, which take over the `results` of another variant."""
@@ -49,7 +63,7 @@ class Variant(NamedTuple):
         options = op.options | changes | {"label": label, "most_rows": self.most_rows}
         options |= {"schedule": self.schedule, "tiling": self.tiling}
         options["why"] = [
-            f"{self.schedule} is the cost model's first for up to {self.most_rows} rows",
+            f"{self.schedule} is the cost model's first at these rows",
             *op.why,
         ]
         if self.splits == 1:
@@ -76,29 +90,22 @@ def split_k(
     return [partials, SplitKReduce.apply({**op.inputs, **sums, **results}, **options)]
 
 
-class Plan(NamedTuple):
-    cost: float
-    """The sum of the logarithms of its times at the bounds, and of its kernels' due gains."""
-    variants: list[Variant]
-
-
 _chosen: dict[str, list[Variant]] = {}
 
 
 def dense_variants(op: GroupedGemm, target: Target) -> list[Variant] | None:
-    """By rising bound; beyond the last, `op` stays as it is. None if there is no search."""
+    """By rising bound. `op` itself takes the rows that they leave. None if there is no search."""
     default = next(s for s in _runnable(op, target) if not s.why_it_should_not_run())
     if not (target.chip and default.is_dense) or op.options.keys() & {"x_format", "y_format", "transposed"}:
         return None
     default = default.tiled(candidates(default)[0])
     if estimate(default.work_at(1), target.chip).seconds < LEAST_SECONDS:
         return None
-    rows = op.output_types["y"].shape[0]
-    bounds = BOUNDS if not isinstance(rows, int) else [rows] if 0 < rows <= BOUNDS[-1] else []
-    bounds = [bound for bound in bounds if bound > rows_of_gemv(op)]
+    rows, most = op.output_types["y"].shape[0], BOUNDS[-1] if _is_pipelined(default) else FEW_WAVES
+    bounds = [n for n in ([rows] if isinstance(rows, int) else BOUNDS) if rows_of_gemv(op) < n <= most]
     key = repr((target.name, op.input_types, op.options, bounds))  # like layers ask the same again
     if key not in _chosen:
-        _chosen[key] = _cheapest(op, default, bounds, target, target.chip)
+        _chosen[key] = _plan(op, default, bounds, target, target.chip) if bounds else []
     return _chosen[key]
 
 
@@ -108,31 +115,48 @@ def rows_of_gemv(op: GroupedGemm) -> int:
     return max((gemv.most_rows or 0 for gemv in gemvs if gemv.inputs["y"] == op.results[0]), default=0)
 
 
-def _cheapest(
+def _plan(
     op: GroupedGemm, default: GemmSchedule, bounds: Sequence[int], target: Target, chip: Chip
 ) -> list[Variant]:
-    """`plans[n]` is the best that serves the first n bounds."""
-    plans = [Plan(0.0, [])]
-    for count in range(1, len(bounds) + 1):
-        extended = []
-        for variant, launches in _variants(op, bounds[count - 1], target):
-            cost = len(launches) * log(KERNEL_GAIN)
-            for served in reversed(range(count)):
-                cost += _cost(launches, bounds[served], chip)
-                extended.append(Plan(plans[served].cost + cost, [*plans[served].variants, variant]))
-        plans.append(min(extended, key=lambda plan: plan.cost))
+    usual = [estimate(default.work_at(rows), chip).seconds for rows in bounds]
+    variants, times = [Variant(0, default.name, {}, splits=1)], [usual]
+    for variant, launches in _variants(op, bounds[-1], target):
+        variants.append(variant)
+        times.append([inf] * len(bounds))
+        for place, rows in enumerate(bounds):
+            seconds = sum(estimate(launch.work_at(rows), chip).seconds for launch in launches)
+            if seconds > HOPELESS * usual[place] or (variant.splits > 1 and rows > FEW_WAVES):
+                break
+            times[-1][place] = seconds
 
-    def with_default(count: int) -> float:
-        """The first kernel is free: it replaces `default` for fixed rows, and else serves decoding."""
-        rest = sum(_cost([default], rows, chip) for rows in bounds[count:])
-        return plans[count].cost + rest - log(KERNEL_GAIN) * (count > 0)
+    kept = _worth_compiling(np.log(times), [1 + (variant.splits > 1) for variant in variants], bounds)
+    ranges: dict[int, list[Range]] = {number: [] for number in kept}
+    last = None
+    for place, (after, upto) in enumerate(pairwise([0, *bounds])):
+        fastest = min(kept, key=lambda number: times[number][place] * (1 if number == last else TIE))
+        start = ranges[fastest].pop()[0] if fastest == last else after
+        ranges[last := fastest].append((start, upto))
+    used = (variants[n]._replace(most_rows=own[-1][1], ranges=own) for n, own in ranges.items() if n and own)
+    return sorted(used, key=lambda variant: variant.most_rows)
 
-    return plans[min(range(len(plans)), key=with_default)].variants
 
+def _worth_compiling(log_times: np.ndarray, kernels: Sequence[int], bounds: Sequence[int]) -> list[int]:
+    """Rows of `log_times`, the first among them. One at a time comes, goes or is exchanged."""
+    doublings = np.diff(np.log2([bounds[0] / 2, *bounds]))
+    weights = doublings * [next((n for most, n in WEIGHTS.items() if rows <= most), 1) for rows in bounds]
 
-def _cost(launches: Sequence[GemmSchedule], rows: int, chip: Chip) -> float:
-    seconds = sum(estimate(launch.work_at(rows), chip).seconds for launch in launches)
-    return log(seconds) * next((weight for most, weight in WEIGHTS.items() if rows <= most), 1)
+    def cost(numbers: list[int]) -> float:
+        """One kernel is free: it replaces the first for fixed rows, and else serves decoding."""
+        charged = max(sum(kernels[number] for number in numbers) - 1, 0)
+        return float(weights @ log_times[[0, *numbers]].min(0)) + charged * log(KERNEL_GAIN)
+
+    kept: list[int] = []
+    while True:
+        bases = [kept, *([other for other in kept if other != number] for number in kept)]
+        best = min([*bases, *([*base, new] for base in bases for new in range(1, len(kernels)))], key=cost)
+        if cost(best) >= cost(kept):
+            return [0, *kept]
+        kept = best
 
 
 def _variants(
@@ -144,7 +168,8 @@ def _variants(
         after = [
             s.tiled({"rows": FEW_ROWS, "columns": 64}) for other in reduces for s in _runnable(other, target)
         ]
-        for schedule in _pipelined(_runnable(gemm, target)):
+        schedules = _runnable(gemm, target)
+        for schedule in list(filter(_is_pipelined, schedules)) or schedules:
             for tiling in candidates(schedule) if schedule.ranked else ():
                 pins = {key: tiling[key] for key in schedule.ranked if key in tiling}
                 yield Variant(most_rows, schedule.name, pins, splits), [schedule.tiled(tiling), *after]
@@ -152,10 +177,9 @@ def _variants(
             draft.erase()
 
 
-def _pipelined(schedules: list[GemmSchedule]) -> list[GemmSchedule]:
-    """Those, if there are any. The model would flatter the others, unless they too are slowed by decoding."""
-    pipelined: list[GemmSchedule] = [s for s in schedules if isinstance(s, HopperGemm) and not s.quantised]
-    return pipelined or schedules
+def _is_pipelined(schedule: GemmSchedule) -> bool:
+    """Beside these, the model would flatter the others, unless all are slowed by decoding."""
+    return isinstance(schedule, HopperGemm) and not schedule.quantised
 
 
 def _runnable(op: GroupedGemm, target: Target) -> list[GemmSchedule]:

@@ -1,12 +1,16 @@
 """Turns one GEMM into the launches that its sizes and pins call for."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from itertools import chain
+from operator import mul
 
 from iree.compiler import ir
 
 from tilegate.dialect.ir import sizes
 from tilegate.dialect.ir.dtypes import BY_NAME
 from tilegate.dialect.ir.ops import find, replace
+from tilegate.dialect.ir.sizes import Size
 from tilegate.dialect.kernels.gemm import Gemv, GroupedGemm
 from tilegate.dialect.targets import Target
 from tilegate.passes.kernels.dense_variants import Variant, dense_variants, rows_of_gemv, split_k
@@ -16,7 +20,7 @@ from tilegate.passes.manager import compiler_pass
 from tilegate.passes.schedules.gemm.swapped import SwappedGemm
 from tilegate.passes.schedules.gemm.tiling import FEW_ROWS, split_rule
 
-MOST_FEW_ROWS = 2048
+MOST_FEW_ROWS = 8192
 """Of all groups together."""
 
 
@@ -40,14 +44,22 @@ def specialize_gemms(module: ir.OpView, target: Target) -> None:
 def _dense(op: GroupedGemm, variants: Sequence[Variant]) -> GroupedGemm:
     """Each variant takes over the results of the one for more rows, and just one of them runs."""
     rows = op.output_types["y"].shape[0]
-    guards = [sizes.at_most(rows, variant.most_rows) for variant in variants]
-    beyond = [1, *(1 - guard for guard in guards)]
-    last = under(op, beyond[-1])
-    for variant, fits, is_beyond in reversed(list(zip(variants, guards, beyond, strict=False))):
-        guard = within(op, is_beyond * fits)
-        last = variant.apply(op, results_of(last), only_if=guard)[-1]
+    ranges = [variant.ranges or [(0, variant.most_rows)] for variant in variants]
+    edges = [0, *chain.from_iterable(sorted(chain.from_iterable(ranges))), None]
+    last = under(op, _is_in(rows, zip(edges[::2], edges[1::2], strict=True)))
+    for variant, own in reversed(list(zip(variants, ranges, strict=True))):
+        last = variant.apply(op, results_of(last), only_if=within(op, _is_in(rows, own)))[-1]
     assert last is not None
     return last
+
+
+def _is_in(rows: Size, ranges: Iterable[tuple[int | None, int | None]]) -> Size:
+    guards = (
+        (1 - sizes.at_most(rows, after) if after else 1) * (1 if upto is None else sizes.at_most(rows, upto))
+        for after, upto in ranges
+        if after != upto
+    )
+    return 1 - reduce(mul, (1 - guard for guard in guards), 1)
 
 
 def _with_few_rows(op: GroupedGemm) -> GroupedGemm:

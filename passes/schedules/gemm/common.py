@@ -122,6 +122,15 @@ class GemmSchedule(Schedule[GroupedGemm]):
         """No tile spans two results."""
         return sum(ceil_div(width, columns) for width in self.widths)
 
+    @property
+    def abreast(self) -> int:
+        """The blocks of a cluster whose tiles have the same rows. The last may lie past the last column."""
+        return 1
+
+    @property
+    def tiles_across(self) -> int:
+        return round_up(self.column_tiles(self.columns), self.abreast)
+
     @cached_property
     def width(self) -> int:
         return _planned(self.weight_count) // self.parts
@@ -154,12 +163,9 @@ class GemmSchedule(Schedule[GroupedGemm]):
     def most_tiles(self) -> Size:
         table, groups, rows = self.types.get("tiles"), self.types["w"].shape[0], self.types["y"].shape[0]
         equal_tiles = groups * ceil_div(rows // sizes.maximum(groups, 1), self.rows)
-        column_tiles = (
-            self.column_tiles(self.columns)
-            if len(self.widths) > 1
-            else ceil_div(self.weight_count // self.parts, self.columns)
-        )
-        return (table.shape[0] if table else equal_tiles) * column_tiles
+        width = self.weight_count // self.parts
+        across = self.tiles_across if self.has_fixed_weights else ceil_div(width, self.columns)
+        return (table.shape[0] if table else equal_tiles) * across
 
     def work(self) -> Work | None:
         """Of a dense GEMM, at the most rows that it takes. How rows fall into groups is up to the data."""
@@ -178,7 +184,7 @@ class GemmSchedule(Schedule[GroupedGemm]):
         stage_bytes = self.depth * (self.rows * x.dtype.bytes + weight_rows * element_bytes)
         return Work(
             sizes=f"{rows} rows",
-            tiles=row_tiles * self.column_tiles(self.columns) * splits,
+            tiles=row_tiles * self.tiles_across * splits,
             memory_bytes=weight_bytes,
             loaded_bytes=int(depth * (live_rows * x.dtype.bytes + weight_rows * element_bytes)),
             stored_bytes=live_rows * self.columns * y.dtype.bytes,
@@ -188,9 +194,11 @@ class GemmSchedule(Schedule[GroupedGemm]):
         )
 
     def tiles(self, buffers: Buffers) -> Tiles:
-        across = self.column_tiles(self.columns) if self.has_fixed_weights else None
-        is_one_group = self.types["w"].shape[0] == 1
-        return Tiles(buffers, self.rows, self.columns, self.band, across, is_one_group, self.cluster > 1)
+        across = self.tiles_across if self.has_fixed_weights else None
+        is_one_group, may_overrun = self.types["w"].shape[0] == 1, self.cluster > self.abreast
+        return Tiles(
+            buffers, self.rows, self.columns, self.band, across, is_one_group, may_overrun, self.abreast
+        )
 
     def products(self, buffers: Buffers, work: WorkTile) -> Iterator[tuple[Buffers, WorkTile]]:
         """A branch for each result. The one that the tile lies in runs, as if it were the only one."""

@@ -1,7 +1,6 @@
 """The grouped GEMM on Hopper: persistent, warp-specialised blocks, a TMA producer and a wgmma consumer."""
 
 from functools import partial
-from math import gcd
 from typing import ClassVar
 
 from tilegate.dialect.ir.dtypes import DType, i32
@@ -23,6 +22,7 @@ from tilegate.passes.schedules.work import Work
 SWIZZLE_BYTES = 128
 STAGE_BYTES = 48 * 1024
 MOST_ACCUMULATOR_COLUMNS = 256
+MOST_STAGED = 160
 ZERO_FILL_COST = 3
 """TMA takes so many times as long to fill a row past the end with zeros as to load one."""
 
@@ -54,7 +54,7 @@ class HopperGemm(GemmSchedule):
     staged: int
     """Stored columns of the epilogue's subtile."""
     COLUMNS: tuple[int, ...] = (256, 192, 128, 64)
-    DENSE_COLUMNS: tuple[int, ...] = (224, 96, 48, 32, 16)
+    DENSE_COLUMNS: tuple[int, ...] = (224, 160, 112, 96, 80, 48, 32, 16)
     """More widths, with which a variant for a known number of rows can give each SM one tile."""
     STAGED: tuple[int, ...] = (128, 64, 256)
     PRODUCER_REGISTERS: int | None = None
@@ -127,20 +127,19 @@ class HopperGemm(GemmSchedule):
     def _staged(self, columns: int, **_: int) -> Rule:
         """Staging a whole wide tile costs a stage of the mainloop."""
         stored = self.stored_columns(columns)
-        legal = [size for size in self.STAGED if stored % size == 0] or [
-            gcd(stored, 32) if self.is_small_variant else stored
-        ]
+        legal = [size for size in self.STAGED if stored % size == 0]
+        legal = legal or ([stored] if stored <= MOST_STAGED or not self.is_small_variant else [32])
         return Rule(legal, f"a tile's {stored} stored columns leave in equal subtiles of whole panels")
 
     @property
-    def shares_tokens(self) -> bool:
-        """With one row of tiles, neighbours have their tokens in common, and not their weights."""
-        return self.is_small_variant and (self.op.most_rows or 0) <= self.rows
+    def abreast(self) -> int:
+        """A cluster shares the larger operand. Gathered tokens cannot be multicast."""
+        return self.cluster if self.is_dense and self.rows >= self.parts * self.columns else 1
 
     def work_at(self, rows: int) -> Work:
         work = super().work_at(rows)
         weight_rows, live_rows = self.parts * self.columns, min(rows, self.rows)
-        shared_rows = live_rows if self.shares_tokens else weight_rows * (rows > self.rows)
+        shared_rows = live_rows if self.abreast > 1 else weight_rows * (rows > self.rows)
         multicast = work.loaded_bytes * shared_rows // (weight_rows + live_rows) // 2
         # A narrow wgmma waits for its rows of tokens from shared memory.
         flops = work.flops * max(2 * weight_rows, self.rows_read(weight_rows)) // (2 * weight_rows)
@@ -190,16 +189,12 @@ class HopperGemm(GemmSchedule):
                 for window in argument_windows(region, buffers, work.rows, work.columns).values():
                     tl.prefetch(window)
             load = partial(self.load, buffers, work, self.tokens(buffers, work), operands, iteration)
-            if self.cluster == 1:
+            if self.cluster == self.abreast:
                 load(multicast=False)
                 continue
-            # The two blocks of a cluster each fetch half of an operand, whenever they need the same.
+            # The two blocks of a cluster each fetch half of the weights, whenever they need the same.
             peer = tiles[number ^ 1]
-            is_shared = (peer.group == work.group) & (
-                (peer.start == work.start) & (peer.stop == work.stop)
-                if self.shares_tokens
-                else peer.column == work.column
-            )
+            is_shared = (peer.group == work.group) & (peer.column == work.column)
             with tl.when(is_shared):
                 load(multicast=True)
             with tl.when(~is_shared):
@@ -239,8 +234,8 @@ class HopperGemm(GemmSchedule):
     ) -> None:
         for w, part in zip(self.weights(buffers, work), self.slices(self.columns), strict=True):
             rows = w.k_major(w.k_major(stage["weights"])[part, :])
-            stage.copy(w.window(k_tile, self.depth), rows, multicast=multicast and not self.shares_tokens)
-        stage.copy(x.window(k_tile, self.depth), "tokens", multicast=multicast and self.shares_tokens)
+            stage.copy(w.window(k_tile, self.depth), rows, multicast=multicast)
+        stage.copy(x.window(k_tile, self.depth), "tokens", multicast=self.abreast > 1)
 
     def mainloop(
         self, operands: Pipeline, queue: TileQueue, iteration: tl.Value, output: DeferredStore

@@ -40,6 +40,8 @@ class Tiles:
     is_one_group: bool
     may_overrun: bool
     """Whether a cluster can ask for a tile past the last. That one has no rows."""
+    abreast: int
+    """So many tiles in a row have consecutive numbers. They divide `column_tiles`."""
 
     def count(self) -> tl.Value:
         return self._row_tiles() * self._column_tiles()
@@ -53,11 +55,12 @@ class Tiles:
             tl.unsigned(start - above * self.height),
             tl.unsigned(number - (row_tile - above) * column_tiles),
         )
+        within_band, aside = within_band // self.abreast, within_band % self.abreast
         band_tiles = tl.clamp(ceil_div(tl.unsigned(stop - top), self.height), 1, self.band)
         stop = tl.where(number < row_tiles * column_tiles, stop, 0) if self.may_overrun else stop
         first_row, first_column = (
             top + within_band % band_tiles * self.height,
-            within_band // band_tiles * self.width,
+            (within_band // band_tiles * self.abreast + aside) * self.width,
         )
         return WorkTile(group, first_row, stop, first_column, self.height, self.width)
 

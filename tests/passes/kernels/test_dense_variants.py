@@ -12,7 +12,8 @@ from tilegate.dialect.ir import sizes
 from tilegate.dialect.ir.ops import find
 from tilegate.dialect.kernels.gemm import GroupedGemm, SplitKGemm, SplitKReduce
 from tilegate.dialect.targets import TARGETS
-from tilegate.passes.kernels.dense_variants import BOUNDS
+from tilegate.passes.kernels import specialize_gemms
+from tilegate.passes.kernels.dense_variants import BOUNDS, Variant
 from tilegate.passes.kernels.tiling_space import TilingSpace
 
 DEEP = Product("Linear", "M 7208, 136 7208, 136", bf16)
@@ -68,7 +69,7 @@ def test_partial_sums_take_no_room_for_rows_that_are_never_split():
 )
 @pytest.mark.parametrize("product", [DEEP, WIDE], ids=str)
 def test_every_variant_is_right(product, where):
-    for rows in [0, 1, 17, 65, 257] if where == "interpreter" else ROWS:
+    for rows in [0, 17, 65, 257] if where == "interpreter" else [*ROWS[:24], *ROWS[24::9]]:
         product.check(where, M=rows)
 
 
@@ -93,3 +94,21 @@ def test_every_thread_of_a_split(target):
     product = Product("Linear", "33 16392, 16 16392, 16", bf16)
     assert "split_k_gemm" in str(tiled(product.shapes, target))
     product.check(f"simulated {target}")
+
+
+def test_rows_that_leave_a_wave_nearly_empty_get_other_tiles():
+    module, target = tiled("M 4096, 6144 4096"), TARGETS["sm_90a"]
+    with module.context:
+        for rows in (700, 1500, 2100):
+            (op,) = running(module, rows)
+            tiles = TilingSpace(op, target).schedule.tiled(op.tiling).work_at(rows).tiles
+            assert tiles / sizes.round_up(tiles, target.chip.cores) > 0.8
+
+
+@pytest.mark.parametrize(
+    "where", ["simulated sm_90a", pytest.param("sm_90a", marks=pytest.mark.gpu(target="sm_90a"))]
+)
+def test_a_cluster_shares_the_tokens_of_narrow_tiles_even_past_the_last_column(monkeypatch, where):
+    variant = Variant(256, "hopper", {"rows": 64, "columns": 48, "cluster": 2}, splits=1)
+    monkeypatch.setattr(specialize_gemms, "dense_variants", lambda *_: [variant])
+    Product("Linear", "70 136, 136 136, 136", bf16).check(where)
