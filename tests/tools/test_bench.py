@@ -16,7 +16,6 @@ from tilegate.tools.bench import (  # noqa: E402
     fused,
     generation,
     grid,
-    limits,
     linear_attention,
     models,
     moe,
@@ -25,6 +24,7 @@ from tilegate.tools.bench import (  # noqa: E402
     suite,
     sweep,
 )
+from tilegate.tools.bench.cases import Case  # noqa: E402
 from tilegate.tools.bench.measure import Entry, Result, measure  # noqa: E402
 
 MOE = moe.Moe(tokens=40, experts=6, top_k=2, hidden=128, intermediate=192)
@@ -120,7 +120,8 @@ def test_routing_tables_of_the_peers():
 )
 def test_work_that_the_rates_divide_by(name, amount, unit):
     case = suite.GPU_CASES[name]
-    assert case.work(case.arguments("meta")) == (pytest.approx(amount, rel=1e-3), unit)
+    arguments = case.arguments("meta") | {"ids": torch.arange(128)}
+    assert case.work(arguments) == (pytest.approx(amount, rel=1e-3), unit)
 
 
 @pytest.mark.slow
@@ -157,7 +158,7 @@ def test_a_sweep_counts_ties_as_one_and_leaves_mxfp4_out():
 
 def test_every_shape_of_the_grid_has_limits_and_a_peer():
     for case in (case for layer in grid.LAYERS for case in layer.cases.values()):
-        assert min(limits.demand_of(case)) > 0
+        assert type(case).demand is not Case.demand
         assert suite.GPU_PEERS[case.peer_group]
 
 

@@ -12,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from tilegate import reference
 from tilegate.tools.bench.cases import Arguments, Call, Case, Expected, Peers, spread
+from tilegate.tools.bench.limits import Demand
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,9 @@ class CausalAttention(Case):
         rows = [reference.attention(q[:, t : t + 1], k[:, : t + 1], v[:, : t + 1])[0] for t in tokens]
         return [Expected((-1, tokens), np.concatenate(rows))]
 
-    def work(self, arguments: Arguments) -> tuple[float, str]:
-        return 2e-12 * self.sequences * self.tokens**2 * self.heads * self.width, "TFLOP/s"
+    def demand(self, arguments: Arguments) -> Demand:
+        flops = 2 * self.sequences * self.tokens**2 * self.heads * self.width
+        return Demand(flops, sum(arguments[name].nbytes for name in "qkvq"))
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,9 @@ class DecodingAttention(CausalAttention):
     def expected(self, arguments: Arguments) -> list[Expected]:
         return [Expected(-1, reference.attention(*(arguments[name][-1:] for name in "qkv"))[0])]
 
-    def work(self, arguments: Arguments) -> tuple[float, str]:
-        return 1e-9 * (arguments["k"].nbytes + arguments["v"].nbytes), "GB/s"
+    def demand(self, arguments: Arguments) -> Demand:
+        flops = 4 * self.sequences * self.tokens * self.heads * self.width
+        return Demand(flops, arguments["k"].nbytes + arguments["v"].nbytes)
 
 
 def sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Call:

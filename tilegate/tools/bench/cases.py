@@ -14,6 +14,7 @@ import tilegate as tg
 from tilegate.compiler import building
 from tilegate.compiling import open_pipeline
 from tilegate.tools.bench.calls import split_call, through_iree
+from tilegate.tools.bench.limits import Demand
 
 Arguments = dict[str, Any]
 Call = Callable[[], Any]
@@ -86,9 +87,15 @@ class Case:
         """One slice for each result."""
         raise NotImplementedError
 
+    def demand(self, arguments: Arguments) -> Demand:
+        """Nothing, for a case that counts its `work` otherwise."""
+        return Demand(0, 0)
+
     def work(self, arguments: Arguments) -> tuple[float, str]:
         """An amount and a unit; the amount divided by the seconds is a rate in that unit."""
-        raise NotImplementedError
+        demand = self.demand(arguments)
+        is_compute_bound = demand.compute_ms > demand.memory_ms
+        return (1e-12 * demand.flops, "TFLOP/s") if is_compute_bound else (1e-9 * demand.bytes, "GB/s")
 
 
 def as_eager_call(function: Callable[..., Any], specs: Sequence[Any], arrays: Sequence[torch.Tensor]) -> Call:

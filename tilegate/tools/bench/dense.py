@@ -9,8 +9,7 @@ from torch import Tensor
 
 import tilegate as tg
 from tilegate.tools.bench.cases import Arguments, Call, Case, Expected, Peers, as_eager_call, spread
-
-MEMORY_BOUND_ROWS = 128
+from tilegate.tools.bench.limits import Demand
 
 
 @dataclass(frozen=True)
@@ -39,11 +38,10 @@ class Projections(Case):
         x = arguments["x"][rows].double()
         return [Expected(rows, (x @ w.double().T).cpu().numpy()) for w in arguments["weights"]]
 
-    def work(self, arguments: Arguments) -> tuple[float, str]:
-        weights = self.layers * self.columns * self.depth
-        if self.rows <= MEMORY_BOUND_ROWS:
-            return 1e-9 * weights * self.dtype.itemsize, "GB/s"
-        return 2e-12 * weights * self.rows, "TFLOP/s"
+    def demand(self, arguments: Arguments) -> Demand:
+        weights = self.columns * self.depth
+        moved = (weights + self.rows * (self.columns + self.depth)) * self.dtype.itemsize
+        return Demand(2 * self.layers * self.rows * weights, self.layers * moved)
 
 
 def _project(*arrays: Tensor) -> tuple[Tensor, ...]:

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from tilegate import reference
 from tilegate.tools.bench.cases import Arguments, Call, Case, Expected, Peers
+from tilegate.tools.bench.limits import Demand
 
 
 def _unit(vectors: Tensor) -> Tensor:
@@ -75,10 +76,12 @@ class GatedDeltaRule(Case):
         o, state = reference.linear_attention(**sliced)
         return [Expected(np.s_[start:, heads], o), Expected(np.s_[-2:, heads], state)]
 
-    def work(self, arguments: Arguments) -> tuple[float, str]:
+    def demand(self, arguments: Arguments) -> Demand:
         read = sum(arguments[name].nbytes for name in arguments.keys() & {"q", "k", "v", "log_gate", "beta"})
-        states = 4 * len(self.lengths) * self.width * arguments["v"][0].numel()
-        return 1e-9 * (read + arguments["v"].nbytes + states), "GB/s"
+        state = self.width * arguments["v"][0].numel()
+        return Demand(
+            6 * sum(self.lengths) * state, read + arguments["v"].nbytes + 4 * len(self.lengths) * state
+        )
 
 
 @dataclass(frozen=True)
@@ -132,9 +135,9 @@ class GatedDeltaStep(Case):
         )
         return [Expected(np.s_[-2:], o), Expected(slots, pool)]
 
-    def work(self, arguments: Arguments) -> tuple[float, str]:
+    def demand(self, arguments: Arguments) -> Demand:
         moved = sum(arguments[name].nbytes for name in ("q", "k", "v", "v", "pool", "pool"))
-        return 1e-9 * moved, "GB/s"
+        return Demand(6 * arguments["pool"].numel(), moved)
 
 
 def fla(q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, cu_seqlens: Tensor, **others: Any) -> Call:

@@ -11,6 +11,7 @@ import torch
 import tilegate as tg
 from tilegate.tools.bench import timing
 from tilegate.tools.bench.cases import Call, Case, Peer, worst_error
+from tilegate.tools.bench.limits import Demand
 
 OURS, OURS_THROUGH_IREE = "tilegate", "tilegate, whole IREE call"
 PEER_ERROR_LIMIT = 2e-2
@@ -61,6 +62,7 @@ class Result:
     fastest_peer: str | None = None
     ratio: float | None = None
     """Our time over the fastest right peer's; below 1, we are faster."""
+    demand: Demand = Demand(0, 0)
 
     @property
     def is_right(self) -> bool:
@@ -132,7 +134,7 @@ def measure(
                 with entry.noting_failure():
                     entry.kernels_ms = timing.kernel_times(calls[name])
 
-    result = Result(unit, entries)
+    result = Result(unit, entries, demand=case.demand(arguments))
     times = {name: entry.ms for name, entry in entries.items() if entry.ms and entry.status == "ok"}
     if right_peers := [name for name in peers if name in times]:
         result.fastest_peer = min(right_peers, key=times.__getitem__)

@@ -14,6 +14,7 @@ import tilegate as tg
 from tilegate.reference.formats import round_activations
 from tilegate.runtime.quantized import spread as spread_arrays
 from tilegate.tools.bench.cases import Arguments, Call, Case, Expected, Peers, spread
+from tilegate.tools.bench.limits import Demand
 
 
 @dataclass(frozen=True)
@@ -72,14 +73,11 @@ class Moe(Case):
         rows = project(gate * gate.sigmoid() * linear, arguments["w_down"])
         return [Expected(tokens, (rows * weights[..., None]).sum(1).cpu().numpy())]
 
-    def work(self, arguments: Arguments) -> tuple[float, str]:
-        weights_per_expert = 3 * self.hidden * self.intermediate
-        if self.tokens * self.top_k < 8 * self.experts:  # so few rows that reading the weights is the work
-            stored = spread_arrays({name: arguments[name] for name in ("w_gate_up", "w_down")}).values()
-            return 1e-9 * len(arguments["ids"].unique()) / self.experts * sum(
-                w.nbytes for w in stored
-            ), "GB/s"
-        return 2e-12 * self.tokens * self.top_k * weights_per_expert, "TFLOP/s"
+    def demand(self, arguments: Arguments) -> Demand:
+        stored = spread_arrays({name: arguments[name] for name in ("w_gate_up", "w_down")}).values()
+        read = len(arguments["ids"].unique()) / self.experts * sum(w.nbytes for w in stored)
+        flops = 6 * self.tokens * self.top_k * self.hidden * self.intermediate
+        return Demand(flops, read + 2 * arguments["x"].nbytes, is_fp8=bool(self.activation_format))
 
 
 def _matrices(w: Tensor | tg.Quantized, experts: Tensor) -> Tensor:

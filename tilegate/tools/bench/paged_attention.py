@@ -15,6 +15,7 @@ import tilegate as tg
 from tilegate import reference
 from tilegate.tools.bench.attention import sdpa
 from tilegate.tools.bench.cases import Arguments, Call, Case, Expected, Peer, Peers, as_eager_call, spread
+from tilegate.tools.bench.limits import Demand
 
 PAGE = 64
 
@@ -68,11 +69,10 @@ class PagedLayers(Case):
             expected.append(Expected(rows, np.concatenate(outs)))
         return expected
 
-    def work(self, arguments: Arguments) -> tuple[float, str]:
+    def demand(self, arguments: Arguments) -> Demand:
         elements = self.layers * self.sequences * self.tokens * self.width
-        if self.new == 1:
-            return 2e-9 * elements * self.kv_heads * self.dtype.itemsize, "GB/s"
-        return 2e-12 * elements * self.tokens * self.heads, "TFLOP/s"
+        flops = 2 * elements * self.heads * (2 if self.new == 1 else self.tokens)
+        return Demand(flops, 2 * elements * self.kv_heads * self.dtype.itemsize)
 
 
 def _attend(q: Any, k: Any, v: Any, *rest: Any) -> tuple[Any, ...]:
@@ -127,8 +127,8 @@ class ShortConvolution(Case):
         }
         return [Expected(some, values) for values in reference.causal_conv(**arguments | narrow)]
 
-    def work(self, arguments: Arguments) -> tuple[float, str]:
-        return 2e-9 * (arguments["x"].nbytes + arguments["pool"].nbytes), "GB/s"
+    def demand(self, arguments: Arguments) -> Demand:
+        return Demand(0, 2 * (arguments["x"].nbytes + arguments["pool"].nbytes))
 
 
 HEADS = {"P1": (32, 4, 128), "P2": (32, 8, 128), "P3": (16, 2, 256)}

@@ -8,7 +8,6 @@ from matplotlib.figure import Figure
 
 from tilegate.dialect.ir.sizes import ceil_div
 from tilegate.tools.bench.grid import Layer
-from tilegate.tools.bench.limits import BYTES_PER_MS, FLOPS_PER_MS, demand_of
 from tilegate.tools.bench.measure import OURS, Result
 
 ACROSS, INCHES = 4, 3.6
@@ -20,11 +19,11 @@ def plot(layers: Sequence[Layer], results: Mapping[str, Result], path: Path) -> 
     figure = Figure((across * INCHES, down * INCHES), layout="constrained")
     for place, layer in enumerate(timed, start=1):
         own = {n: results[name] for n, name in zip(layer.tokens, layer.cases, strict=True) if name in results}
-        _panel(figure.add_subplot(down, across, place), layer, own)
+        _panel(figure.add_subplot(down, across, place), layer.name, own)
     figure.savefig(path)
 
 
-def _panel(axes: Axes, layer: Layer, results: Mapping[int, Result]) -> None:
+def _panel(axes: Axes, title: str, results: Mapping[int, Result]) -> None:
     for contender in dict.fromkeys(name for result in results.values() for name in result.entries):
         entries = {tokens: result.entries.get(contender) for tokens, result in results.items()}
         if times := {
@@ -32,9 +31,9 @@ def _panel(axes: Axes, layer: Layer, results: Mapping[int, Result]) -> None:
         }:
             width = 2.5 if contender == OURS else 1
             axes.loglog(list(times), list(times.values()), marker=".", linewidth=width, label=contender)
-    demands = [demand_of(layer.case_at(tokens)) for tokens in results]
-    axes.loglog(list(results), [d.bytes / BYTES_PER_MS for d in demands], "k--", label="memory limit")
+    demands = [result.demand for result in results.values()]
+    axes.loglog(list(results), [d.memory_ms for d in demands], "k--", label="memory limit")
     axes.set_ylim(*axes.get_ylim())  # at few tokens, the other limit lies far below
-    axes.loglog(list(results), [d.flops / FLOPS_PER_MS for d in demands], "k:", label="compute limit")
-    axes.set(title=layer.name, xlabel="tokens", ylabel="ms")
+    axes.loglog(list(results), [d.compute_ms for d in demands], "k:", label="compute limit")
+    axes.set(title=title, xlabel="tokens", ylabel="ms")
     axes.legend(fontsize="x-small")

@@ -13,11 +13,12 @@ from torch import Tensor
 
 from tilegate import reference
 from tilegate.tools.bench.cases import Arguments, Call, Case, Expected, Peers, spread
+from tilegate.tools.bench.limits import Demand
 
 PEER_HEADS = 64
 """What servers pad fewer heads to."""
 PAGE_SIZE = 64
-ROTARY = 64
+LATENT, ROTARY = 512, 64
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,10 @@ class SparseMla(Case):
         sliced = arguments | {name: arguments[name][tokens] for name in per_token}
         return [Expected(tokens, values) for values in reference.sparse_mla(**sliced)]
 
-    def work(self, arguments: Arguments) -> tuple[float, str]:
-        return 2e-12 * self.tokens * self.heads * (self.length or self.topk) * (self.d_qk + 512), "TFLOP/s"
+    def demand(self, arguments: Arguments) -> Demand:
+        q, slots = arguments["q"], self.tokens * (self.length or self.topk)
+        moved = q.numel() + self.tokens * self.heads * LATENT + min(self.rows, slots) * self.d_qk
+        return Demand(2 * slots * self.heads * (self.d_qk + LATENT), moved * q.itemsize)
 
 
 @dataclass(frozen=True)
@@ -93,8 +96,9 @@ class Decode(Case):
         }
         return [Expected(requests, values) for values in reference.sparse_mla_decode(**arguments | sliced)]
 
-    def work(self, arguments: Arguments) -> tuple[float, str]:
-        return 2e-12 * self.requests * self.heads * self.topk * (self.d_qk + 512), "TFLOP/s"
+    def demand(self, arguments: Arguments) -> Demand:
+        slots = self.requests * self.topk
+        return Demand(2 * slots * self.heads * (self.d_qk + LATENT), slots * arguments["cache"].shape[3])
 
 
 @dataclass(frozen=True)
@@ -112,8 +116,8 @@ class TopK(Case):
         rows = spread(self.rows)
         return [Expected(rows, reference.top_k_indices(arguments["scores"][rows], self.k))]
 
-    def work(self, arguments: Arguments) -> tuple[float, str]:
-        return 4e-9 * self.rows * (self.columns + self.k), "GB/s"
+    def demand(self, arguments: Arguments) -> Demand:
+        return Demand(self.rows * self.columns, 4 * self.rows * (self.columns + self.k))
 
 
 @dataclass(frozen=True)
@@ -152,8 +156,9 @@ class IndexerScores(Case):
             Expected(tokens, reference.lightning_scores(**arguments | sliced)[:, : self.keys - self.tokens])
         ]
 
-    def work(self, arguments: Arguments) -> tuple[float, str]:
-        return 2e-12 * int(arguments["lengths"].sum()) * self.heads * self.width, "TFLOP/s"
+    def demand(self, arguments: Arguments) -> Demand:
+        flops = 2 * int(arguments["lengths"].sum()) * self.heads * self.width
+        return Demand(flops, self.keys * (self.width + 4 * self.tokens), is_fp8=True)
 
 
 def _flash_mla() -> ModuleType:
