@@ -97,6 +97,8 @@ class Tiles:
     def columns(self) -> Rule:
         nest, is_gpu = self.nest, self.target.is_gpu
         length = nest.columns.count if nest.columns.is_fixed else DYNAMIC_COLUMNS[is_gpu]
+        if is_gpu and not nest.has_row_reductions:  # a row of T * 2048 is known to be long
+            length = max(length, nest.columns.count)
         if self.is_block_per_row:
             step = self.threads * self.vector
             is_held = nest.columns.is_fixed and length <= self.threads * HELD_PER_THREAD
