@@ -38,6 +38,8 @@ class WorkTile(NamedTuple):
     stop: tl.Value
     scored_start: tl.Value
     scored_stop: tl.Value
+    owner: tl.Value | None = None
+    """The sequence whose keys these are, if they lie on pages."""
 
 
 class HopperScores(Scoring[IndexerScores]):
@@ -85,9 +87,16 @@ class HopperScores(Scoring[IndexerScores]):
         last, size = buffers["q"].size(0) - 1, buffers["scores"].size(1)
         return [range_of(buffers, tl.minimum(first_token + index, last), size) for index in range(count)]
 
-    def _scales(self, buffers: Buffers, first: tl.Value) -> tl.Value:
-        scales = buffers.get("key_scales")
-        return scales[tl.Span(first, self.keys)].load().T.to(f32) if scales else tl.full((self.keys, 1), 1.0)
+    def rows_of(self, buffers: Buffers, work: WorkTile, tokens: list[tl.Value]) -> list[tl.Value]:
+        return tokens
+
+    def key_scales(self, buffers: Buffers, work: WorkTile, first: tl.Value) -> tl.Value:
+        return buffers["key_scales"][tl.Span(first, self.keys)].load()
+
+    def _scales(self, buffers: Buffers, work: WorkTile, first: tl.Value) -> tl.Value:
+        if "key_scales" not in buffers:
+            return tl.full((self.keys, 1), 1.0)
+        return self.key_scales(buffers, work, first).T.to(f32)
 
     def program(self, **buffers: tl.Buffer) -> None:
         dtype = buffers["q"].dtype
@@ -110,15 +119,22 @@ class HopperScores(Scoring[IndexerScores]):
                             buffers["q"][token, heads, depth],
                             q[work.iteration * CONSUMERS + consumer][part, :],
                         )
-            first_rows = key_rows(buffers, tl.Span(work.scored_start, self.keys))
-            gathered = tl.Variable(first_rows) if isinstance(first_rows, tl.Value) else None
-            for first in tl.loop(work.scored_start, work.scored_stop, self.keys):
-                rows = tl.Span(first, self.keys) if gathered is None else gathered.get()
-                if gathered is not None:  # a tile ahead, so that nothing waits for them
-                    gathered.set(cast(tl.Value, key_rows(buffers, tl.Span(first + self.keys, self.keys))))
+            for parts in self.key_tiles(buffers, work, depth):
                 with keys.produce(item) as stage:
-                    stage.copy(buffers["keys"][rows, depth], "keys")
+                    height = self.keys // len(parts)
+                    for at, source in zip(range(0, self.keys, height), parts, strict=True):
+                        stage.copy(source, stage["keys"][at : at + height, :])
                 item += 1
+
+    def key_tiles(self, buffers: Buffers, work: WorkTile, depth: tl.Span) -> Iterator[list[tl.Matrix]]:
+        """A loop over them, each in equal parts."""
+        first_rows = key_rows(buffers, tl.Span(work.scored_start, self.keys))
+        gathered = tl.Variable(first_rows) if isinstance(first_rows, tl.Value) else None
+        for first in tl.loop(work.scored_start, work.scored_stop, self.keys):
+            rows = tl.Span(first, self.keys) if gathered is None else gathered.get()
+            if gathered is not None:  # a tile ahead, so that nothing waits for them
+                gathered.set(cast(tl.Value, key_rows(buffers, tl.Span(first + self.keys, self.keys))))
+            yield [buffers["keys"][rows, depth]]
 
     def consume(
         self, buffers: Buffers, keys: Pipeline, queries: Pipeline, q: tl.Ring, consumer: tl.Value
@@ -131,12 +147,13 @@ class HopperScores(Scoring[IndexerScores]):
                 q[work.iteration * CONSUMERS + consumer],
             )
             tokens = [token + index for index in range(self.tokens)]
-            epilogue = Epilogue(self, buffers, tokens, tokens, self._ranges(buffers, token, self.tokens))
-            next_scales = tl.Variable(self._scales(buffers, work.scored_start))
+            rows, ranges = self.rows_of(buffers, work, tokens), self._ranges(buffers, token, self.tokens)
+            epilogue = Epilogue(self, buffers, tokens, rows, ranges)
+            next_scales = tl.Variable(self._scales(buffers, work, work.scored_start))
             with queries.consume(work.iteration):
                 for first in tl.loop(work.scored_start, work.scored_stop, self.keys):
                     scales = next_scales.get()
-                    next_scales.set(self._scales(buffers, first + self.keys))
+                    next_scales.set(self._scales(buffers, work, first + self.keys))
                     with keys.consume(item) as stage:
                         for at in range(0, self.keys, WGMMA_ROWS):
                             part = (slice(at, at + WGMMA_ROWS), slice(None))
