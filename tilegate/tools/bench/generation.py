@@ -5,8 +5,9 @@ from __future__ import annotations
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -94,16 +95,19 @@ class Result:
 def measure(
     case: Generation, model: Any, rounds: int, with_kernels: bool, executor: str | None = None
 ) -> Result:
-    """A token's time is the difference between runs of 144 and 16 new tokens, over 128."""
     most, longest = max(case.batches), max(case.long_context or 0, _PREFILL)
     room = max(most * (_PROMPT + _LONG + 64), longest + _LONG)
     with tg.LanguageModel(
         model, quantize=case.quantize, max_sequences=most, cache_tokens=room, executor=executor
     ) as lm:
-        timer = _Timer(lm, model.config.vocab_size, rounds, with_kernels)
+        timer = Timer(partial(lm.generate, stop_ids=[]), model.config.vocab_size, rounds)
         shapes = [(batch, _PROMPT) for batch in case.batches]
         shapes += [(1, case.long_context)] if case.long_context else []
         rows = [timer.decoding(*shape) for shape in shapes] + [timer.prefill()]
+        if with_kernels:
+            for row, shape in zip(rows, shapes, strict=False):
+                row.kernels_ms = _decoding_kernels(lm, timer.prompts(*shape))
+            rows[-1].kernels_ms = _kernel_times(lambda: timer.ms(1, _PREFILL, 1))
         answers = lm.generate(timer.prompts(most, _PROMPT), _SHORT, stop_ids=[], details=True)
     stored = {key: tensor.nbytes for key, tensor in model.state_dict().items()}
     for key in model.all_tied_weights_keys:
@@ -120,42 +124,45 @@ def measure(
     return Result(rows, error, bound, sum(stored.values()))
 
 
-class _Timer:
-    def __init__(self, lm: tg.LanguageModel, vocabulary: int, rounds: int, with_kernels: bool) -> None:
-        self._lm, self._vocabulary, self._rounds, self._with_kernels = lm, vocabulary, rounds, with_kernels
+class Timer:
+    """Times any engine, whose `generate` takes prompts and a number of new tokens."""
+
+    LONGEST = _PREFILL + 1
+
+    def __init__(
+        self, generate: Callable[[list[list[int]], int], object], vocabulary: int, rounds: int
+    ) -> None:
+        self._generate, self._vocabulary, self._rounds = generate, vocabulary, rounds
         self._random = np.random.default_rng(0)
 
     def prompts(self, batch: int, length: int) -> list[list[int]]:
         return self._random.integers(self._vocabulary, size=(batch, length)).tolist()
 
-    def decoding(self, batch: int, context: int) -> Row:
-        self._ms(batch, context, _SHORT)
+    def decoding(self, batch: int, context: int = _PROMPT) -> Row:
+        """A token's time is the difference between runs of 144 and 16 new tokens, over 128."""
+        self.ms(batch, context, _SHORT)
         pairs = [
-            (self._ms(batch, context, _SHORT), self._ms(batch, context, _LONG)) for _ in range(self._rounds)
+            (self.ms(batch, context, _SHORT), self.ms(batch, context, _LONG)) for _ in range(self._rounds)
         ]
         ms = statistics.median(long - short for short, long in pairs) / (_LONG - _SHORT)
-        row = Row(f"a token for each of {batch}, after {context}", ms)
-        if self._with_kernels:
-            streams = [
-                self._lm.stream(prompt, 40 + 8 * batch, stop_ids=[])
-                for prompt in self.prompts(batch, context)
-            ]
-            for stream in streams:
-                next(stream)
-            row.kernels_ms = _kernel_times(lambda: [next(streams[-1]) for _ in range(8)])
-        return row
+        return Row(f"a token for each of {batch}, after {context}", ms)
 
-    def prefill(self) -> Row:
-        times = [self._ms(1, _PREFILL, 1) for _ in range(2 + self._rounds)]
-        row = Row(f"the first token after {_PREFILL}", statistics.median(times[1:]))
-        if self._with_kernels:
-            row.kernels_ms = _kernel_times(lambda: self._ms(1, _PREFILL, 1))
-        return row
+    def prefill(self, length: int | None = None) -> Row:
+        length = length or _PREFILL
+        times = [self.ms(1, length, 1) for _ in range(2 + self._rounds)]
+        return Row(f"the first token after {length}", statistics.median(times[1:]))
 
-    def _ms(self, batch: int, context: int, tokens: int) -> float:
+    def ms(self, batch: int, context: int, tokens: int) -> float:
         prompts, start = self.prompts(batch, context), time.perf_counter()
-        self._lm.generate(prompts, tokens, stop_ids=[])
+        self._generate(prompts, tokens)
         return 1e3 * (time.perf_counter() - start)
+
+
+def _decoding_kernels(lm: tg.LanguageModel, prompts: list[list[int]]) -> dict[str, float]:
+    streams = [lm.stream(prompt, 40 + 8 * len(prompts), stop_ids=[]) for prompt in prompts]
+    for stream in streams:
+        next(stream)
+    return _kernel_times(lambda: [next(streams[-1]) for _ in range(8)])
 
 
 def _kernel_times(run: Any) -> dict[str, float]:

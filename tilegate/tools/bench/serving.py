@@ -5,7 +5,6 @@ Each runs in a process of its own, which is this module, and starts from empty c
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,7 +19,7 @@ import torch
 from tilegate.compat.vllm import SWITCH
 from tilegate.tools.bench import generation
 
-_PROMPT, _SHORT, _LONG, _PREFILL, _BATCHES = 1024, 16, 144, 8192, (1, 32, 128)
+_BATCHES, _SHORT_PROMPT = (1, 32, 128), 1024
 _CACHES = "TILEGATE_CACHE_DIR VLLM_CACHE_ROOT TRITON_CACHE_DIR FLASHINFER_WORKSPACE_BASE CUDA_CACHE_PATH"
 
 
@@ -29,6 +28,13 @@ class Serving:
     architecture: str
     model_type: str
     config: Mapping[str, Any]
+
+    def save(self, folder: str) -> None:
+        from transformers import AutoConfig
+
+        AutoConfig.for_model(
+            self.model_type, architectures=[self.architecture], **self.config
+        ).save_pretrained(folder)
 
 
 @dataclass
@@ -49,11 +55,8 @@ def measure(case: Serving, rounds: int) -> Result:
 
 
 def _in_a_process(case: Serving, rounds: int, switch: str) -> dict[str, float]:
-    from transformers import AutoConfig
-
     with tempfile.TemporaryDirectory() as folder:
-        config = AutoConfig.for_model(case.model_type, architectures=[case.architecture], **case.config)
-        config.save_pretrained(folder)
+        case.save(folder)
         settings = {name: f"{folder}/{name}" for name in _CACHES.split()} | {SWITCH: switch}
         settings |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
         command = [sys.executable, "-m", __name__, folder, str(rounds)]
@@ -62,37 +65,33 @@ def _in_a_process(case: Serving, rounds: int, switch: str) -> dict[str, float]:
 
 
 def _times(folder: str, rounds: int) -> dict[str, float]:
-    """A token's time is the difference between runs of 144 and 16 new tokens, over 128."""
     began = time.perf_counter()
-    from vllm import LLM, SamplingParams
-
-    def ms(batch: int, context: int, tokens: int) -> float:
-        prompts = [{"prompt_token_ids": ids} for ids in torch.randint(100_000, (batch, context)).tolist()]
-        options = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
-        start = time.perf_counter()
-        llm.generate(prompts, options, use_tqdm=False)
-        return 1e3 * (time.perf_counter() - start)
-
-    limits = {"max_model_len": _PREFILL + 1, "max_num_seqs": max(_BATCHES), "gpu_memory_utilization": 0.95}
-    llm = LLM(
-        folder,
-        load_format="dummy",
-        skip_tokenizer_init=True,
-        dtype="bfloat16",
-        enable_prefix_caching=False,
-        **limits,
-    )
-    ms(1, _SHORT, 1)
-    times = {"the first answer, from empty caches": 1e3 * (time.perf_counter() - began)}
+    llm = _engine(folder)
+    timer = _timer(llm, rounds)
+    timer.ms(1, 1, 1)
+    first = generation.Row("the first answer, from empty caches", 1e3 * (time.perf_counter() - began))
     llm.apply_model(_spread_routing)
-    times[f"the first token after {_PREFILL}"] = statistics.median(
-        [ms(1, _PREFILL, 1) for _ in range(rounds + 1)][1:]
-    )
-    for batch in _BATCHES:
-        ms(batch, _PROMPT, _SHORT)
-        longer = [ms(batch, _PROMPT, _LONG) - ms(batch, _PROMPT, _SHORT) for _ in range(rounds)]
-        times[f"a token for each of {batch}, after {_PROMPT}"] = statistics.median(longer) / (_LONG - _SHORT)
-    return times
+    rows = [first, timer.prefill(_SHORT_PROMPT), timer.prefill(), *map(timer.decoding, _BATCHES)]
+    return {row.work: row.ms for row in rows}
+
+
+def _engine(folder: str, **options: Any) -> Any:
+    from vllm import LLM
+
+    limits = {"max_model_len": generation.Timer.LONGEST, "max_num_seqs": max(_BATCHES)}
+    limits["max_num_batched_tokens"] = 8192  # as in vLLM's server
+    without = {"load_format": "dummy", "skip_tokenizer_init": True, "enable_prefix_caching": False}
+    return LLM(folder, dtype="bfloat16", **limits | without | {"gpu_memory_utilization": 0.95} | options)
+
+
+def _timer(llm: Any, rounds: int) -> generation.Timer:
+    from vllm import SamplingParams
+
+    def generate(prompts: list[list[int]], tokens: int) -> None:
+        options = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
+        llm.generate([{"prompt_token_ids": ids} for ids in prompts], options, use_tqdm=False)
+
+    return generation.Timer(generate, llm.model_config.get_vocab_size(), rounds)
 
 
 @torch.no_grad()
