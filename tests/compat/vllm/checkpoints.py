@@ -45,7 +45,7 @@ _GPT_OSS = {
     "intermediate_size": 96,
     "max_position_embeddings": 131072,
 }
-_KDA = {
+KDA = {
     "kda_layers": [1],
     "full_attn_layers": [],
     "num_heads": 2,
@@ -66,7 +66,7 @@ _FAMILIES = {
         "mlp_layer_types": ["sparse"],
         "first_k_dense_replace": 0,
     }
-    | {"num_local_experts": EXPERTS, "linear_attn_config": _KDA},
+    | {"num_local_experts": EXPERTS, "linear_attn_config": KDA},
     "mamba2": {
         "intermediate_size": 512,
         "num_heads": 8,

@@ -16,10 +16,11 @@ NEW_TOKENS = 12
 
 
 def rounds_of_prompts():
-    """The longest takes two chunks. The second round begins as the first does."""
+    """The longest takes two chunks. Later rounds begin as the first does, and the last is short."""
     random = torch.Generator().manual_seed(0)
     first = [torch.randint(VOCABULARY, (n,), generator=random).tolist() for n in (1, 1300, 37, 700, 130)]
-    return first, [first[1] + first[2], first[3][:650] + first[4], first[0]]
+    short = [first[3][:320] + first[1][:150], first[1][500:800], first[2]]
+    return first, [first[1] + first[2], first[3][:650] + first[4], first[0]], short
 
 
 def main(name, folder):

@@ -14,6 +14,7 @@ LIMIT = 1e-2
 STEPS = [
     ({0: 70, 1: 1}, 0),
     ({0: 1, 1: 1, 2: 9}, 0),
+    ({1: 1, 2: 20}, 0),
     ({1: 1, 2: 1, 0: 130}, 3),
     ({2: 1, 0: 1, 1: 1}, 2),
     ({0: 1}, 0),
@@ -91,6 +92,9 @@ def check_sparse(served, original, limit=LIMIT, after_warm_up=lambda: None):
         return torch.cat([part for layer in layers for part in attend(layer, rows, positions)], dim=1)
 
     def attend(layer, rows, positions):
+        if layer.indexer:  # dense attention makes no choice, and sees all
+            seen = torch.arange(CHOSEN, device=DEVICE)
+            layer.topk_indices_buffer[: len(rows)] = seen.where(seen <= positions[:, None], -1)
         out = tensor_model_parallel_all_reduce(layer(positions, rows))
         return out.float(), layer.topk_indices_buffer[: len(rows)].float()
 

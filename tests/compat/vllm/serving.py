@@ -74,6 +74,7 @@ def loaded(*arguments, **options):
 class Served:
     def __init__(self, config, model):
         self.config, self.model, self.builders = config, model, {}
+        self.has_strided_pages = True
 
     @contextmanager
     def without_caches(self, tokens):
@@ -93,7 +94,7 @@ class Served:
                 if hasattr(spec, "dtype")
                 else own[:, None, None]
             )
-            layer.bind_kv_cache(pages)
+            layer.bind_kv_cache(pages if self.has_strided_pages else pages.contiguous())
             self.builders[name] = layer.get_attn_backend().get_builder_cls()(
                 spec, [name], self.config, DEVICE
             )

@@ -13,6 +13,7 @@ from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 import tilegate as tg
+from tests.compat.vllm.checkpoints import KDA
 from tests.compat.vllm.serving import configured
 from tilegate.compat import vllm as plugin
 from tilegate.compat.vllm import choices
@@ -96,3 +97,8 @@ def test_a_recurrent_layer_that_is_left_keeps_its_checkpoints(built):
     model, (line,) = built("mamba2", hf_overrides={"hidden_act": "gelu"})
     assert line.endswith("(Mamba-2): its activation is gelu")
     assert model.backbone.layers[0].mixer.get_cache_checkpoint_alignment() == 1
+
+
+def test_a_models_own_kind_of_layer_is_logged(built):
+    _, log = built("kimi_linear", hf_overrides={"linear_attn_config": KDA | {"use_full_rank_gate": True}})
+    assert log[0].endswith("(recurrent): KimiK3DeltaAttention is the model's own")

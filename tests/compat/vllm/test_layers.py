@@ -7,7 +7,8 @@ from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from tests.compat.vllm import layers
-from tests.compat.vllm.serving import DEVICE, loaded
+from tests.compat.vllm.serving import DEVICE, LONGEST, loaded
+from tilegate.compat.vllm import pages
 from tilegate.compiler import building
 
 ROUNDED_TO_FP8 = 6e-2
@@ -69,10 +70,22 @@ def test_the_delta_rule_with_projections_side_by_side(saved):
 
 
 @pytest.mark.parametrize(
-    ("name", "cache", "limit"),
-    [("deepseek_v32", "auto", layers.LIMIT), ("glm_moe_dsa", "fp8", ROUNDED_TO_FP8)],
+    ("name", "cache", "limit", "longest_sparse_chunk"),
+    [
+        ("deepseek_v32", "auto", layers.LIMIT, 256),
+        ("deepseek_v32", "auto", layers.LIMIT, 4),
+        (
+            "glm_moe_dsa",
+            "fp8",
+            ROUNDED_TO_FP8,
+            4 if DEVICE.type == "cuda" else 256,
+        ),  # a CPU has no FP8 gather
+    ],
 )
-def test_sparse_attention(saved, forbid_compiling, name, cache, limit):
+def test_sparse_attention(saved, forbid_compiling, monkeypatch, name, cache, limit, longest_sparse_chunk):
+    monkeypatch.setattr(pages, "LONGEST_SPARSE_CHUNK", longest_sparse_chunk)
+    monkeypatch.setattr(pages, "MOST_SCORES", 64 * LONGEST)  # a long chunk then goes in pieces
     folder, original = saved(name)
     with loaded(folder, kv_cache_dtype=cache) as served:
+        served.has_strided_pages = longest_sparse_chunk > 4  # vLLM's dense attention cannot gather from them
         layers.check_sparse(served, original, limit, after_warm_up=forbid_compiling)

@@ -1,8 +1,10 @@
 """Whether a layer is taken or left to vLLM, and the log of that."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
+from torch.nn import Module
+from torch.nn.modules.module import register_module_module_registration_hook
 from vllm import envs
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.logger import init_logger
@@ -27,3 +29,13 @@ def takes(layer: str, kind: str, obstacles: Mapping[str, object]) -> bool:
         else:
             logger.warning("tilegate leaves %s and the layers like it (%s): %s", layer, kind, reason)
     return reason is None
+
+
+def log_others(kind: str, is_other: Callable[[Module], bool]) -> None:
+    """A class that a model brings passes through no registry. It shows as it joins its parent."""
+
+    def look_at(_parent: Module, name: str, layer: Module | None) -> None:
+        if layer is not None and type(layer).__module__.startswith("vllm.") and is_other(layer):
+            takes(getattr(layer, "prefix", name), kind, {f"{type(layer).__name__} is the model's own": True})
+
+    register_module_module_registration_hook(look_at)

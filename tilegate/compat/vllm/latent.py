@@ -1,4 +1,8 @@
-"""What a layer of sparse MLA does between its projections, on vLLM's paged caches."""
+"""What a layer of sparse MLA does between its projections, on vLLM's paged caches.
+
+`projected` ends with a token's row of the latent cache. `index_projected` has the indexer's key, and then its
+heads' weights. A layer without an indexer has None for all that is the indexer's.
+"""
 
 from functools import partial
 
@@ -10,87 +14,106 @@ from tilegate.frontend.dispatch import Array
 from tilegate.frontend.operators.sparse_mla import paged_indexer, sparse_mla_decode, write_mla_cache
 
 LARGEST_E4M3, LEAST_AMAX = 448.0, 1e-4
-_PER_TOKEN = dict.fromkeys(("q", "positions", "slots", "owners", "lengths", "chosen"), "T")
+KEY_NORM_EPS = 1e-6
+_POOLS = ("cache", "keys", "scales")
+_PER_TOKEN = "positions slots owners lengths chosen query q projected index_q index_projected rotary"
+_SIZES = dict.fromkeys(_PER_TOKEN.split(), "T") | dict.fromkeys(_POOLS, "S")
 
 
-@compiled(strided=("keys", "scales"), projected="T", keys="S", scales="S", block_table="N P", **_PER_TOKEN)
-def choose_positions(
-    chosen: Array,
-    q: Array,
-    projected: Array,
-    positions: Array,
-    keys: Array,
-    scales: Array,
+@compiled(cu_seqlens="N+1", seq_lens="N", **_SIZES)
+def locate(owners: Array, lengths: Array, cu_seqlens: Array, seq_lens: Array) -> tuple[Array, ...]:
+    """Fills in each token's request, and how many positions it sees."""
+    ends, tokens = cu_seqlens[1:], owners.build(lambda _: builders.iota(owners.shape[0]), owners)
+    earlier = (ends <= tokens[:, None]).astype("i32").sum(1)
+    owners[...] = np.minimum(earlier, ends.shape[0] - 1)
+    lengths[...] = np.where(earlier < ends.shape[0], _take(seq_lens - ends, earlier) + tokens + 1, 0)
+    return owners, lengths
+
+
+@compiled(strided=_POOLS, **_SIZES)
+def write_caches(
+    cache: Array,
+    keys: Array | None,
+    scales: Array | None,
     slots: Array,
-    block_table: Array,
-    owners: Array,
-    lengths: Array,
+    positions: Array,
     cos_sin: Array,
+    projected: Array,
     norm_weight: Array,
-    norm_bias: Array,
+    index_projected: Array | None,
+    key_weight: Array | None,
+    key_bias: Array | None,
     *,
     eps: float,
     is_interleaved: bool,
 ) -> tuple[Array, ...]:
-    """Caches the indexer's keys, and fills `chosen`. `projected` has the key, then the heads' weights.
-
-    The model's positive factor on all scores changes no choice, and is left out.
-    """
-    width, angles = keys.shape[2], _take(cos_sin, positions)
-    k = projected[:, :width].astype("f32")
-    k = (k - k.mean(-1, keepdims=True)) / np.sqrt(k.var(-1, keepdims=True) + eps) * norm_weight + norm_bias
-    k, k_scales = _quantized(_rotated(k[:, None], angles, is_interleaved)[:, 0])
-    q, q_scales = _quantized(_rotated(q, angles, is_interleaved))
-    keys, scales = (
-        pool.build(builders.write_rows, pool, slots, new) for pool, new in ((keys, k), (scales, k_scales))
-    )
-    weights = projected[:, width:] * q_scales
-    chosen[...] = paged_indexer(
-        q, keys, weights, chosen.shape[1], block_table, owners, lengths, key_scales=scales
-    )
-    return chosen, keys, scales
-
-
-@compiled(strided=("cache",), query="T", projected="T", cache="S", **_PER_TOKEN)
-def cache_and_query(
-    query: Array,
-    q: Array,
-    projected: Array,
-    positions: Array,
-    cache: Array,
-    slots: Array,
-    cos_sin: Array,
-    norm_weight: Array,
-    *,
-    eps: float,
-) -> tuple[Array, ...]:
-    """Caches the rows that end `projected`, and ends each head of `query` with that of q, rotated."""
+    """Returns the new rows of the latent cache, and the pools."""
     rank, rotary, angles = norm_weight.shape[0], cos_sin.shape[1], _take(cos_sin, positions)
     latent = projected[:, -rank - rotary : -rotary].astype("f32")
     latent = latent / np.sqrt((latent * latent).mean(-1, keepdims=True) + eps) * norm_weight
-    rows = np.concatenate([latent, _rotated(projected[:, None, -rotary:], angles, True)[:, 0]], 1)
-    query[:, :, rank:] = _rotated(q[:, :, -rotary:], angles, True)
-    return query, write_mla_cache(cache, rows.astype(q.dtype), slots)
+    rows = np.concatenate([latent, _rotated(projected[:, None, -rotary:], angles)[:, 0]], 1)
+    rows, pools = rows.astype(projected.dtype), []
+    if index_projected is not None and keys is not None:
+        k = index_projected[:, None, : keys.shape[2]].astype("f32")
+        k = (k - k.mean(-1, keepdims=True)) / np.sqrt(k.var(-1, keepdims=True) + KEY_NORM_EPS)
+        k, k_scales = _rotated_in_e4m3(k * key_weight + key_bias, angles, is_interleaved)
+        pools = [_with_rows(keys, slots, k[:, 0]), _with_rows(scales, slots, k_scales[:, 0])]
+    return rows, write_mla_cache(cache, rows, slots), *pools
 
 
-@compiled(strided=("cache",), cache="S", block_table="N P", **_PER_TOKEN)
+@compiled(strided=_POOLS, block_table="N P", **_SIZES)
 def attend(
-    q: Array,
     cache: Array,
-    chosen: Array,
+    keys: Array | None,
+    scales: Array | None,
     block_table: Array,
     owners: Array,
     lengths: Array,
+    positions: Array,
+    cos_sin: Array,
+    chosen: Array,
+    query: Array,
+    q: Array,
+    index_q: Array | None,
+    index_projected: Array | None,
     *,
     scale: float,
-    rank: int,
-) -> Array:
-    """`chosen` has positions within each token's own sequence, and then -1."""
-    page_size = cache.shape[1]
+    is_interleaved: bool,
+) -> tuple[Array, ...]:
+    """Ends each head of `query` with that of q, rotated, and attends to the positions in `chosen`.
+
+    An indexer fills that first. The model's positive factor on its scores would change no choice.
+    """
+    (tokens, heads, width), rotary, page_size = query.shape, cos_sin.shape[1], cache.shape[1]
+    angles = _take(cos_sin, positions)
+    query[:, :, -rotary:] = _rotated(q[:, :, -rotary:], angles)
+    updated = [query]
+    if index_projected is not None and keys is not None:
+        index_q, q_scales = _rotated_in_e4m3(index_q, angles, is_interleaved)
+        weights, tables = index_projected[:, keys.shape[2] :] * q_scales, (block_table, owners, lengths)
+        best = paged_indexer(index_q, keys, weights, chosen.shape[1], *tables, key_scales=scales)
+        chosen[...] = best
+        updated, chosen = [query, chosen], best
     pages = _take(block_table.reshape(-1), owners[:, None] * block_table.shape[1] + chosen // page_size)
     rows = np.where(chosen >= 0, pages * page_size + chosen % page_size, -1)
-    out, _ = sparse_mla_decode(q[:, None], cache, rows[:, None], scale, rank, topk_length=lengths)
-    return out.reshape(q.shape[0], q.shape[1], rank)
+    out, _ = sparse_mla_decode(
+        query[:, None], cache, rows[:, None], scale, width - rotary, topk_length=lengths
+    )
+    return out.reshape(tokens, heads, width - rotary), *updated
+
+
+@compiled(**_SIZES)
+def dense_queries(q: Array, positions: Array, cos_sin: Array) -> Array:
+    rotary = cos_sin.shape[1]
+    rotated = _rotated(q[:, :, -rotary:], _take(cos_sin, positions))
+    return np.concatenate([q[:, :, :-rotary], rotated.astype(q.dtype)], 2)
+
+
+@compiled(strided=("rotary",), **_SIZES)
+def dense_keys(projected: Array, rotary: Array, *, width: int) -> Array:
+    """The first columns of each head, and then those that all heads share."""
+    shared = rotary.build(lambda x: builders.expand(x, (*projected.shape[:2], rotary.shape[2])), rotary)
+    return np.concatenate([projected[:, :, :width], shared], 2)
 
 
 def _take(table: Array, rows: Array) -> Array:
@@ -98,7 +121,11 @@ def _take(table: Array, rows: Array) -> Array:
     return table.build(lambda source, indices: builders.take(source, 0, indices), table, rows)
 
 
-def _rotated(x: Array, angles: Array, is_interleaved: bool) -> Array:
+def _with_rows(pool: Array, slots: Array, rows: Array) -> Array:
+    return pool.build(builders.write_rows, pool, slots, rows)
+
+
+def _rotated(x: Array, angles: Array, is_interleaved: bool = True) -> Array:
     """RoPE, in f32, of the first channels of x [T, heads, d]. `angles` has the cosines and then the sines."""
     (tokens, heads, width), half = x.shape, angles.shape[1] // 2
     x, cos, sin = x.astype("f32"), angles[:, None, :half], angles[:, None, half:]
@@ -112,7 +139,9 @@ def _rotated(x: Array, angles: Array, is_interleaved: bool) -> Array:
     return np.concatenate([*turned, x[:, :, 2 * half :]] if width > 2 * half else turned, 2)
 
 
-def _quantized(x: Array) -> tuple[Array, Array]:
-    """In e4m3, with a power of two as the scale of each row."""
-    scales = np.exp2(np.ceil(np.log2(np.maximum(abs(x).max(-1), LEAST_AMAX) / LARGEST_E4M3)))
-    return x.build(partial(builders.elementwise, "to_e4m3"), x / scales[..., None]), scales
+def _rotated_in_e4m3(x: Array, angles: Array, is_interleaved: bool) -> tuple[Array, Array]:
+    """Each head's scale is a power of two. It leaves room for the rotation, so need not wait for it."""
+    amax = 2 * np.maximum(abs(x).max(-1).astype("f32"), LEAST_AMAX)
+    scales = np.exp2(np.ceil(np.log2(amax / LARGEST_E4M3)))
+    scaled = _rotated(x, angles, is_interleaved) / scales[..., None]
+    return x.build(partial(builders.elementwise, "to_e4m3"), scaled), scales

@@ -14,7 +14,7 @@ from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
 from vllm.platforms import current_platform
 from vllm.utils.math_utils import round_up
 
-from tilegate.compat.vllm.choices import takes
+from tilegate.compat.vllm.choices import log_others, takes
 from tilegate.frontend.operators.moe import moe
 from tilegate.frontend.operators.quantized import Quantized
 
@@ -169,3 +169,6 @@ class TilegateGptOssExperts(TilegateExperts, GptOssRoutedExperts):
 def replace_layers() -> None:
     RoutedExperts.register_oot(TilegateExperts)
     GptOssRoutedExperts.register_oot(TilegateGptOssExperts)
+    log_others(
+        "experts", lambda layer: isinstance(layer, RoutedExperts) and not isinstance(layer, TilegateExperts)
+    )

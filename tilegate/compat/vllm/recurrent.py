@@ -15,7 +15,7 @@ from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
 from tilegate.compat.vllm import recurrences
-from tilegate.compat.vllm.choices import takes
+from tilegate.compat.vllm.choices import log_others, takes
 from tilegate.compat.vllm.recurrences import NULL_BLOCK_ID
 
 
@@ -157,3 +157,4 @@ def replace_layers() -> None:
     QwenGatedDeltaNetAttention.register_oot(TilegateGatedDeltaRule)
     KimiGatedDeltaNetAttention.register_oot(TilegateKda)
     MambaMixer2.register_oot(TilegateMamba2)
+    log_others("recurrent", lambda layer: isinstance(layer, MambaBase) and not isinstance(layer, OnPools))

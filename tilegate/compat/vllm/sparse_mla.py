@@ -1,6 +1,7 @@
-"""The attention of DeepSeek-V3.2 and GLM-5. Only the projections remain vLLM's, so it runs on any GPU."""
+"""The attention of DeepSeek-V3.2 and GLM-5. The projections and dense prefill remain vLLM's."""
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,11 +13,25 @@ from vllm.models.deepseek_v32.attention import DeepseekV32Attention, DeepseekV32
 from vllm.models.deepseek_v32.nvidia import model
 
 from tilegate.compat.vllm import latent
-from tilegate.compat.vllm.choices import takes
+from tilegate.compat.vllm.choices import log_others, takes
 from tilegate.compat.vllm.pages import PAGE_SIZE, IndexerBackend, Pages, SparseBackend
 
 FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_ds_mla")
 """As with FlashMLA, all mean the last."""
+Pools = tuple[Tensor, Tensor | None, Tensor | None]
+"""The latent cache, and the indexer's keys and scales."""
+
+
+class Tokens(NamedTuple):
+    out: Tensor
+    positions: Tensor
+    q: Tensor
+    projected: Tensor
+    index_q: Tensor | None
+    index_projected: Tensor | None
+
+    def within(self, rows: slice) -> "Tokens":
+        return Tokens._make(None if each is None else each[rows] for each in self)
 
 
 class TilegateIndexerCache(DeepseekV32IndexerCache):
@@ -36,55 +51,78 @@ class TilegateSparseMla(DeepseekV32Attention):
             hidden_states = sp_all_gather(hidden_states)[: len(positions)]
         projected = self.fused_qkv_a_proj(hidden_states)[0]
         compressed = self.q_a_layernorm(projected[:, : self.q_lora_rank])
+        index_q = index_projected = None
         if self.indexer is not None:
             index_q = self.indexer.wq_b(compressed)[0].unflatten(1, (self.indexer.n_head, -1))
-            self._choose_positions(index_q, self.indexer.wk_weights_proj(hidden_states)[0], positions)
+            index_projected = self.indexer.wk_weights_proj(hidden_states)[0]
         q = self.q_b_proj(compressed)[0].unflatten(1, (self.num_heads, -1))
         out = q.new_empty(len(q), self.num_heads, self.v_head_dim)
-        self._attend(out, q, projected, positions)
+        self._attend(out, positions, q, projected, index_q, index_projected)
         return self.o_proj(out.flatten(1))[0]
 
     @eager_break_during_capture
-    def _choose_positions(self, q: Tensor, projected: Tensor, positions: Tensor) -> None:
-        """A page has all its keys in e4m3, and then their scales in f32."""
-        own, norm, width = self.indexer.k_cache, self.indexer.k_norm, self.indexer.head_dim
-        pages, cache = self._pages(own.prefix, own.kv_cache, positions, own.head_dim, own.dtype)
-        keys, scales = cache.flatten(1).tensor_split([PAGE_SIZE * width], dim=1)
-        latent.choose_positions(
-            *pages.without_surplus(self.topk_indices_buffer, q, projected, positions),
-            keys.view(torch.float8_e4m3fn).unflatten(1, (PAGE_SIZE, width)),
-            scales.view(torch.float32),
-            pages.slot_mapping,
-            *pages.tables,
-            self.indexer_rope_emb.cos_sin_cache,
-            norm.weight,
-            norm.bias,
-            eps=norm.eps,
-            is_interleaved=self._index_rope_interleave,
-        )
+    def _attend(self, *per_token: Any) -> None:
+        tokens = Tokens(*per_token)
+        if pages := (get_forward_context().attn_metadata or {}).get(self.layer_name):
+            pools = self._pools(self.kv_cache, self.indexer and self.indexer.k_cache.kv_cache)
+        else:
+            pages, pools = self._rehearsal(tokens)
+        # A piece of a CUDA graph has more rows than the batch.
+        tokens, sparse = tokens.within(slice(len(pages.slot_mapping))), len(pages.owners)
+        rows = self._write_caches(tokens, pages, pools)
+        for piece in pages.pieces():
+            self._attend_sparsely(piece, tokens.within(piece), pages, pools)
+        if pages.dense:
+            q = latent.dense_queries(tokens.q, tokens.positions, self.rotary_emb.cos_sin_cache)[sparse:]
+            new = rows[sparse:, : self.kv_lora_rank], rows[sparse:, None, self.kv_lora_rank :]
+            out = tokens.out[sparse:].flatten(1)
+            self.impl.forward_mha(q, *new, self.kv_cache, pages.dense, self._k_scale, out)
 
-    @eager_break_during_capture
-    def _attend(self, out: Tensor, q: Tensor, projected: Tensor, positions: Tensor) -> None:
-        is_fp8, norm = self.kv_cache_dtype in FP8_CACHES, self.kv_a_layernorm
-        row = (self.impl.get_fp8_ds_mla_row_bytes(), torch.uint8) if is_fp8 else (self.head_size, q.dtype)
-        pages, cache = self._pages(self.layer_name, self.kv_cache, positions, *row)
-        out, q, projected, positions = pages.without_surplus(out, q, projected, positions)
+    def _pools(self, cache: Tensor, index_cache: Tensor | None) -> Pools:
+        """A page of the indexer has all its keys in e4m3, and then their scales in f32."""
+        if index_cache is None:
+            return cache[:, :, None], None, None
+        keys, scales = index_cache.flatten(1).tensor_split([PAGE_SIZE * self.indexer.head_dim], dim=1)
+        keys = keys.view(torch.float8_e4m3fn).unflatten(1, (PAGE_SIZE, -1))
+        return cache[:, :, None], keys, scales.view(torch.float32)
+
+    def _rehearsal(self, tokens: Tokens) -> tuple[Pages, Pools]:
+        """vLLM measures memory before there are caches. A batch of padding shows ours, and compiles."""
+        q, is_fp8 = tokens.q, self.kv_cache_dtype in FP8_CACHES
+        latent.dense_queries(q, tokens.positions, self.rotary_emb.cos_sin_cache)
+        expanded = q.new_empty(1, self.num_heads, self.qk_nope_head_dim + self.v_head_dim)
+        latent.dense_keys(expanded, q.new_empty(1, 1, self.qk_rope_head_dim), width=self.qk_nope_head_dim)
+        page = partial(q.new_empty, 1, PAGE_SIZE)
+        cache = (
+            page(self.impl.get_fp8_ds_mla_row_bytes(), dtype=torch.uint8) if is_fp8 else page(self.head_size)
+        )
+        pools = self._pools(cache, self.indexer and page(self.indexer.k_cache.head_dim, dtype=torch.uint8))
+        return Pages.of_padding(len(q), self._vllm_config.model_config.max_model_len, q.device), pools
+
+    def _write_caches(self, tokens: Tokens, pages: Pages, pools: Pools) -> Tensor:
+        key_norm = (self.indexer.k_norm.weight, self.indexer.k_norm.bias) if self.indexer else (None, None)
+        return latent.write_caches(
+            *pools,
+            *(pages.slot_mapping, tokens.positions, self.rotary_emb.cos_sin_cache),
+            *(tokens.projected, self.kv_a_layernorm.weight),
+            *(tokens.index_projected, *key_norm),
+            eps=self.kv_a_layernorm.variance_epsilon,
+            is_interleaved=self._index_rope_interleave,
+        )[0]
+
+    def _attend_sparsely(self, piece: slice, tokens: Tokens, pages: Pages, pools: Pools) -> None:
+        q = tokens.q
         query = q.new_empty(len(q), self.num_heads, self.head_size)
         _multiply_by_head(q[..., : self.qk_nope_head_dim], self.W_UK_T, query[..., : self.kv_lora_rank])
-        others = cache[:, :, None], pages.slot_mapping, self.rotary_emb.cos_sin_cache, norm.weight
-        latent.cache_and_query(query, q, projected, positions, *others, eps=norm.variance_epsilon)
-        _multiply_by_head(self.impl.forward_mqa(query, cache, pages, self)[0], self.W_UV, out)
-
-    def _pages(
-        self, name: str, cache: Tensor, positions: Tensor, width: int, dtype: torch.dtype
-    ) -> tuple[Pages, Tensor]:
-        """vLLM measures memory before there are caches. A batch of padding shows ours, and compiles."""
-        if pages := (get_forward_context().attn_metadata or {}).get(name):
-            return pages, cache
-        padding = Pages.of_padding(
-            len(positions), self._vllm_config.model_config.max_model_len, positions.device
+        attended, *_ = latent.attend(
+            *pools,
+            *(pages.block_table, pages.owners[piece], pages.lengths[piece]),
+            *(tokens.positions, self.rotary_emb.cos_sin_cache, self.topk_indices_buffer[piece]),
+            *(query, q, tokens.index_q, tokens.index_projected),
+            scale=self.scale,
+            is_interleaved=self._index_rope_interleave,
         )
-        return padding, positions.new_empty(1, PAGE_SIZE, width, dtype=dtype)
+        _multiply_by_head(attended, self.W_UV, tokens.out)
 
 
 def _multiply_by_head(x: Tensor, matrices: Tensor, out: Tensor) -> None:
@@ -113,6 +151,12 @@ def _attention(vllm_config: Any, config: Any, prefix: str, **others: Any) -> Dee
     return TilegateSparseMla(vllm_config, config, prefix, attn_backend=SparseBackend, **others)
 
 
+def _is_another_sparse_layer(layer: torch.nn.Module) -> bool:
+    has_indexer = any(name.endswith("indexer") for name, _ in layer.named_children())
+    return has_indexer and not isinstance(layer, DeepseekV32Attention)
+
+
 def replace_layers() -> None:
     """No registry has this layer, which calls the indexer's kernels directly. So its name is rebound."""
     model.DeepseekV32Attention = _attention
+    log_others("sparse attention", _is_another_sparse_layer)
