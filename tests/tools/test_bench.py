@@ -90,7 +90,7 @@ def test_cases_are_chosen_by_their_beginnings_and_saved_as_json(monkeypatch, tmp
     saved = json.loads((tmp_path / "out.json").read_text())["cases"]
     assert list(saved) == ["G1", "G2"]
     assert [len(entry["samples_ms"]) for entry in saved["G1"]["entries"].values()] == [2]
-    assert "TFLOP/s" in capsys.readouterr().out
+    assert "GB/s" in capsys.readouterr().out
     with pytest.raises(tg.InputError, match="'M9' names no case; use G1, L1, G2"):
         run_command("M9")
 

@@ -89,7 +89,7 @@ class Case:
 
     def demand(self, arguments: Arguments) -> Demand:
         """Nothing, for a case that counts its `work` otherwise."""
-        return Demand(0, 0)
+        return Demand()
 
     def work(self, arguments: Arguments) -> tuple[float, str]:
         """An amount and a unit; the amount divided by the seconds is a rate in that unit."""

@@ -7,8 +7,8 @@ BYTES_PER_MS, FLOPS_PER_MS = 3.0e9, 989e9
 
 
 class Demand(NamedTuple):
-    flops: float
-    bytes: float
+    flops: float = 0
+    bytes: float = 0
     is_fp8: bool = False
 
     @property

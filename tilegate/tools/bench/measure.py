@@ -62,7 +62,7 @@ class Result:
     fastest_peer: str | None = None
     ratio: float | None = None
     """Our time over the fastest right peer's; below 1, we are faster."""
-    demand: Demand = Demand(0, 0)
+    demand: Demand = field(default_factory=Demand)
 
     @property
     def is_right(self) -> bool:
