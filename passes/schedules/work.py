@@ -2,6 +2,15 @@
 
 from typing import NamedTuple
 
+from tilegate.dialect.ir.sizes import Size
+
+PROMPT, BATCH, CONTEXT, TOP_K = 8192, 32, 32768, 2048
+"""The tokens, sequences, keys and chosen keys that an estimate assumes, where they vary at run time."""
+
+
+def typical(size: Size, usual: int) -> int:
+    return size if isinstance(size, int) else usual
+
 
 class Work(NamedTuple):
     """Equal tiles, which the SMs take in waves."""

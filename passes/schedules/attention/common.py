@@ -21,6 +21,7 @@ from tilegate.passes.schedules.fused.functions import tanh
 from tilegate.passes.schedules.pipeline import Stage
 from tilegate.passes.schedules.schedule import LOG2_E, Buffers, Schedule
 from tilegate.passes.schedules.softmax import OnlineSoftmax
+from tilegate.passes.schedules.work import CONTEXT, PROMPT, Work
 
 NEVER = 2**31 - 1
 """The position of a key that no query sees."""
@@ -184,6 +185,29 @@ class AttentionSchedule(Schedule[AttentionKernel]):
 
     @abstractmethod
     def queries(self, buffers: Buffers, number: tl.Value) -> Queries: ...
+
+    def typical_sizes(self) -> list[int]:
+        """The sequences, queries and keys that an estimate is given for."""
+        return [1, 1, CONTEXT] if self.is_split else [1, PROMPT, PROMPT]
+
+    def work(self) -> Work:
+        """For one block to a tile, whose loop is double-buffered."""
+        (sequences, queries, keys), dtype = self.typical_sizes(), self.types["q"].dtype
+        rows, cores = queries * self.heads // self.kv_heads, self.target.chip.cores if self.target.chip else 1
+        tiles = sequences * self.kv_heads * ceil_div(rows, self.rows) * self.column_tiles
+        seen = min(max(keys - queries // 2, 1) if self.op.causal else keys, self.op.window or keys)
+        key_tiles = max(ceil_div(seen, self.keys), 1)
+        splits = max(1, min(cores // max(tiles, 1), key_tiles)) if self.is_split else 1
+        steps, width = ceil_div(key_tiles, splits), self.qk_width + self.v_width
+        return Work(
+            sizes=f"{sequences} x {queries} queries and {keys} keys",
+            tiles=tiles * splits,
+            memory_bytes=sequences * self.kv_heads * seen * sum(self.head_widths) * dtype.bytes,
+            loaded_bytes=steps * self.keys * width * dtype.bytes,
+            stored_bytes=min(rows, self.rows) * self.v_width * (f32 if self.is_split else dtype).bytes,
+            flops=2 * self.rows * steps * self.keys * width,
+            round_trips=steps,
+        )
 
     @property
     def is_split(self) -> bool:

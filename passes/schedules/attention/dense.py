@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tilegate.dialect.ir.dtypes import f32, i32
+from tilegate.dialect.ir.dtypes import i32
 from tilegate.dialect.ir.sizes import Size, ceil_div
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.attention.common import NEVER, AttentionSchedule, Queries
@@ -11,10 +11,7 @@ from tilegate.passes.schedules.attention.hopper import HopperAttention
 from tilegate.passes.schedules.attention.portable import PortableAttention
 from tilegate.passes.schedules.schedule import Buffers
 from tilegate.passes.schedules.tiling import power_of_two_above
-from tilegate.passes.schedules.work import Work
-
-TYPICAL_DECODING, TYPICAL_PREFILL = (1, 1, 32768), (1, 8192, 8192)
-"""The sequences, queries and keys that an estimate is given for, in place of sizes that vary."""
+from tilegate.passes.schedules.work import typical
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,31 +73,9 @@ class DenseTiles(AttentionSchedule):
         tiles = sequences * self.kv_heads * ceil_div(queries // self.kv_heads, self.rows) * self.column_tiles
         return tiles * self.types["row_max"].shape[2] if self.is_split else tiles
 
-    def work(self) -> Work:
-        """For one block to a tile, whose loop is double-buffered."""
-        (q, k, v), cores = (
-            (self.op.input_types[name] for name in "qkv"),
-            self.target.chip.cores if self.target.chip else 1,
-        )
-        given = zip(
-            (*q.shape[:2], k.shape[1]), TYPICAL_DECODING if self.is_split else TYPICAL_PREFILL, strict=True
-        )
-        sequences, queries, keys = (size if isinstance(size, int) else typical for size, typical in given)
-        rows = queries * self.heads // self.kv_heads
-        tiles = sequences * self.kv_heads * ceil_div(rows, self.rows) * self.column_tiles
-        seen = min(max(keys - queries // 2, 1) if self.op.causal else keys, self.op.window or keys)
-        key_tiles = max(ceil_div(seen, self.keys), 1)
-        splits = max(1, min(cores // max(tiles, 1), key_tiles)) if self.is_split else 1
-        steps, width = ceil_div(key_tiles, splits), self.qk_width + self.v_width
-        return Work(
-            sizes=f"{sequences} x {queries} queries and {keys} keys",
-            tiles=tiles * splits,
-            memory_bytes=sequences * self.kv_heads * seen * (k.extent(3) + v.extent(3)) * k.dtype.bytes,
-            loaded_bytes=steps * self.keys * width * k.dtype.bytes,
-            stored_bytes=min(rows, self.rows) * self.v_width * (f32 if self.is_split else q.dtype).bytes,
-            flops=2 * self.rows * steps * self.keys * width,
-            round_trips=steps,
-        )
+    def typical_sizes(self) -> list[int]:
+        q, k = self.op.input_types["q"], self.op.input_types["k"]
+        return list(map(typical, (*q.shape[:2], k.shape[1]), super().typical_sizes()))
 
     def tile_count(self, buffers: Buffers) -> tl.Value:
         tiles = buffers["q"].size(0) * (self.kv_heads * self.column_tiles) * self._tiles_of_a_head(buffers)
@@ -124,5 +99,4 @@ class PortableDense(DenseTiles, PortableAttention):
 
 
 class HopperDense(DenseTiles, HopperAttention):
-    def work(self) -> Work:
-        return super().work()._replace(round_trips=1)
+    pass

@@ -20,6 +20,7 @@ from tilegate.passes.schedules.schedule import (
 from tilegate.passes.schedules.softmax import OnlineSoftmax
 from tilegate.passes.schedules.tile_scheduler import persistent_blocks, serpentine
 from tilegate.passes.schedules.tiling import Rule, Rules, Stages, one_of
+from tilegate.passes.schedules.work import Work
 
 TMA_ELEMENTS = 8
 """TMA moves rows in units of 16 bytes."""
@@ -55,6 +56,9 @@ class HopperAttention(AttentionSchedule):
         spare = TILE_REGISTERS[rows // WGMMA_ROWS] - self.v_width // 2
         because = "a consumer holds a tile's scores and probs in registers beside its output"
         return Rule([keys for keys in KEY_TILES if keys // 2 + keys // 4 <= spare], because)
+
+    def work(self) -> Work:
+        return super().work()._replace(round_trips=1)
 
     def blocks(self) -> Size:
         return persistent_blocks(self.most_tiles)

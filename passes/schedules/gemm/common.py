@@ -19,12 +19,12 @@ from tilegate.passes.schedules.quantization.operands import Operand, Rows
 from tilegate.passes.schedules.schedule import Buffers, Schedule
 from tilegate.passes.schedules.tile_scheduler import round_robin
 from tilegate.passes.schedules.tiling import Rule
-from tilegate.passes.schedules.work import Work
+from tilegate.passes.schedules.work import PROMPT, Work, typical
 
 TYPICAL_SIZE = 1024
 """What tilings are chosen for, in place of an N or K that is known only at run time."""
-TYPICAL_ROWS = 8192
-"""What an estimate is given for, where the rows have no bound."""
+TYPICAL_GROUP = 512
+"""The rows of an expert that an estimate is given for, where they have no bound."""
 DECODING_ROWS = 64
 """Decoding a weight takes as long as multiplying it by so many tokens."""
 
@@ -168,11 +168,16 @@ class GemmSchedule(Schedule[GroupedGemm]):
         return (table.shape[0] if table else equal_tiles) * across
 
     def work(self) -> Work | None:
-        """Of a dense GEMM, at the most rows that it takes. How rows fall into groups is up to the data."""
-        if not self.is_dense:
+        """At the most rows that it takes, spread evenly over the groups."""
+        w, y = self.types["w"], self.types["y"]
+        if not all(isinstance(size, int) and size for size in w.shape):
             return None
-        rows = self.op.most_rows or self.types["x"].shape[0]
-        return self.work_at(rows if isinstance(rows, int) else TYPICAL_ROWS)
+        rows = typical(y.shape[0], self.op.most_rows or max(PROMPT, TYPICAL_GROUP * w.extent(0)))
+        groups = max(min(w.extent(0), rows), 1)
+        work = self.work_at(ceil_div(rows, groups))
+        return work._replace(
+            sizes=f"{rows} rows", tiles=groups * work.tiles, memory_bytes=groups * work.memory_bytes
+        )
 
     def work_at(self, rows: int) -> Work:
         """For one block to a tile, whose loop is double-buffered."""

@@ -24,6 +24,7 @@ from tilegate.passes.schedules.routing.combine import shared_term
 from tilegate.passes.schedules.routing.router import Choice
 from tilegate.passes.schedules.schedule import Buffers, table_row
 from tilegate.passes.schedules.tiling import Rule, Rules, power_of_two_above
+from tilegate.passes.schedules.work import Work
 
 LOADS_IN_FLIGHT = 8
 """Vectors of weights that a lane asks for before it needs the first."""
@@ -100,8 +101,9 @@ class PortableGemv(GemmSchedule):
         others = [depth for depth in (most // 2, most, 2 * most) if depth != best and depth >= step]
         return Rule([best, *others], f"each lane loads whole vectors, about {LOADS_IN_FLIGHT} at a time")
 
-    def work(self) -> None:
-        return None
+    def work_at(self, rows: int) -> Work:
+        """It has no MMAs, and its loads never pause."""
+        return super().work_at(rows)._replace(flops=0, round_trips=0)
 
     def blocks(self) -> Size:
         rows = self.types["y"].shape[0]
@@ -233,6 +235,10 @@ class PortableCombiningGemv(PortableGemv):
     """A warp goes through all of a token's experts for its rows of their matrices."""
 
     together: int
+
+    def work_at(self, rows: int) -> Work:
+        work, top_k = super().work_at(rows), self.types["ids"].extent(1)
+        return work._replace(memory_bytes=top_k * work.memory_bytes, loaded_bytes=top_k * work.loaded_bytes)
 
     def _warps(self) -> Rule:
         """One token's rows are all that there is to share out, so a block may be smaller than usual."""

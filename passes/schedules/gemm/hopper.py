@@ -146,7 +146,7 @@ class HopperGemm(GemmSchedule):
         padding = ZERO_FILL_COST * (self.rows - live_rows) * self.k_tiles * self.depth * self.dtype.bytes
         return work._replace(
             padding_bytes=padding,
-            flops=flops,
+            flops=flops * self.types["x"].dtype.bytes // 2,  # FP8 runs twice as fast
             multicast_bytes=multicast * (self.cluster - 1),
             round_trips=1,
             resident=1,

@@ -21,6 +21,7 @@ from tilegate.passes.schedules.schedule import (
 from tilegate.passes.schedules.sequences import entry
 from tilegate.passes.schedules.tile_scheduler import persistent_blocks, round_robin
 from tilegate.passes.schedules.tiling import Rules, one_of
+from tilegate.passes.schedules.work import CONTEXT, PROMPT, Work, typical
 
 BLOCK_KEYS = 2048
 MASKED_TOGETHER = 256
@@ -66,6 +67,20 @@ class Scoring(Schedule[OpT]):
             "keys": one_of([64, MMA_STEP], "keys are the rows of a warpgroup's MMA, or of a warp's"),
             "tokens": one_of(range(most, 0, -1), f"their heads are an MMA's columns, {most_columns} at most"),
         }
+
+    def work(self) -> Work:
+        """As if every token saw every key."""
+        q, scores = self.types["q"], self.types["scores"]
+        tokens, keys = typical(q.shape[0], PROMPT), typical(scores.shape[1], CONTEXT)
+        return Work(
+            sizes=f"{tokens} tokens and {keys} keys",
+            tiles=ceil_div(tokens, self.tokens) * ceil_div(keys, self.keys),
+            memory_bytes=keys * (self.depth * q.dtype.bytes + tokens * scores.dtype.bytes),
+            loaded_bytes=self.keys * self.depth * q.dtype.bytes,
+            stored_bytes=0,
+            flops=self.tokens * self.heads * self.keys * self.depth * q.dtype.bytes,  # FP8 runs twice as fast
+            round_trips=0,
+        )
 
     def score(
         self, buffers: Buffers, first_token: tl.Value, first_row: tl.Value, start: tl.Operand, stop: tl.Value

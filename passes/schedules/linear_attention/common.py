@@ -1,6 +1,6 @@
 """What the chunked schedules share: a block's work, and the states at its ends."""
 
-from math import inf
+from math import inf, prod
 
 from tilegate.dialect.ir.dtypes import DType, f16, f32
 from tilegate.dialect.ir.sizes import Size, ceil_div
@@ -11,6 +11,10 @@ from tilegate.passes.schedules.linear_attention.chunk import Readout
 from tilegate.passes.schedules.linear_attention.inputs import Head, State, state_of
 from tilegate.passes.schedules.linear_attention.recurrence import advance_token
 from tilegate.passes.schedules.schedule import Buffers, Schedule, table_row
+from tilegate.passes.schedules.work import PROMPT, Work, typical
+
+DEPENDENT_MMAS = 3
+"""Of a chunk. Each, with the work on its result, takes about as long as a load."""
 
 
 class SegmentHead:
@@ -172,6 +176,25 @@ class ChunkedSchedule(Schedule[Recurrence]):
     @property
     def most_tiles(self) -> Size:
         return self.types.get("summaries", self.types["segments"]).shape[0] * (self.heads * self.value_tiles)
+
+    def work(self) -> Work | None:
+        """As if the chunks were shared out evenly. How many need a summary is up to the data."""
+        if "summaries" in self.types:
+            return None
+        v, cores = self.types["v"], self.target.chip.cores if self.target.chip else 1
+        tokens = typical(v.shape[0], PROMPT)
+        chunks = ceil_div(tokens, self.chunk) * self.heads * self.value_tiles
+        own, value_bytes = ceil_div(chunks, cores), self.chunk * self.columns * v.dtype.bytes
+        loaded = value_bytes + sum(prod(shape) * dtype.bytes for shape, dtype in self.loaded.values())
+        return Work(
+            sizes=f"{tokens} tokens",
+            tiles=min(chunks, cores),
+            memory_bytes=chunks * (loaded + value_bytes),
+            loaded_bytes=own * loaded,
+            stored_bytes=self.key_width * self.columns * f32.bytes,
+            flops=own * 2 * self.chunk * self.columns * (3 * self.key_width + 2 * self.chunk),
+            round_trips=own * DEPENDENT_MMAS,
+        )
 
     def segment_head_count(self, buffers: Buffers) -> tl.Value:
         return tl.minimum(buffers["segment_count"].read(0), buffers["segments"].size(0)) * self.heads

@@ -8,6 +8,7 @@ from tilegate.passes.schedules.linear_attention.recurrence import advance_token
 from tilegate.passes.schedules.schedule import Schedule, register_schedules
 from tilegate.passes.schedules.sequences import Sequences
 from tilegate.passes.schedules.tiling import Rule, Rules, halving, one_of, power_of_two_above
+from tilegate.passes.schedules.work import BATCH, Work, typical
 
 ELEMENTS_PER_LANE = {"vk": 16, "kv": 128}
 """With the values last, a block's rows are short runs of memory, so it pays to take more of each."""
@@ -47,6 +48,13 @@ class PortableStep(Schedule[LinearAttentionStepKernel]):
         o = self.types["o"]
         sequences = self.types["slots"].shape[0] if "slots" in self.types else o.shape[0] // self.op.drafts
         return sequences * (o.extent(1) * self.value_tiles)
+
+    def work(self) -> Work:
+        o, state_bytes = self.types["o"], self.key_width * self.columns * self.types["pool"].dtype.bytes
+        sequences = typical(o.shape[0] // self.op.drafts, BATCH)
+        tiles = sequences * o.extent(1) * self.value_tiles
+        moved = (1 + self.op.drafts) * tiles * state_bytes
+        return Work(f"{sequences} sequences", tiles, moved, state_bytes, stored_bytes=0, round_trips=0)
 
     def program(self, **buffers: tl.Buffer) -> None:
         op, pool, heads = self.op, buffers["pool"], buffers["o"].extent(1)

@@ -23,6 +23,7 @@ from tilegate.passes.schedules.sparse_mla.caches import Cache, Fp8Cache, PlainCa
 from tilegate.passes.schedules.sparse_mla.formats import FORMATS, Fetched, Views
 from tilegate.passes.schedules.tile_scheduler import persistent_blocks, round_robin
 from tilegate.passes.schedules.tiling import Rules, one_of
+from tilegate.passes.schedules.work import BATCH, CONTEXT, PROMPT, TOP_K, Work, typical
 
 SPLIT_UNIT = 128
 """Lists are split only at multiples of this many slots, and the extra list starts at one."""
@@ -188,6 +189,24 @@ class MlaSchedule(Schedule[SparseMla | SparseMlaSplitKv]):
     @property
     def most_queries(self) -> Size:
         return self.types.get("splits", self.types["q"]).shape[0] * self.head_groups
+
+    def work(self) -> Work:
+        """Split lists share their slots out among the SMs."""
+        q, is_split = self.types["q"], isinstance(self.op, SparseMlaSplitKv)
+        tokens, width = typical(q.shape[0], BATCH if is_split else PROMPT), q.extent(2)
+        lists = (self.types[f"{prefix}indices"] for prefix in list_prefixes(self.types))
+        slots = sum(typical(indices.shape[2], TOP_K) for indices in lists)
+        queries, row_bytes = tokens * self.head_groups, width * self.types["kv"].dtype.bytes
+        tiles = self.target.chip.cores if is_split and self.target.chip else max(queries, 1)
+        own_slots = max(ceil_div(queries * slots, tiles), self.slots)
+        return Work(
+            sizes=f"{tokens} tokens",
+            tiles=tiles,
+            memory_bytes=row_bytes * (tokens * slots if is_split else min(tokens * slots, CONTEXT)),
+            loaded_bytes=own_slots * row_bytes + self.heads * width * q.dtype.bytes,
+            stored_bytes=self.heads * self.op.d_v * q.dtype.bytes,
+            flops=2 * self.heads * own_slots * (width + self.op.d_v),
+        )
 
     def query_count(self, buffers: Buffers) -> tl.Value:
         return (buffers["live"].read(0) if "live" in buffers else buffers["q"].size(0)) * self.head_groups

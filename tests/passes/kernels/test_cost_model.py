@@ -1,7 +1,7 @@
 import pytest
 
 import tilegate as tg
-from tests.support.passes import filecheck, run_pass
+from tests.support.passes import run_pass
 from tilegate.compiling import lower
 from tilegate.dialect.targets import Chip
 from tilegate.passes.kernels.cost_model import estimate
@@ -26,11 +26,32 @@ def test_the_tightest_limit_sets_the_time(work, limit, seconds):
     assert estimate(IDLE._replace(**work), CHIP)[:2] == (pytest.approx(seconds, rel=0.02), limit)
 
 
-def test_a_kernel_that_describes_its_work_gets_an_estimate_among_its_reasons():
-    specs = [tg.Spec((1, tokens, heads, 128), "bf16") for tokens, heads in [(1, 8), ("S", 2), ("S", 2)]]
-    filecheck(
-        run_pass("choose-tilings", lower(tg.attention, *specs, target="sm_90a", stage="graph")),
-        """
-        CHECK: split_kv_attention{{.*}}us for 1 x 1 queries and 32768 keys on an H100: 132 tiles in 1 wave
-    """,
+def heads(*shapes):
+    return [tg.Spec(shape, "bf16") for shape in shapes]
+
+
+@pytest.mark.parametrize(
+    ("operator", "specs", "reason"),
+    [
+        (
+            tg.attention,
+            heads((1, 1, 8, 128), *[(1, "S", 2, 128)] * 2),
+            "1 x 1 queries and 32768 keys on an H100: 132 tiles in 1 wave",
+        ),
+        (
+            tg.moe,
+            [*heads((40, 2048), (8, 4096, 2048), (8, 2048, 2048)), tg.Spec((40, 2), "i32"), *heads((40, 2))],
+            "80 rows on an H100: 256 tiles in 2 waves, limited by device memory",
+        ),
+        (
+            lambda q, kv, indices: tg.sparse_mla(q, kv, indices, 0.1),
+            [*heads((264, 128, 576), ("S", 1, 576)), tg.Spec((264, 1, 2048), "i32")],
+            "264 tokens on an H100: 528 tiles in 4 waves, limited by the tensor cores",
+        ),
+    ],
+    ids=["attention", "moe", "sparse_mla"],
+)
+def test_a_kernel_that_describes_its_work_gets_an_estimate_among_its_reasons(operator, specs, reason):
+    assert f"us for {reason}" in str(
+        run_pass("choose-tilings", lower(operator, *specs, target="sm_90a", stage="graph"))
     )

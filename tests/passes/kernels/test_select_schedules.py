@@ -72,7 +72,7 @@ def test_the_size_of_the_cache_changes_nothing(rows):
 
 
 def test_both_questions_are_answered_with_reasons():
-    assert facts_of(HOPPER._replace(heads=32).inputs(1))["why"] == [
+    assert facts_of(HOPPER._replace(heads=32).inputs(1))["why"][:2] == [
         "hopper can run, but should not: it would pad 32 heads to 64",
         "hopper_few_heads can run, and should",
     ]
