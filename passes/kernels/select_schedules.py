@@ -1,5 +1,6 @@
 """Chooses each kernel's schedule."""
 
+from collections.abc import Iterable, Set
 from typing import Any
 
 from iree.compiler import ir
@@ -7,6 +8,7 @@ from iree.compiler import ir
 from tilegate.dialect.ir.ops import alike, error_at, find
 from tilegate.dialect.kernels import KernelOp
 from tilegate.dialect.targets import Target
+from tilegate.passes.kernels.winners import launches_of, winners_of
 from tilegate.passes.manager import compiler_pass
 from tilegate.passes.schedules.schedule import Schedule, schedules_for
 
@@ -17,14 +19,18 @@ LONGEST_AXIS = 2**31 - 1
 @compiler_pass("select-schedules")
 def select_schedules(module: ir.OpView, target: Target) -> None:
     """Take the first schedule that can and should run, and keep the reasons in the IR."""
+    launches = launches_of(module)
+    for winner in winners_of(module):
+        if op := launches.get((winner["label"], winner["occurrence"])):
+            select_schedule(op, target, tuned=winner["tiling"])
     for op, *others in alike(find(module, KernelOp)):
         select_schedule(op, target)
         op.share_choices(others)
 
 
-def select_schedule(op: KernelOp, target: Target) -> None:
+def select_schedule(op: KernelOp, target: Target, tuned: Iterable[str] = ()) -> None:
     if not op.schedule:
-        op.schedule, why = _first_fit(op, target)
+        op.schedule, why = _first_fit(op, target, {*op.tiling, *tuned})
         op.why = [*why, *op.why]
     elif not any(reason.startswith(op.schedule) for reason in op.why):
         op.why = [f"{op.schedule} was asked for", *op.why]
@@ -46,7 +52,8 @@ def schedule_of(op: KernelOp, target: Target) -> Schedule[Any]:
     return schedule
 
 
-def _first_fit(op: KernelOp, target: Target) -> tuple[str, list[str]]:
+def _first_fit(op: KernelOp, target: Target, entries: Set[str] = frozenset()) -> tuple[str, list[str]]:
+    """If no schedule's tiling has these entries, choose-tilings will name the one that the first lacks."""
     why = []
     for candidate in schedules_for(op):
         schedule = candidate(op, target)
@@ -54,6 +61,10 @@ def _first_fit(op: KernelOp, target: Target) -> tuple[str, list[str]]:
             why.append(f"{schedule.name} cannot run: {reason}")
         elif reason := schedule.why_it_should_not_run():
             why.append(f"{schedule.name} can run, but should not: {reason}")
+        elif lacking := sorted(entries - schedule.rules().keys()):
+            why.append(f"{schedule.name} cannot run: {lacking[0]} is pinned or tuned, and not in its tiling")
         else:
             return schedule.name, [*why, f"{schedule.name} can run, and should"]
+    if entries:
+        return _first_fit(op, target)
     raise error_at(op, f"no schedule takes {op.label}", note="; ".join(why) or None)

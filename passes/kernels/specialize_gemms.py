@@ -17,7 +17,6 @@ from tilegate.passes.kernels.dense_variants import Variant, dense_variants, rows
 from tilegate.passes.kernels.variants import results_of, under, within
 from tilegate.passes.kernels.winners import keeps_old_launches
 from tilegate.passes.manager import compiler_pass
-from tilegate.passes.schedules.gemm.swapped import SwappedGemm
 from tilegate.passes.schedules.gemm.tiling import FEW_ROWS, split_rule
 
 MOST_FEW_ROWS = 8192
@@ -35,10 +34,6 @@ def specialize_gemms(module: ir.OpView, target: Target) -> None:
             elif not (op.tiling or op.schedule) and target.is_gpu and BY_NAME[op.dtype].bits == 16:
                 variants = None if is_frozen else dense_variants(op, target)
                 replace(op, (_with_few_rows(op) if variants is None else _dense(op, variants)).results)
-    for op in find(module, GroupedGemm) if is_frozen and target.is_gpu else ():
-        was_swapped = op.most_rows or "w_format" in op.options
-        if type(op) is GroupedGemm and was_swapped and not op.x_format and BY_NAME[op.dtype].bits == 16:
-            op.schedule = op.schedule or SwappedGemm.name  # its winner is a tiling of that schedule
 
 
 def _dense(op: GroupedGemm, variants: Sequence[Variant]) -> GroupedGemm:

@@ -68,13 +68,6 @@ class HopperMixedGemm(HopperGemm):
             return f"for tiles of {self.wanted_rows} rows it has too few warps to decode"
         return self.why_not_these_rows()
 
-    def why_it_should_not_run(self) -> str | None:
-        is_swapped = self.op.tiling.keys() & {"warps", "depth"} and not self.op.tiling.keys() & {
-            "stages",
-            "band",
-        }
-        return "the call pins the swapped schedule's tiling" if is_swapped else None
-
     def rules(self) -> Rules:
         return {
             "rows": self._rows,
