@@ -8,12 +8,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilegate.dialect.formats import NIBBLES
+from tilegate.dialect.formats import E2M1_LARGEST, NIBBLES
 from tilegate.lowering.cpu.dequantized import Dequantized
 from tilegate.lowering.cpu.pairs import PAIR, PAIR_LANES
 from tilegate.lowering.cpu.registers import Register, intrinsic, vector_of
 from tilegate.lowering.cpu.scratch import WORD_BYTES
 from tilegate.runtime.spec import NUMPY_DTYPES
+
+AVX2_LANES = 8
 
 Terms = list[tuple[int, Register]]
 """Vectors that add up to the elements, each with the number of its plane."""
@@ -22,7 +24,7 @@ Terms = list[tuple[int, Register]]
 class Planes(ABC):
     kind, width = PAIR, PAIR_LANES
     """Of a plane. Over all planes, a lane's elements lie in one group."""
-    offset = 0
+    offset: float = 0
     """By how much each element is too large."""
 
     def __init__(self, matrix: Dequantized, lanes: int) -> None:
@@ -36,6 +38,8 @@ class Planes(ABC):
     def of(matrix: Dequantized, lanes: int, has_pairs: bool) -> "Planes":
         if has_pairs and lanes == PAIR_LANES:
             return (ByteTables if matrix.name in NUMPY_DTYPES else NibbleTables)(matrix, lanes)
+        if matrix.name == "e2m1" and lanes == AVX2_LANES:
+            return Halves(matrix, lanes)
         return (Masked if matrix.name.startswith("int") else Converted)(matrix, lanes)
 
     @abstractmethod
@@ -86,6 +90,25 @@ class Masked(Converted):
 
     def unit(self, plane: int) -> float:
         return 2.0 ** -(plane * self.element.bits % 16)
+
+
+class Halves(Planes):
+    """e2m1 to f32, by looking up a byte that counts the halves above the least element."""
+
+    kind, offset = "f32", E2M1_LARGEST
+
+    def order(self) -> list[range]:
+        return self._every(8)
+
+    def terms(self, stored: Register) -> Terms:
+        table = vector_of(2 * [int(2 * (number + self.offset)) for number in NIBBLES[self.name]], "i8")
+        codes = [(stored.viewed("i32") >> at).viewed("i8") & 15 for at in (0, 4)]
+        counts = [intrinsic("x86.avx2.pshuf.b", [table, c], "i8", self.bytes).viewed("i32") for c in codes]
+        fields = [word >> half & 255 << at for half in (0, 16) for at in (0, 8) for word in counts]
+        return [*enumerate(field.cast("sitofp", "f32") for field in fields)]
+
+    def unit(self, plane: int) -> float:
+        return 2.0 ** -(1 + plane // 2 % 2 * 8)
 
 
 class NibbleTables(Planes):
