@@ -2,7 +2,7 @@
 
 Scores are [T, S, 1] here, since only a window's rows can stop early.
 
-Top-k cuts a few long rows into `slices`, so that several blocks share each. A slice's own best k are its
+Top-k cuts long rows into `slices`, so that several blocks share each. A slice's own best k are its
 *candidates*, and the best k of those are the row's. They stay in order, so ties fall the same way.
 """
 

@@ -44,14 +44,14 @@ def _top_k_indices(op: TopKIndices, target: Target) -> Sequence[ir.Value]:
 
 def _select(given: dict[str, ir.Value], k: int, rows: Size, target: Target, only_if: Size = 1) -> ir.Value:
     columns, most_slices = ArrayType.of(given["scores"]).shape[1], min(LONG_ROW // k, MOST_SLICES)
-    is_sliced: Size = 0
-    if target.is_gpu and k <= SHORTEST_SLICE and (is_long := 1 - sizes.at_most(columns, LONG_ROW)) != 0:
-        is_sliced = is_long * sizes.at_most(rows, BLOCKS_PER_SM * sizes.CORES)
+    is_sliced = 1 - sizes.at_most(columns, LONG_ROW) if target.is_gpu and k <= SHORTEST_SLICE else 0
     slices: Size = 1
     if is_sliced != 0:
-        slices = sizes.maximum(
-            is_sliced * sizes.minimum(sizes.ceil_div(columns, SHORTEST_SLICE), most_slices), 1
-        )
+        # As many as fill the device, unless they would be too long to hold.
+        filling = BLOCKS_PER_SM * sizes.CORES // sizes.maximum(rows, 1)
+        wanted = sizes.maximum(filling, sizes.ceil_div(columns, LONG_ROW))
+        most = sizes.minimum(sizes.ceil_div(columns, SHORTEST_SLICE), most_slices)
+        slices = sizes.maximum(is_sliced * sizes.minimum(wanted, most), 1)
     given = given | {"thresholds": _find_thresholds(given, k, slices, target, only_if)}
     options = {"k": k, "rows": str(rows)}
     positions = CollectPositions.apply(given, **options, only_if=str((1 - is_sliced) * only_if)).result

@@ -275,6 +275,7 @@ class PortableFindThresholds(Schedule[FindThresholds]):
                 thresholds[token, part, segment, index].store(field)
             larger += tally % TIE
             ties += tally // TIE
+        tl.launch_dependents()  # any earlier, and the next launch's blocks would pile up on a few SMs
 
 
 class _Collecting(Schedule[OpT]):
@@ -320,6 +321,7 @@ class PortableCollectCandidates(_Collecting[CollectCandidates]):
         is_last = (row.stop == stop) & ((row.start < stop) | (part == 0))
         with tl.when(is_last & (segment == 0)):
             buffers["counts"][token].store(part * k + tl.minimum(row.stop - row.start, k))
+        tl.launch_dependents()
 
 
 class PortableCollectPositions(_Collecting[CollectPositions]):
