@@ -31,7 +31,8 @@ class PlanSplits(KernelOp, name="kernel.plan_splits"):
 
     A row of `splits` is a token, its first slot, its stop, and a row of the partial results, or
     -1 for a whole list. A row of `split_tokens` is a token whose list is split, its first partial
-    result, and how many it has. `live` counts the rows of both.
+    result, and how many it has. `live` counts the rows of both. A partition has the splits from its
+    entry of `first_splits` to the next.
     """
 
     partitions = Attribute[str]()
@@ -39,9 +40,10 @@ class PlanSplits(KernelOp, name="kernel.plan_splits"):
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
-        tokens = inputs["indices"].shape[0]
+        tokens, partitions = inputs["indices"].shape[0], sizes.parse(options["partitions"])
         return {
-            "splits": ArrayType((tokens + sizes.parse(options["partitions"]), 4), i32),
+            "splits": ArrayType((tokens + partitions, 4), i32),
+            "first_splits": ArrayType((partitions + 1, 1), i32),
             "live": ArrayType((2,), i32),
             "split_tokens": ArrayType((tokens, 3), i32),
         }
@@ -66,8 +68,8 @@ class SparseMlaSplitKv(KernelOp, name="kernel.sparse_mla_split_kv"):
         return {
             "out": ArrayType((tokens, heads, d_v), q.dtype),
             "lse": ArrayType((sizes.parse(options["requests"]), heads, options["drafts"]), f32),
-            "partial_out": ArrayType((partitions, heads, d_v), f32),
-            "partial_lse": ArrayType((partitions, heads), f32),
+            "partial_out": ArrayType((2 * partitions, heads, d_v), f32),
+            "partial_lse": ArrayType((2 * partitions, heads), f32),
         }
 
 

@@ -51,10 +51,10 @@ def _decode(op: SparseMlaDecode, target: Target) -> Sequence[ir.Value]:
         "drafts": drafts,
         "partitions": str(sizes.maximum(sizes.CORES // sizes.ceil_div(heads, PARTITION_HEADS), 1)),
     }
-    splits, live, split_tokens = PlanSplits.apply(lists, **splitting).results
+    splits, first_splits, live, split_tokens = PlanSplits.apply(lists, **splitting).results
     q = reshape(given["q"], (tokens, heads, width))
     attention = SparseMlaSplitKv.apply(
-        {"q": q, "splits": splits, "live": live} | caches | lists | sink,
+        {"q": q, "splits": splits, "first_splits": first_splits, "live": live} | caches | lists | sink,
         requests=str(requests),
         **splitting,
         **options,

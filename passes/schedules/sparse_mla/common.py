@@ -245,12 +245,20 @@ class PersistentMla(MlaSchedule):
         }
 
     def blocks(self) -> Size:
+        if planned := self.types.get("first_splits"):
+            return (planned.shape[0] - 1) * self.head_groups
         return persistent_blocks(self.most_queries)
 
     def own_queries(self, buffers: Buffers) -> Iterator[tuple[Query, tl.Value]]:
         """A loop over the block's queries, each with the count of its earlier ones."""
-        for number, iteration in round_robin(self.query_count(buffers)):
-            yield self.query(buffers, number), iteration
+        if first_splits := buffers.get("first_splits"):
+            partition, group = tl.block_id() // self.head_groups, tl.block_id() % self.head_groups
+            start, stop = (tl.unsigned(first_splits.read(partition + end, 0)) for end in (0, 1))
+            for split in tl.loop(start, stop):
+                yield self.query(buffers, split * self.head_groups + group), tl.unsigned(split - start)
+        else:
+            for number, iteration in round_robin(self.query_count(buffers)):
+                yield self.query(buffers, number), iteration
 
     def own_blocks(self, buffers: Buffers) -> Iterator[tuple[Query, tl.Value, tl.Value, tl.Value]]:
         """`own_queries`, each with the start and the stop of its blocks of rows among all of this block's."""

@@ -22,10 +22,12 @@ from tilegate.passes.schedules.tile_scheduler import persistent_blocks, round_ro
 from tilegate.passes.schedules.tiling import Rules, one_of, power_of_two_above
 
 COMBINE_BLOCKS_PER_SM = 8
+SPLIT_COST = 2
+"""In units of a list: what it takes to start another split and to store its partial result."""
 
 
 class PortablePlanSplits(Schedule[PlanSplits]):
-    """Each token gets the whole partitions that are its part of all the work, and at least one split.
+    """The lists lie end to end, and each partition takes an equal run of them (stream-K).
 
     Every block works out the whole plan, and block i writes each token's i-th split.
     """
@@ -50,28 +52,51 @@ class PortablePlanSplits(Schedule[PlanSplits]):
             total = tl.maximum(total + ceil_div(tl.clamp(length, 0, topk), SPLIT_UNIT), 1)
         return tl.where(tokens < buffers["indices"].size(0), total, 0)
 
-    def program(
-        self, splits: tl.Buffer, live: tl.Buffer, split_tokens: tl.Buffer, **lists: tl.Buffer
-    ) -> None:
-        tokens, index = split_tokens.size(0), tl.block_id()
-        partitions = splits.size(0) - tokens
-        all_work, planned, partials, token_count = (tl.Variable(tl.full((1, 1), 0)) for _ in range(4))
-        for first in tl.loop(0, tokens, self.tokens):
-            all_work += tl.reduce("sum", self.units(lists, first), tl.ROWS)
+    def run_length(self, lists: Buffers, partitions: tl.Value) -> tuple[tl.Value, tl.Value]:
+        """The units of a partition, and what each list is padded to a multiple of.
 
+        A run may be a little longer than it must be, so that no partition holds parts of two equal lists.
+        """
+        tokens = tl.maximum(lists["indices"].size(0), 1)
+        total, longest = (tl.Variable(tl.full((1, 1), least)) for least in (0, 1))
         for first in tl.loop(0, tokens, self.tokens):
+            work = self.units(lists, first)
+            total += tl.reduce("sum", work, tl.ROWS)
+            longest.set(tl.maximum(longest, tl.reduce("max", work, tl.ROWS)))
+        least = ceil_div(total, partitions)
+        aligned = ceil_div(longest * ceil_div(tokens, partitions), tl.maximum(partitions // tokens, 1))
+        is_aligned = aligned <= least + SPLIT_COST
+        return tl.where(is_aligned, aligned, least), tl.where(is_aligned & (tokens <= partitions), aligned, 1)
+
+    def program(
+        self,
+        splits: tl.Buffer,
+        first_splits: tl.Buffer,
+        live: tl.Buffer,
+        split_tokens: tl.Buffer,
+        **lists: tl.Buffer,
+    ) -> None:
+        index, partitions = tl.block_id(), tl.unsigned(first_splits.size(0) - 1)
+        run, padding = self.run_length(lists, partitions)
+        dealt, planned, partials, token_count = (tl.Variable(tl.full((1, 1), 0)) for _ in range(4))
+        for first in tl.loop(0, split_tokens.size(0), self.tokens):
             work, token = self.units(lists, first), tl.iota(self.tokens, tl.ROWS) + first
-            count = tl.clamp(tl.unsigned(work * partitions) // tl.unsigned(all_work), 1, work)
-            is_split = count > 1
+            before = tl.unsigned(_take(dealt, ceil_div(work, padding) * padding))
+            count = tl.where(work > 0, ceil_div(before % run + work, run), 0)
+            is_split, offset = count > 1, index * run - before % run
             first_split, first_partial = _take(planned, count), _take(partials, tl.where(is_split, count, 0))
-            start, stop = (work * i // tl.maximum(count, 1) * SPLIT_UNIT for i in (index, index + 1))
+            start, stop = (tl.clamp(bound, 0, work) * SPLIT_UNIT for bound in (offset, offset + run))
             split = token, start, stop, tl.where(is_split, first_partial + index, -1)
             _write(splits, first_split + index, index < count, split)
+            leads = (index < count) & (offset >= 0)
+            _write(first_splits, before // run + index, leads, [first_split + index])
             entry = token, first_partial, count
             _write(split_tokens, _take(token_count, is_split.to(i32)), is_split & (index == 0), entry)
         with tl.when(index == 0):
             for place, total in enumerate((planned, token_count)):
                 live[tl.Span(place, 1)].store(total)
+            for idle in tl.loop(tl.scalar(ceil_div(dealt, run)), partitions + 1, self.tokens):
+                first_splits[tl.Span(idle, self.tokens), 0].store(planned)
 
 
 def _write(table: tl.Buffer, rows: tl.Value, is_wanted: tl.Value, fields: Sequence[tl.Value]) -> None:

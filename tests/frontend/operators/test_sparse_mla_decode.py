@@ -11,7 +11,7 @@ from ml_dtypes import float8_e4m3fn
 import tilegate as tg
 from tests.frontend.operators.test_sparse_mla import INVALID, assert_each_close
 from tests.support.checks import assert_close, assert_same_bits, bf16, f32, normal
-from tests.support.places import compiled
+from tests.support.places import GPUS, Interpreter, compiled
 from tilegate import reference
 from tilegate.compat import flash_mla
 from tilegate.lowering.host.bindings import GPU_BINDINGS
@@ -96,6 +96,11 @@ def test_short_requests_beside_a_long_one(run, decoding):
     for name in inputs.keys() & {"topk_length", "extra_topk_length"}:
         inputs[name][:] = [0, 2**31 - 1, 1, -5, 129]
     check(run, inputs)
+
+
+@pytest.mark.parametrize("run", [pytest.param(Interpreter(cores=3), id="interpreter"), *GPUS])
+def test_a_block_finishes_one_list_and_starts_the_next(run):
+    check(run, V3.inputs(4 if isinstance(run, Interpreter) else 140))
 
 
 @pytest.mark.small
