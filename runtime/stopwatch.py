@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 
 Stopwatch = Callable[[], float]
+HEAD_START = 300_000
+"""Cycles for which the GPU idles, so that it never waits for the host to queue a short replay."""
 
 
 def on_host(call: Callable[[], object], finish: Callable[[], None] = lambda: None) -> Stopwatch:
@@ -29,7 +31,8 @@ def on_device(call: Callable[[], object]) -> Stopwatch:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
     def once() -> float:
-        graph.replay()  # keeps the GPU busy while the host queues the replay that counts
+        torch.cuda._sleep(HEAD_START)
+        graph.replay()  # warms the caches
         start.record()
         graph.replay()
         end.record()

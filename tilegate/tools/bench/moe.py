@@ -36,13 +36,22 @@ class Moe(Case):
         logits = torch.randn(self.tokens, experts)
         logits, ids = (logits + self.skew * torch.randn(experts) if self.skew else logits).topk(self.top_k)
         arguments: Arguments = {
-            "x": self._normal(self.tokens, hidden),
+            "x": self._tokens(),
             "w_gate_up": self._weights(experts, 2 * intermediate, hidden),
             "w_down": self._weights(experts, hidden, intermediate),
             "ids": ids.int(),
             "weights": logits.softmax(-1),
         }
         return arguments | ({"activation_format": self.activation_format} if self.activation_format else {})
+
+    def _tokens(self) -> Tensor:
+        """If they will be quantised, on FP8's grid: contenders would round ties in different ways."""
+        x = self._normal(self.tokens, self.hidden)
+        if not self.activation_format:
+            return x
+        blocks = x.float().unflatten(1, (-1, 128))
+        scales = blocks.abs().amax(-1, keepdim=True) / 448
+        return ((blocks / scales).to(torch.float8_e4m3fn).float() * scales).flatten(1).to(x.dtype)
 
     def _weights(self, *shape: int) -> Tensor | tg.Quantized:
         weights = self._normal(*shape, scale=shape[-1] ** -0.5)
