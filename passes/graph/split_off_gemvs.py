@@ -29,6 +29,8 @@ EXPERTS_TO_A_PAIR = 2
 """With so many, few pairs choose the same, and those find its weights in L2."""
 PAIR_BYTES = 256 * 2**20
 """With fewer experts, what all pairs may read in the time that sorting them would take."""
+STREAMING_LEAD = 2
+"""Weights that need no decoding stream so well in tiles that sorting pays at so many times fewer pairs."""
 MOST_STAGED = 24 * 1024
 """The elements of x that a GEMV of quantised weights keeps in shared memory."""
 MOST_ROWS = 16
@@ -107,7 +109,7 @@ def _most_tokens(experts: Experts, cores: int) -> int:
         PAIR_BYTES // (_weight_bytes(up) + _weight_bytes(down)),
     )
     format = up.options.get("w_format")  # each pair decodes its own weights, which for nibbles is the limit
-    pairs = max(pairs // (FORMATS[format].per_byte if format else 1), up.top_k)
+    pairs = max(pairs // (FORMATS[format].per_byte if format else STREAMING_LEAD), up.top_k)
     return min([min(pairs, cores) // up.top_k, MOST_ROWS, *map(_most_rows, shared)])
 
 

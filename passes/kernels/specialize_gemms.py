@@ -21,6 +21,9 @@ from tilegate.passes.schedules.gemm.tiling import FEW_ROWS, split_rule
 
 MOST_FEW_ROWS = 8192
 """Of all groups together."""
+SMALL, STREAMED = (FEW_ROWS, FEW_ROWS), (2 * FEW_ROWS, 24)
+"""The rows of a tile for few rows, and the most that groups may average. On Hopper, padding costs less than
+a busy expert's second tile."""
 
 
 @compiler_pass("specialize-gemms")
@@ -33,7 +36,8 @@ def specialize_gemms(module: ir.OpView, target: Target) -> None:
                 replace(op, _split_k(op, target).results)
             elif not (op.tiling or op.schedule) and target.is_gpu and BY_NAME[op.dtype].bits == 16:
                 variants = None if is_frozen else dense_variants(op, target)
-                replace(op, (_with_few_rows(op) if variants is None else _dense(op, variants)).results)
+                few = STREAMED if not is_frozen and _streams_experts(op, target) else SMALL
+                replace(op, (_with_few_rows(op, *few) if variants is None else _dense(op, variants)).results)
 
 
 def _dense(op: GroupedGemm, variants: Sequence[Variant]) -> GroupedGemm:
@@ -57,19 +61,27 @@ def _is_in(rows: Size, ranges: Iterable[tuple[int | None, int | None]]) -> Size:
     return 1 - reduce(mul, (1 - guard for guard in guards), 1)
 
 
-def _with_few_rows(op: GroupedGemm) -> GroupedGemm:
+def _streams_experts(op: GroupedGemm, target: Target) -> bool:
+    return "groups" in op.names and "w_format" not in op.options and target.warpgroup_warps > 0
+
+
+def _with_few_rows(op: GroupedGemm, tile_rows: int, average: int) -> GroupedGemm:
     """Where groups average so few rows that reading the weights is the work, small tiles do it best.
 
     The second variant takes over the results of the first, and just one of them runs.
     """
     rows = op.output_types["y"].shape[0] if op.group_rows is None else sizes.parse(op.group_rows)
     is_routed = "groups" in op.names
-    most = min(FEW_ROWS * op.input_types["w"].extent(0), MOST_FEW_ROWS) if is_routed else FEW_ROWS
+    most = min(average * op.input_types["w"].extent(0), MOST_FEW_ROWS) if is_routed else average
     is_few = sizes.at_most(rows, most) if most > rows_of_gemv(op) else 0
     many = under(op, 1 - is_few)
     if many and is_few == 0:
         return many
-    few = {"label": f"{op.label}_few", "tiling": {"rows": FEW_ROWS}, "most_rows": most if is_routed else None}
+    few = {
+        "label": f"{op.label}_few",
+        "tiling": {"rows": tile_rows},
+        "most_rows": most if is_routed else None,
+    }
     return op.like(op.inputs | results_of(many), only_if=within(op, is_few), **few)
 
 

@@ -25,8 +25,8 @@ def test_each_variant_has_one_table_under_its_own_guard_which_both_gemms_share()
     filecheck(
         routed,
         """
-        CHECK: %[[MANY:[a-z0-9_]+]]:3 = "kernel.plan_tiles"{{.*}}only_if = "T > 48"{{.*}}tile_rows = 128
-        CHECK: %[[FEW:[a-z0-9_]+]]:3 = "kernel.plan_tiles"{{.*}}"T > 16 and T <= 48"{{.*}}tile_rows = 16
+        CHECK: %[[MANY:[a-z0-9_]+]]:3 = "kernel.plan_tiles"{{.*}}only_if = "T > 72"{{.*}}tile_rows = 128
+        CHECK: %[[FEW:[a-z0-9_]+]]:3 = "kernel.plan_tiles"{{.*}}"T > 16 and T <= 72"{{.*}}tile_rows = 32
         CHECK: %[[MANY]]#1, %[[MANY]]#2{{.*}}"experts_up"
         CHECK-NEXT: %[[FEW]]#1, %[[FEW]]#2{{.*}}"experts_up_few"
         CHECK-NEXT: %[[MANY]]#1, %[[MANY]]#2{{.*}}"experts_down"
