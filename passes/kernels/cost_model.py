@@ -11,8 +11,10 @@ from tilegate.passes.schedules.schedule import Schedule
 from tilegate.passes.schedules.tiling import Rule, Tiling
 from tilegate.passes.schedules.work import Work
 
-OVERLAP = 6
+OVERLAP = 3.5
 """Limits combine as this norm, as two that are close hinder each other."""
+ZERO_FILL_COST, MULTICAST_SAVING = 5, 0.6
+"""What a zero from TMA costs, and what a byte from a neighbour spares L2, in bytes that are loaded."""
 
 
 class Estimate(NamedTuple):
@@ -23,18 +25,18 @@ class Estimate(NamedTuple):
 
 def estimate(work: Work, chip: Chip) -> Estimate:
     waves = ceil_div(work.tiles, chip.cores)
+    received = work.loaded_bytes + ZERO_FILL_COST * work.zero_bytes
     limits = {
         "device memory": work.memory_bytes / chip.memory_bandwidth,
-        "L2": work.tiles * (work.loaded_bytes - work.multicast_bytes) / chip.l2_bandwidth,
-        "an SM's loads": waves * (work.loaded_bytes + work.padding_bytes) / chip.core_bandwidth,
+        "L2": work.tiles * (received - MULTICAST_SAVING * work.multicast_bytes) / chip.l2_bandwidth,
+        "an SM's loads": waves * received / chip.core_bandwidth,
         "the tensor cores": waves * work.flops * chip.cores / chip.flops,
         "latency": ceil_div(waves, work.resident) * work.round_trips * chip.load_seconds,
     }
     mainloop = sum(seconds**OVERLAP for seconds in limits.values()) ** (1 / OVERLAP)
-    epilogue = min(waves, work.resident) * work.stored_bytes / chip.core_bandwidth
-    epilogue += work.subtiles * chip.subtile_seconds
-    start = chip.launch_seconds + (work.cluster > 1) * chip.cluster_seconds
-    start += work.has_tensor_maps * chip.tensor_map_seconds
+    epilogue = min(waves, work.resident) * work.stored_bytes / chip.store_bandwidth
+    start = chip.launch_seconds + work.has_roles * chip.pipeline_seconds
+    start += (work.cluster > 1) * chip.cluster_seconds
     return Estimate(start + mainloop + epilogue, max(limits, key=limits.__getitem__), waves)
 
 

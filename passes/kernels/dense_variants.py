@@ -25,16 +25,16 @@ from tilegate.passes.schedules.gemm.tiling import FEW_ROWS
 from tilegate.passes.schedules.schedule import schedules_for
 from tilegate.passes.schedules.tiling import Tiling
 
-BOUNDS = (FEW_ROWS, 32, *range(64, 512, 64), *range(512, 8193, 128))
+BOUNDS = (FEW_ROWS, 32, 48, *range(64, 512, 64), *range(512, 8193, 128))
 """The row counts at which kernels are compared, and at which one may give way to another."""
 FEW_WAVES = 1024
 """Beyond so many rows, only Hopper's unsplit pipelines are estimated well enough to be told apart."""
 WEIGHTS = {32: 8, 64: 4}
 """How often a doubling of up to so many rows counts, as generation spends most of its steps there."""
 SPLITS = (1, 2, 3, 4, 6, 8, 16)
-LEAST_SECONDS = 8e-6
-"""A GEMM that is over sooner is not worth the search."""
-KERNEL_GAIN = 1.1
+LEAST_SECONDS = 5e-6
+"""A GEMM that is over so soon after its launch is not worth the search."""
+KERNEL_GAIN = 1.07
 """A kernel takes time to compile, so it must gain as much as this speed-up over one doubling of the rows."""
 TIE = 1.02
 """A kernel keeps the next rows too unless another is so much faster, which keeps the guards short."""
@@ -99,7 +99,7 @@ def dense_variants(op: GroupedGemm, target: Target) -> list[Variant] | None:
     if not (target.chip and default.is_dense) or op.options.keys() & {"x_format", "y_format", "transposed"}:
         return None
     default = default.tiled(candidates(default)[0])
-    if estimate(default.work_at(1), target.chip).seconds < LEAST_SECONDS:
+    if estimate(default.work_at(1), target.chip).seconds < target.chip.launch_seconds + LEAST_SECONDS:
         return None
     rows, most = op.output_types["y"].shape[0], BOUNDS[-1] if _is_pipelined(default) else FEW_WAVES
     bounds = [n for n in ([rows] if isinstance(rows, int) else BOUNDS) if rows_of_gemv(op) < n <= most]

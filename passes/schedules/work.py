@@ -27,13 +27,12 @@ class Work(NamedTuple):
     """Of a tile's MMAs, padding included."""
     multicast_bytes: int = 0
     """The part of `loaded_bytes` that another block of its cluster asks L2 for."""
-    padding_bytes: int = 0
-    """What else takes up its SM's loads, such as zeros, but does not come from L2."""
+    zero_bytes: int = 0
+    """What TMA fills in for the average tile, where it reaches past the end of an array."""
     round_trips: int = 1
     """How often a tile waits out a load. A deep pipeline waits only for its first."""
     resident: int = 1
     """Tiles that share an SM, and so wait together."""
-    subtiles: int = 0
-    """Parts of a tile's result that each wait for the one before to leave."""
     cluster: int = 1
-    has_tensor_maps: bool = False
+    has_roles: bool = False
+    """Whether a producer feeds consumers, whose pipeline must first be set up and filled."""

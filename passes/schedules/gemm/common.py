@@ -122,15 +122,6 @@ class GemmSchedule(Schedule[GroupedGemm]):
         """No tile spans two results."""
         return sum(ceil_div(width, columns) for width in self.widths)
 
-    @property
-    def abreast(self) -> int:
-        """The blocks of a cluster whose tiles have the same rows. The last may lie past the last column."""
-        return 1
-
-    @property
-    def tiles_across(self) -> int:
-        return round_up(self.column_tiles(self.columns), self.abreast)
-
     @cached_property
     def width(self) -> int:
         return _planned(self.weight_count) // self.parts
@@ -164,7 +155,7 @@ class GemmSchedule(Schedule[GroupedGemm]):
         table, groups, rows = self.types.get("tiles"), self.types["w"].shape[0], self.types["y"].shape[0]
         equal_tiles = groups * ceil_div(rows // sizes.maximum(groups, 1), self.rows)
         width = self.weight_count // self.parts
-        across = self.tiles_across if self.has_fixed_weights else ceil_div(width, self.columns)
+        across = self.column_tiles(self.columns) if self.has_fixed_weights else ceil_div(width, self.columns)
         return (table.shape[0] if table else equal_tiles) * across
 
     def work(self) -> Work | None:
@@ -189,7 +180,7 @@ class GemmSchedule(Schedule[GroupedGemm]):
         stage_bytes = self.depth * (self.rows * x.dtype.bytes + weight_rows * element_bytes)
         return Work(
             sizes=f"{rows} rows",
-            tiles=row_tiles * self.tiles_across * splits,
+            tiles=row_tiles * self.column_tiles(self.columns) * splits,
             memory_bytes=weight_bytes,
             loaded_bytes=int(depth * (live_rows * x.dtype.bytes + weight_rows * element_bytes)),
             stored_bytes=live_rows * self.columns * y.dtype.bytes,
@@ -198,12 +189,15 @@ class GemmSchedule(Schedule[GroupedGemm]):
             resident=max(1, int(self.target.smem_bytes / (2 * stage_bytes))),
         )
 
+    @property
+    def stays_inside(self) -> bool:
+        """Whether tiles overlap rather than reach past the last row."""
+        return False
+
     def tiles(self, buffers: Buffers) -> Tiles:
-        across = self.tiles_across if self.has_fixed_weights else None
-        is_one_group, may_overrun = self.types["w"].shape[0] == 1, self.cluster > self.abreast
-        return Tiles(
-            buffers, self.rows, self.columns, self.band, across, is_one_group, may_overrun, self.abreast
-        )
+        across = self.column_tiles(self.columns) if self.has_fixed_weights else None
+        kind = self.types["w"].shape[0] == 1, self.cluster > 1, self.stays_inside
+        return Tiles(buffers, self.rows, self.columns, self.band, across, *kind)
 
     def products(self, buffers: Buffers, work: WorkTile) -> Iterator[tuple[Buffers, WorkTile]]:
         """A branch for each result. The one that the tile lies in runs, as if it were the only one."""
@@ -240,6 +234,8 @@ class GemmSchedule(Schedule[GroupedGemm]):
         rows = self.sources(buffers, work)
         if isinstance(rows, tl.Value) and self.op.top_k > 1:
             rows = tl.where(rows < 0, -1, tl.unsigned(rows) // self.op.top_k)
+        if isinstance(rows, tl.Span) and self.stays_inside:
+            rows = tl.Span(rows.start, rows.size)
         return Operand.of(self.op, buffers, "x", rows=rows)
 
     def weight_rows(self, work: WorkTile) -> list[Rows]:

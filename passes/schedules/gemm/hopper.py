@@ -1,6 +1,7 @@
 """The grouped GEMM on Hopper: persistent, warp-specialised blocks, a TMA producer and a wgmma consumer."""
 
 from functools import partial
+from math import inf
 from typing import ClassVar
 
 from tilegate.dialect.ir.dtypes import DType, i32
@@ -22,9 +23,10 @@ from tilegate.passes.schedules.work import Work
 SWIZZLE_BYTES = 128
 STAGE_BYTES = 48 * 1024
 MOST_ACCUMULATOR_COLUMNS = 256
-MOST_STAGED = 160
-ZERO_FILL_COST = 3
-"""TMA takes so many times as long to fill a row past the end with zeros as to load one."""
+MOST_STAGED = 192
+"""A variant stages so many columns at once, as it has too few tiles to hide the waits between subtiles."""
+FEW_TILES_ROWS = 256
+"""Up to so many rows, prefetching what the epilogue reads would only hold up the first loads."""
 
 
 class TileQueue:
@@ -128,31 +130,31 @@ class HopperGemm(GemmSchedule):
         """Staging a whole wide tile costs a stage of the mainloop."""
         stored = self.stored_columns(columns)
         legal = [size for size in self.STAGED if stored % size == 0]
-        legal = legal or ([stored] if stored <= MOST_STAGED or not self.is_small_variant else [32])
-        return Rule(legal, f"a tile's {stored} stored columns leave in equal subtiles of whole panels")
+        if self.is_small_variant:
+            legal = list(dict.fromkeys([stored] * (stored <= MOST_STAGED) + legal)) or [32]
+        return Rule(
+            legal or [stored], f"a tile's {stored} stored columns leave in equal subtiles of whole panels"
+        )
 
     @property
-    def abreast(self) -> int:
-        """A cluster shares the larger operand. Gathered tokens cannot be multicast."""
-        return self.cluster if self.is_dense and self.rows >= self.parts * self.columns else 1
+    def stays_inside(self) -> bool:
+        """TMA takes several times as long to fill a row with zeros as to load one."""
+        return self.is_dense
 
     def work_at(self, rows: int) -> Work:
-        work = super().work_at(rows)
-        weight_rows, live_rows = self.parts * self.columns, min(rows, self.rows)
-        shared_rows = live_rows if self.abreast > 1 else weight_rows * (rows > self.rows)
-        multicast = work.loaded_bytes * shared_rows // (weight_rows + live_rows) // 2
+        work, weight_rows, live_rows = super().work_at(rows), self.parts * self.columns, min(rows, self.rows)
+        row_bytes = work.loaded_bytes // (weight_rows + live_rows)
+        across, spare_rows = self.column_tiles(self.columns), self.parts * (-self.width % self.columns)
         # A narrow wgmma waits for its rows of tokens from shared memory.
         flops = work.flops * max(2 * weight_rows, self.rows_read(weight_rows)) // (2 * weight_rows)
-        padding = ZERO_FILL_COST * (self.rows - live_rows) * self.k_tiles * self.depth * self.dtype.bytes
         return work._replace(
-            padding_bytes=padding,
             flops=flops * self.types["x"].dtype.bytes // 2,  # FP8 runs twice as fast
-            multicast_bytes=multicast * (self.cluster - 1),
-            round_trips=1,
+            multicast_bytes=row_bytes * weight_rows // 2 if self.cluster > 1 and rows > self.rows else 0,
+            zero_bytes=row_bytes * (self.rows - live_rows) + row_bytes * spare_rows // across,
+            round_trips=0,
             resident=1,
-            subtiles=self.stored_columns(self.columns) // self.tiling.get("staged", self.columns),
             cluster=self.cluster,
-            has_tensor_maps=True,
+            has_roles=True,
         )
 
     def blocks(self) -> Size:
@@ -185,11 +187,11 @@ class HopperGemm(GemmSchedule):
         for number, iteration in round_robin(tiles.count(), cluster=self.cluster):
             work = tiles[number]
             queue.put(iteration, work)
-            if (region := self.op.epilogue) and not self.is_small_variant:
+            if (region := self.op.epilogue) and (self.op.most_rows or inf) > FEW_TILES_ROWS:
                 for window in argument_windows(region, buffers, work.rows, work.columns).values():
                     tl.prefetch(window)
             load = partial(self.load, buffers, work, self.tokens(buffers, work), operands, iteration)
-            if self.cluster == self.abreast:
+            if self.cluster == 1:
                 load(multicast=False)
                 continue
             # The two blocks of a cluster each fetch half of the weights, whenever they need the same.
@@ -235,7 +237,7 @@ class HopperGemm(GemmSchedule):
         for w, part in zip(self.weights(buffers, work), self.slices(self.columns), strict=True):
             rows = w.k_major(w.k_major(stage["weights"])[part, :])
             stage.copy(w.window(k_tile, self.depth), rows, multicast=multicast)
-        stage.copy(x.window(k_tile, self.depth), "tokens", multicast=self.abreast > 1)
+        stage.copy(x.window(k_tile, self.depth), "tokens")
 
     def mainloop(
         self, operands: Pipeline, queue: TileQueue, iteration: tl.Value, output: DeferredStore

@@ -109,7 +109,7 @@ class HopperMixedGemm(HopperGemm):
         """A lone warpgroup has no other whose MMAs would fill its pauses."""
         work, share = GemmSchedule.work_at(self, rows), 1.7 if self.columns == WGMMA_ROWS else 1
         flops = int(work.flops * (DECODING_ROWS / self.rows + 7 / 8) * share)
-        return work._replace(flops=flops, round_trips=1, resident=1, has_tensor_maps=True)
+        return work._replace(flops=flops, round_trips=0, resident=1, has_roles=True)
 
     def reads(self) -> Mapping[str, tuple[str, ArrayType]]:
         w = self.types["w"]

@@ -39,9 +39,9 @@ class HopperSwappedGemm(HopperGemm):
         return None if self.op.most_rows else "it is for a variant of few rows"
 
     @property
-    def runs_long(self) -> bool:
-        """Experts' weights take long enough to repay a tensor map. L2 need not keep them."""
-        return not self.is_dense
+    def stays_inside(self) -> bool:
+        """cp.async fills with zeros for free."""
+        return False
 
     def rules(self) -> Rules:
         return {
@@ -73,15 +73,15 @@ class HopperSwappedGemm(HopperGemm):
         return Stages(enough=PIPELINE_BYTES // (depth * self._column_bytes(rows, columns)))
 
     def work_at(self, rows: int) -> Work:
-        """cp.async feeds an SM half as fast as TMA."""
         work = GemmSchedule.work_at(self, rows)
         flops = 2 * self.parts * max(self.rows * self.columns, LEAST_MMA) * self.k_tiles * self.depth
-        return work._replace(flops=flops, padding_bytes=work.loaded_bytes, round_trips=1, resident=1)
+        return work._replace(flops=flops, round_trips=0, resident=1, has_roles=True)
 
     def fill(
         self, stage: Stage, buffers: Buffers, work: WorkTile, x: Operand, k_tile: tl.Value, multicast: bool
     ) -> None:
-        hint = {"evict_first" if self.runs_long else "without_tma": True}
+        """Experts' weights take long enough to repay a tensor map. L2 need not keep them."""
+        hint = {"without_tma" if self.is_dense else "evict_first": True}
         for w, part in zip(self.weights(buffers, work), self.slices(self.columns), strict=True):
             stage.copy(w.window(k_tile, self.depth), stage["weights"][part, :], **hint)
         stage.copy(x.window(k_tile, self.depth), "tokens", without_tma=True)

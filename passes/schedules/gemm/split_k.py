@@ -92,6 +92,7 @@ class PortableReduce(PortableGemm):
             memory_bytes=2 * rows * self.width * element_bytes,  # written, and then read
             loaded_bytes=elements * element_bytes,
             stored_bytes=elements * self.types["y"].dtype.bytes,
+            round_trips=0,
             resident=REDUCE_BLOCKS_PER_SM,
         )
 

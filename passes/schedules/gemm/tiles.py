@@ -39,30 +39,31 @@ class Tiles:
     """If that is known when compiling."""
     is_one_group: bool
     may_overrun: bool
-    """Whether a cluster can ask for a tile past the last. That one has no rows."""
-    abreast: int
-    """So many tiles in a row have consecutive numbers. They divide `column_tiles`."""
+    """Whether a cluster can ask for a tile past the last. That one repeats the last, without rows."""
+    stays_inside: bool
+    """Whether the last tile moves up to end with the rows. The one before it then stops early."""
 
     def count(self) -> tl.Value:
         return self._row_tiles() * self._column_tiles()
 
     def __getitem__(self, number: tl.Value) -> WorkTile:
         row_tiles, column_tiles = self._row_tiles(), self._column_tiles()
-        row_tile = tl.unsigned(tl.minimum(number // column_tiles, row_tiles - 1))
+        last = row_tiles * column_tiles - 1
+        is_live, number = number <= last, tl.unsigned(tl.minimum(number, tl.maximum(last, 0)))
+        row_tile = number // column_tiles
         group, start, stop, place = self._row_tile(row_tile)
         above = place % self.band
         top, within_band = (
             tl.unsigned(start - above * self.height),
             tl.unsigned(number - (row_tile - above) * column_tiles),
         )
-        within_band, aside = within_band // self.abreast, within_band % self.abreast
         band_tiles = tl.clamp(ceil_div(tl.unsigned(stop - top), self.height), 1, self.band)
-        stop = tl.where(number < row_tiles * column_tiles, stop, 0) if self.may_overrun else stop
-        first_row, first_column = (
-            top + within_band % band_tiles * self.height,
-            (within_band // band_tiles * self.abreast + aside) * self.width,
-        )
-        return WorkTile(group, first_row, stop, first_column, self.height, self.width)
+        start, column = top + within_band % band_tiles * self.height, within_band // band_tiles * self.width
+        if self.stays_inside:
+            latest = tl.maximum(stop - self.height, 0)
+            start, stop = tl.unsigned(tl.minimum(start, latest)), tl.where(start < latest, latest, stop)
+        stop = tl.where(is_live, stop, 0) if self.may_overrun else stop
+        return WorkTile(group, start, stop, column, self.height, self.width)
 
     def _row_tile(self, number: tl.Value) -> Sequence[tl.Value]:
         """A row of the tile table; see `PlanTiles`. Equal groups need none in memory."""

@@ -17,8 +17,9 @@ IDLE = Work("", tiles=10, memory_bytes=0, loaded_bytes=0, stored_bytes=0, round_
         ({"memory_bytes": 1000}, "device memory", 1e-6),
         ({"flops": 10**5}, "the tensor cores", 1e-6),
         ({"flops": 10**5, "tiles": 11}, "the tensor cores", 2e-6),
-        ({"loaded_bytes": 1000}, "L2", 1e-6),
-        ({"loaded_bytes": 1000, "multicast_bytes": 900}, "an SM's loads", 0.5e-6),
+        ({"loaded_bytes": 1000}, "L2", 1.025e-6),
+        ({"zero_bytes": 200}, "L2", 1.025e-6),
+        ({"loaded_bytes": 2000, "tiles": 1}, "an SM's loads", 1e-6),
         ({"round_trips": 3, "tiles": 40, "resident": 2}, "latency", 6e-6),
     ],
 )
@@ -36,17 +37,17 @@ def heads(*shapes):
         (
             tg.attention,
             heads((1, 1, 8, 128), *[(1, "S", 2, 128)] * 2),
-            "1 x 1 queries and 32768 keys on an H100: 132 tiles in 1 wave",
+            "1 x 1 queries and 32768 keys on an H200: 132 tiles in 1 wave",
         ),
         (
             tg.moe,
             [*heads((40, 2048), (8, 4096, 2048), (8, 2048, 2048)), tg.Spec((40, 2), "i32"), *heads((40, 2))],
-            "80 rows on an H100: 256 tiles in 2 waves, limited by device memory",
+            "80 rows on an H200: 256 tiles in 2 waves, limited by device memory",
         ),
         (
             lambda q, kv, indices: tg.sparse_mla(q, kv, indices, 0.1),
             [*heads((264, 128, 576), ("S", 1, 576)), tg.Spec((264, 1, 2048), "i32")],
-            "264 tokens on an H100: 528 tiles in 4 waves, limited by the tensor cores",
+            "264 tokens on an H200: 528 tiles in 4 waves, limited by the tensor cores",
         ),
     ],
     ids=["attention", "moe", "sparse_mla"],

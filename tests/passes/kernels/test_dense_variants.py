@@ -108,7 +108,11 @@ def test_rows_that_leave_a_wave_nearly_empty_get_other_tiles():
 @pytest.mark.parametrize(
     "where", ["simulated sm_90a", pytest.param("sm_90a", marks=pytest.mark.gpu(target="sm_90a"))]
 )
-def test_a_cluster_shares_the_tokens_of_narrow_tiles_even_past_the_last_column(monkeypatch, where):
-    variant = Variant(256, "hopper", {"rows": 64, "columns": 48, "cluster": 2}, splits=1)
-    monkeypatch.setattr(specialize_gemms, "dense_variants", lambda *_: [variant])
-    Product("Linear", "70 136, 136 136, 136", bf16).check(where)
+@pytest.mark.parametrize("splits", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_the_last_tile_of_rows_overlaps_the_one_before(monkeypatch, where, splits):
+    """The cluster also has a fourth tile, which does not exist."""
+    tiling = {"rows": 64, "columns": 48} | ({"cluster": 2} if splits == 1 else {})
+    monkeypatch.setattr(
+        specialize_gemms, "dense_variants", lambda *_: [Variant(256, "hopper", tiling, splits)]
+    )
+    Product("Linear", "130 136, 40 136, 40", bf16).check(where)
