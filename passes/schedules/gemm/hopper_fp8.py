@@ -36,8 +36,7 @@ class HopperFp8Gemm(HopperGemm):
         if (scales := self.types.get("w_scales")) is None:
             return None
         is_square = scales.extent(1) == ceil_div(self.types["w"].extent(1), BLOCK_ROWS)
-        is_aligned = self.parts == 1 or self.op.interleaved or self.width % BLOCK_ROWS == 0
-        return None if is_square and is_aligned else f"{BLOCK_ROWS} rows of an MMA would not share a scale"
+        return None if is_square else f"{BLOCK_ROWS} rows of an MMA would not share a scale"
 
     def rows_read(self, weight_rows: int) -> int:
         return weight_rows + WGMMA_ROWS * ceil_div(weight_rows, WIDEST_MMA)
@@ -49,7 +48,8 @@ class HopperFp8Gemm(HopperGemm):
     @property
     def scaled_rows(self) -> int:
         """Rows of weights that share a scale, wherever the tile starts."""
-        return gcd(self.parts * self.columns, BLOCK_ROWS)
+        linear_start = self.width if self.parts == 2 and not self.op.interleaved else 0
+        return gcd(self.parts * self.columns, BLOCK_ROWS, linear_start)
 
     def stage_buffers(self) -> dict[str, tuple[Shape, DType]]:
         heights = {"x_scales": self.rows, "w_scales": len(self.slices(self.scaled_rows))}
@@ -64,67 +64,72 @@ class HopperFp8Gemm(HopperGemm):
         if (window := x.scale_window(k_tile, self.depth)) is not None:
             _load_scales(window, stage, "x_scales")
         if "w_scales" in buffers:
-            distance = self.width if self.parts == 2 and not self.op.interleaved else self.scaled_rows
-            rows = tl.iota(len(self.slices(self.scaled_rows)), tl.ROWS) * distance
+            rows = tl.iota(len(self.slices(self.scaled_rows)), tl.ROWS) * self.scaled_rows
+            if self.parts == 2 and not self.op.interleaved:
+                rows = tl.where(rows < self.columns, rows, rows + (self.width - self.columns))
             blocks = (rows + work.column * (2 if self.op.interleaved else 1)) // BLOCK_ROWS
             _load_scales(buffers["w_scales"][work.group, blocks, tl.Span(k_tile, 1)], stage, "w_scales")
 
     def mainloop(
         self, operands: Pipeline, queue: TileQueue, iteration: tl.Value, output: DeferredStore
     ) -> list[tl.Value]:
-        accumulators = [
-            tl.Variable(tl.zeros((self.rows, self.scaled_rows))) for _ in self.slices(self.scaled_rows)
-        ]
         operands.wait(iteration * self.k_tiles)
         if self.parts * self.columns <= WIDEST_MMA:
-            self._in_one_mma(operands, iteration, accumulators)
+            sums = self._in_one_mma(operands, iteration)
         else:
-            self._in_halves(operands, queue, iteration, accumulators)
-        return (
-            list(accumulators)
-            if len(accumulators) == self.parts
-            else [tl.concatenate(accumulators, tl.COLUMNS)]
-        )
+            sums = self._in_halves(operands, queue, iteration)
+        return [sums[:, part] for part in self.slices(self.columns)]
 
-    def _in_one_mma(self, operands: Pipeline, iteration: tl.Value, accumulators: list[tl.Variable]) -> None:
-        stop = (iteration + 1) * self.k_tiles
+    def _in_one_mma(self, operands: Pipeline, iteration: tl.Value) -> tl.Value:
+        width, stop = self.parts * self.columns, (iteration + 1) * self.k_tiles
+        acc = tl.Variable(tl.zeros((self.rows, width)))
         for item in tl.loop(iteration * self.k_tiles, stop):
             stage = operands[item]
             partial = tl.mma(stage["tokens"], stage["weights"].T, is_async=True)
             operands.wait(tl.minimum(item + 1, stop - 1))
-            scales = [self._scales(stage, part) for part in range(len(accumulators))]
+            scales = self._scales(stage, 0, width)
             (partial,) = tl.mma_wait(partial)
             operands.release(item)
-            for acc, part, scale in zip(accumulators, self.slices(self.scaled_rows), scales, strict=True):
-                acc += partial[:, part] * scale
+            acc += _scaled(partial, scales)
+        return acc.get()
 
-    def _in_halves(
-        self, operands: Pipeline, queue: TileQueue, iteration: tl.Value, accumulators: list[tl.Variable]
-    ) -> None:
+    def _in_halves(self, operands: Pipeline, queue: TileQueue, iteration: tl.Value) -> tl.Value:
         """Registers have room for one MMA's sums, and only a wait keeps ptxas from starting the next early.
 
         An MMA's scales are read while the one before it is promoted, so that nothing holds up its start.
         """
         first, stop = iteration * self.k_tiles, (iteration + 1) * self.k_tiles
-        next_scales = tl.Variable(self._scales(operands[first], 0))
+        halves = [tl.Variable(tl.zeros((self.rows, BLOCK_ROWS))) for _ in range(2)]
+        next_scales = list(map(tl.Variable, self._scales(operands[first], 0, BLOCK_ROWS)))
         for item in tl.loop(first, stop):
             stage, following = operands[item], tl.minimum(item + 1, stop - 1)
-            for half, (acc, rows) in enumerate(zip(accumulators, self.slices(BLOCK_ROWS), strict=True)):
+            for half, (acc, rows) in enumerate(zip(halves, self.slices(BLOCK_ROWS), strict=True)):
                 if half:
                     operands.wait(following)
                 else:
                     queue.pipeline.wait(iteration)  # the cheapest: it is long over, and never moves
-                partial, scales = tl.mma(stage["tokens"], stage["weights"][rows, :].T), next_scales.get()
-                next_scales.set(self._scales(operands[following if half else item], 1 - half))
+                partial = tl.mma(stage["tokens"], stage["weights"][rows, :].T)
+                scales, ahead = [scale.get() for scale in next_scales], operands[following if half else item]
+                for scale, new in zip(
+                    next_scales, self._scales(ahead, (1 - half) * BLOCK_ROWS, BLOCK_ROWS), strict=True
+                ):
+                    scale.set(new)
                 if half:
                     operands.release(item)
-                acc.set(*tl.mma_wait(acc + partial * scales))
+                acc.set(*tl.mma_wait(acc + _scaled(partial, scales)))
+        return tl.concatenate(halves, tl.COLUMNS)
 
-    def _scales(self, stage: Stage, part: int) -> tl.Value:
-        """For each token, with some `scaled_rows` of weights."""
+    def _scales(self, stage: Stage, first: int, count: int) -> list[tl.Value]:
+        """A column of the tokens' scales for each `scaled_rows` of `count` rows of weights."""
         x, w = stage.get("x_scales"), stage.get("w_scales")
         of_tokens = x.load() if x else tl.full((self.rows, 1), 1.0)
-        return of_tokens * w[part : part + 1, :].load() if w else of_tokens
+        runs = range(first // self.scaled_rows, (first + count) // self.scaled_rows)
+        return [of_tokens * w[run : run + 1, :].load() for run in runs] if w else [of_tokens]
+
+
+def _scaled(partial: tl.Value, scales: list[tl.Value]) -> tl.Value:
+    run = partial.shape[tl.COLUMNS] // len(scales)
+    return tl.concatenate([partial[:, i * run : (i + 1) * run] * s for i, s in enumerate(scales)], tl.COLUMNS)
 
 
 def _load_scales(scales: tl.Matrix, stage: Stage, name: str) -> None:
