@@ -1,5 +1,6 @@
 """Lowers reductions and scans: first over the registers of a thread, then by shuffles between lanes."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,6 +11,7 @@ from iree.compiler import ir
 
 from tilegate.dialect import tile
 from tilegate.dialect.ir.dtypes import DType, f32, i32
+from tilegate.dialect.ir.ops import create
 from tilegate.dialect.ir.types import dtype_of
 from tilegate.dialect.tile.layout import (
     COLUMNS,
@@ -19,6 +21,7 @@ from tilegate.dialect.tile.types import layout_of
 from tilegate.dialect.tile.values import (
     Value,
     as_value,
+    constant,
     maximum,
     minimum,
     where,
@@ -53,10 +56,11 @@ def reduce(
 
 
 def dot(op: tile.Dot, thread: Thread, lane_sums: LaneSums | None = None) -> Registers:
-    """`lane_sums` is faster, where the four lanes of a quad each have eights of the same rows."""
+    """`lane_sums` is faster, where the four lanes of a quad each have eights of the same 16-bit rows."""
     lines, distances = _lines(op.source, COLUMNS, thread), _lane_distances(op)
     *rows, vector = ([x.ir for x in line.values()] for line in (*lines, *_lines(op.vector, COLUMNS, thread)))
-    add_up = lane_sums if lane_sums and distances[:2] == [1, 2] and len(vector) % 8 == 0 else _widened_sums
+    suits_quads = dtype_of(op.source).bits == 16 and distances[:2] == [1, 2] and len(vector) % 8 == 0
+    add_up = lane_sums if lane_sums and suits_quads else _widened_sums
     totals = add_up(thread, dtype_of(op.source), rows, vector)
     for distance in distances:
         totals = [total + thread.backend.exchange(total, thread.lane, "xor", distance) for total in totals]
@@ -66,8 +70,14 @@ def dot(op: tile.Dot, thread: Thread, lane_sums: LaneSums | None = None) -> Regi
 def _widened_sums(
     thread: Thread, dtype: DType, rows: Sequence[Sequence[ir.Value]], vector: Sequence[ir.Value]
 ) -> list[Value]:
-    *left, right = ([Value(*thread.backend.convert([x], dtype, f32)) for x in run] for run in (*rows, vector))
-    return [_fold([a * b for a, b in zip(row, right, strict=True)], add) for row in left]
+    def widened(x: ir.Value) -> Value:
+        return Value(x) if dtype == f32 else Value(*thread.backend.convert([x], dtype, f32))
+
+    def multiply_add(total: Value, factors: tuple[Value, Value]) -> Value:
+        return Value(create("llvm.intr.fma", [value.ir for value in (*factors, total)], [f32.mlir]).result)
+
+    *left, right = (list(map(widened, run)) for run in (*rows, vector))
+    return [functools.reduce(multiply_add, zip(row, right, strict=True), constant(0.0, f32)) for row in left]
 
 
 def _lane_distances(op: tile.Reduce | tile.Dot) -> list[int]:

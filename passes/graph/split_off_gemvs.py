@@ -10,6 +10,7 @@ from tilegate.dialect.ir.ops import find, producer, replace
 from tilegate.dialect.kernels.fused import Fused
 from tilegate.dialect.kernels.gemm import Gemv, GroupedGemm, count_products, numbered
 from tilegate.dialect.kernels.kernel import KernelOp, kernel_of
+from tilegate.dialect.kernels.quantization import decoded_depth
 from tilegate.dialect.kernels.routing import Combine
 from tilegate.dialect.targets import Target
 from tilegate.passes.dead_code import erase_unused
@@ -32,7 +33,9 @@ PAIR_BYTES = 256 * 2**20
 STREAMING_LEAD = 2
 """Weights that need no decoding stream so well in tiles that sorting pays at so many times fewer pairs."""
 MOST_STAGED = 24 * 1024
-"""The elements of x that a GEMV of quantised weights keeps in shared memory."""
+"""The elements of x that a GEMV of quantised weights keeps in shared memory; half as many, if quantised."""
+DECODED_PAIRS = 32
+"""Each pair decodes its own weights. With more, or half as many of nibbles, sorting them pays."""
 MOST_ROWS = 16
 MOST_RANKED = 512
 """The logits of a token that every block of a GEMV can afford to rank."""
@@ -49,7 +52,9 @@ def split_off_gemvs(module: ir.OpView, target: Target) -> None:
     layers = [experts for combine in find(module, Combine) if (experts := Experts.of(combine))]
     taken = {op for experts in layers for op in experts.gemms}
     dense = [
-        op for op in find(module, GroupedGemm) if not (op in taken or "groups" in op.names or op.group_rows)
+        op
+        for op in find(module, GroupedGemm)
+        if not (op in taken or "groups" in op.names or op.group_rows or op.x_format)
     ]
     if not target.chip:
         return _split_for_cpu(module, layers, dense)
@@ -78,12 +83,12 @@ def _split_for_cpu(module: ir.OpView, layers: list[Experts], dense: list[Grouped
 
 def _suits_gemv(op: GroupedGemm) -> bool:
     is_fixed = all(isinstance(size, int) for size in op.input_types["w"].shape)
-    is_plain = is_fixed and not (op.tiling or op.x_format or op.y_format)
-    return is_plain and _weight_bytes(op) >= LEAST_BYTES and _can_stage(op, 1)
+    return is_fixed and not op.tiling and _weight_bytes(op) >= LEAST_BYTES and _can_stage(op, 1)
 
 
 def _can_stage(op: GroupedGemm, rows: int) -> bool:
-    return "w_format" not in op.options or rows * op.input_types["x"].extent(1) <= MOST_STAGED
+    elements = rows * decoded_depth("x", op.input_types, op.options)
+    return "w_format" not in op.options or elements * (2 if op.x_format else 1) <= MOST_STAGED
 
 
 def _weight_bytes(op: GroupedGemm) -> int:
@@ -108,8 +113,8 @@ def _most_tokens(experts: Experts, cores: int) -> int:
         sort.options["experts"] // EXPERTS_TO_A_PAIR,
         PAIR_BYTES // (_weight_bytes(up) + _weight_bytes(down)),
     )
-    format = up.options.get("w_format")  # each pair decodes its own weights, which for nibbles is the limit
-    pairs = max(pairs // (FORMATS[format].per_byte if format else STREAMING_LEAD), up.top_k)
+    format = FORMATS.get(up.options.get("w_format", ""))
+    pairs = max(min(pairs, DECODED_PAIRS) // format.per_byte if format else pairs // STREAMING_LEAD, up.top_k)
     return min([min(pairs, cores) // up.top_k, MOST_ROWS, *map(_most_rows, shared)])
 
 

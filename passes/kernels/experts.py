@@ -14,6 +14,7 @@ from tilegate.dialect.ir.sizes import Size
 from tilegate.dialect.kernels.gemm import CombiningGemv, Gemv, GroupedGemm, RoutingGemv
 from tilegate.dialect.kernels.kernel import KernelOp
 from tilegate.dialect.kernels.routing import Combine, SortByExpert
+from tilegate.passes.kernels.decompose.quantization import quantize_rows
 from tilegate.passes.kernels.variants import results_of
 
 
@@ -27,7 +28,7 @@ class Experts(NamedTuple):
 
     @staticmethod
     def of(combine: Combine) -> Experts | None:
-        """None if the activations are quantised."""
+        """None if a launch lies between the two GEMMs, as one that finds the scales of whole rows does."""
         routed = _gemms_behind(combine.inputs["rows"])
         shared = _gemms_behind(combine.inputs["shared"]) if "shared" in combine.names else []
         if routed is None or shared is None:
@@ -46,7 +47,7 @@ class Experts(NamedTuple):
 
 def _gemms_behind(y: ir.Value) -> list[GroupedGemm] | None:
     down = producer(y)
-    up = producer(down.inputs["x"]) if isinstance(down, GroupedGemm) and down.x_format is None else None
+    up = producer(down.inputs["x"]) if isinstance(down, GroupedGemm) else None
     return [up, down] if isinstance(up, GroupedGemm) and isinstance(down, GroupedGemm) else None
 
 
@@ -73,19 +74,19 @@ class ExpertGemvs:
         inputs, options = self._inputs(up), self._options(up) | self.offset
         if route is None:
             ids = reshape(sort.inputs["ids"], (self.experts.tokens, up.top_k))
-            return {"x": Gemv.apply(inputs | sort.inputs, **options).result, "ids": ids}
+            return self._hidden(up, Gemv.apply(inputs | sort.inputs, **options).result) | {"ids": ids}
         ranked = {"logits": route.inputs["logits"], "router_bias": route.inputs.get("bias")}
         options["why"] += ["it also chooses the experts, which saves that launch"]
         results = results_of(RoutingGemv.apply({**inputs, **ranked}, **route.options | options))
-        return {"x": results.pop("y")} | results
+        return self._hidden(up, results.pop("y")) | results
 
     def shared(self) -> dict[str, ir.Value]:
         """The same for the shared expert."""
         if not self.experts.shared:
             return {}
         up, down = self.experts.shared
-        hidden = Gemv.apply(self._inputs(up), **self._options(up)).result
-        return {"shared": Gemv.apply(self._inputs(down) | {"x": hidden}, **self._options(down)).result}
+        hidden = self._hidden(up, Gemv.apply(self._inputs(up), **self._options(up)).result)
+        return {"shared": Gemv.apply(self._inputs(down) | hidden, **self._options(down)).result}
 
     def combine(self, inputs: Mapping[str, ir.Value]) -> CombiningGemv:
         down, combine = self.experts.down, self.experts.combine
@@ -95,6 +96,10 @@ class ExpertGemvs:
         options["why"] += ["it also sums each token's experts", *combine.why]
         return CombiningGemv.apply({**self._inputs(down), **given, **inputs}, **options)
 
+    def _hidden(self, up: GroupedGemm, y: ir.Value) -> dict[str, ir.Value]:
+        """As the next GEMV's x. No block has all columns that share a scale, so quantising is a launch."""
+        return quantize_rows(y, up.y_format, only_if=self.options["only_if"]).inputs("x")
+
     def _inputs(self, op: GroupedGemm) -> dict[str, ir.Value]:
         return {k: array for k, array in op.inputs.items() if k not in ("groups", "route_map")} | self.inputs
 
@@ -102,6 +107,7 @@ class ExpertGemvs:
         return op.options | self.options | {
             "label": f"{op.label}_{self.suffix}",
             "most_rows": self.most_tokens and self.most_tokens * op.top_k,
-            "y_dtype": "f32" if op.dtype == f16.name else None,
+            "y_format": None,
+            "y_dtype": "f32" if op.dtype == f16.name or op.y_format else None,
             "why": [self.why, *op.why],
         }  # fmt: skip

@@ -17,13 +17,15 @@ from tilegate.passes.kernels.dense_variants import Variant, dense_variants, rows
 from tilegate.passes.kernels.variants import results_of, under, within
 from tilegate.passes.kernels.winners import keeps_old_launches
 from tilegate.passes.manager import compiler_pass
+from tilegate.passes.schedules.gemm.hopper_fp8 import HopperFp8Gemm
 from tilegate.passes.schedules.gemm.tiling import FEW_ROWS, split_rule
+from tilegate.passes.schedules.schedule import WGMMA_ROWS
 
 MOST_FEW_ROWS = 8192
 """Of all groups together."""
-SMALL, STREAMED = (FEW_ROWS, FEW_ROWS), (2 * FEW_ROWS, 24)
+SMALL, STREAMED, IN_FP8 = (FEW_ROWS, FEW_ROWS), (2 * FEW_ROWS, 24), (WGMMA_ROWS, 32)
 """The rows of a tile for few rows, and the most that groups may average. On Hopper, padding costs less than
-a busy expert's second tile."""
+a busy expert's second tile, and in FP8 less than decoding."""
 
 
 @compiler_pass("specialize-gemms")
@@ -36,7 +38,7 @@ def specialize_gemms(module: ir.OpView, target: Target) -> None:
                 replace(op, _split_k(op, target).results)
             elif not (op.tiling or op.schedule) and target.is_gpu and BY_NAME[op.dtype].bits == 16:
                 variants = None if is_frozen else dense_variants(op, target)
-                few = STREAMED if not is_frozen and _streams_experts(op, target) else SMALL
+                few = SMALL if is_frozen else _few_rows(op, target)
                 replace(op, (_with_few_rows(op, *few) if variants is None else _dense(op, variants)).results)
 
 
@@ -61,8 +63,12 @@ def _is_in(rows: Size, ranges: Iterable[tuple[int | None, int | None]]) -> Size:
     return 1 - reduce(mul, (1 - guard for guard in guards), 1)
 
 
-def _streams_experts(op: GroupedGemm, target: Target) -> bool:
-    return "groups" in op.names and "w_format" not in op.options and target.warpgroup_warps > 0
+def _few_rows(op: GroupedGemm, target: Target) -> tuple[int, int]:
+    if "groups" not in op.names or not target.warpgroup_warps:
+        return SMALL
+    if "w_format" not in op.options:
+        return STREAMED
+    return SMALL if HopperFp8Gemm(op, target).why_it_cannot_run() else IN_FP8
 
 
 def _with_few_rows(op: GroupedGemm, tile_rows: int, average: int) -> GroupedGemm:

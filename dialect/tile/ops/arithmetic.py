@@ -49,7 +49,7 @@ class Dot(Op, name="tile.dot"):
     def check(self) -> None:
         require(is_tile(self.source) and is_tile(self.vector), "multiplies tiles")
         (rows, columns), dtype = shape_of(self.source), dtype_of(self.source)
-        require(dtype.is_float and dtype.bits == 16, f"got {dtype}; it multiplies 16-bit floats")
+        require(dtype.is_float and dtype.bits >= 16, f"got {dtype}; it multiplies floats of 16 or 32 bits")
         vector = shape_of(self.vector), dtype_of(self.vector)
         require(vector == ((1, columns), dtype), f"takes a vector of 1x{columns} {dtype}")
         require((shape_of(self.result), dtype_of(self.result)) == ((rows, 1), f32), f"gives {rows}x1 of f32")
@@ -118,6 +118,8 @@ class Mma(Op, name="tile.mma"):
     is_async = Attribute[bool](False)
     # derived
     instruction = Attribute[str]("")
+    pairs_rows = Attribute[bool](False)
+    """Whether a thread's two rows of a fragment are neighbours, as those of an interleaved `lhs` must be."""
 
     def check(self) -> None:
         require(is_matrix(self.lhs) and is_matrix(self.rhs), "multiplies tiles or shared matrices")

@@ -56,17 +56,21 @@ class Stored:
         return {name: self.values} | {f"{name}_{part}": array for part, array in self.companions.items()}
 
 
-def quantize_rows(x: ir.Value, format: str | None, rows: ir.Value | None = None) -> Stored:
+def quantize_rows(
+    x: ir.Value, format: str | None, rows: ir.Value | None = None, only_if: str | None = None
+) -> Stored:
     """Activations [T, K], or those that `rows` lists. No scale spans two tokens."""
     if format is None:
         return Stored(x)
     if FORMATS[format].block:
-        values, scales = Encode.apply({"x": _stacked(x)}, format=format).results
+        values, scales = Encode.apply({"x": _stacked(x)}, format=format, only_if=only_if).results
         return Stored(_unstacked(values), format, {"scales": _unstacked(scales)})
     region = [1, ArrayType.of(x).extent(1)]
     given = {"x": _stacked(x), "rows": rows}
-    divisors = FindScales.apply(given, region=region, largest=LARGEST[e4m3]).result
-    values = Encode.apply(given | {"divisors": divisors}, format=format, region=region).result
+    divisors = FindScales.apply(given, region=region, largest=LARGEST[e4m3], only_if=only_if).result
+    values = Encode.apply(
+        given | {"divisors": divisors}, format=format, region=region, only_if=only_if
+    ).result
     return Stored(_unstacked(values), format, {"row_scales": _unstacked(divisors)})
 
 

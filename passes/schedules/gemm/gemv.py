@@ -78,8 +78,10 @@ class PortableGemv(GemmSchedule):
 
     @cached_property
     def decoder(self) -> Decoder | None:
-        """For weights that are decoded to 16 bits, which `tl.dot` multiplies without widening them."""
+        """To 16 bits, which `tl.dot` need not widen; or beside a quantised x to f32, to round nothing."""
         x, format = self.dtype if self.op.prologue else self.types["x"].dtype, self.format_of("w")
+        if format and self.op.x_format:
+            return Decoder(format, f32)
         return Decoder(format, x, is_shuffled=True) if format and x.bits == 16 else None
 
     @property
@@ -202,7 +204,9 @@ class PortableGemv(GemmSchedule):
 
     def rows_of_x(self, buffers: Buffers, first: tl.Value, count: int) -> RowsOfX:
         def load(row: tl.Operand, k_tile: tl.Operand) -> tl.Value:
-            return buffers["x"][first + row, tl.Span(k_tile * self.depth, self.depth)].load()
+            x = Operand.of(self.op, buffers, "x", rows=tl.Span(first + row, 1))
+            stored = x.window(k_tile, self.depth).load()
+            return x.decoded(stored, k_tile, Decoder(x.format, f32)) if x.format else stored
 
         if self.decoder:
             return self.staged([load(row, k_tile) for row in range(count) for k_tile in range(self.k_tiles)])
@@ -210,7 +214,7 @@ class PortableGemv(GemmSchedule):
 
     def staged(self, k_tiles: list[tl.Value]) -> RowsOfX:
         """In shared memory, and in the order in which the weights' columns are decoded."""
-        ring = tl.Ring("x", len(k_tiles), (1, self.depth), self.dtype)
+        ring = tl.Ring("x", len(k_tiles), (1, self.depth), self.decoder.dtype if self.decoder else self.dtype)
         for slot, values in enumerate(k_tiles):
             ring[slot].store(self.decoder.ordered(values) if self.decoder else values)
         return lambda row, k_tile: ring[row * self.k_tiles + k_tile].load()

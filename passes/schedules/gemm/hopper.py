@@ -89,7 +89,10 @@ class HopperGemm(GemmSchedule):
             "columns": self._columns,
             "depth": self._depth,
             "staged": self._staged,
-            "cluster": one_of([2, 1], "a block works alone, or shares weights with one other by multicast"),
+            "cluster": one_of(
+                [1, 2] if self.streams_experts else [2, 1],
+                "a block works alone, or shares weights with one other by multicast",
+            ),
             "band": one_of(
                 [16] if self.is_small_variant else [16, 8], "the operands of a band must stay in L2"
             ),
@@ -140,6 +143,16 @@ class HopperGemm(GemmSchedule):
     def stays_inside(self) -> bool:
         """TMA takes several times as long to fill a row with zeros as to load one."""
         return self.is_dense
+
+    @property
+    def streams_experts(self) -> bool:
+        """Whether it is a grouped GEMM's variant for few rows, which reads most weights just once."""
+        return self.op.most_rows is not None and not self.is_dense
+
+    @property
+    def is_brief(self) -> bool:
+        """Whether it is over too soon to repay a tensor map."""
+        return False
 
     def work_at(self, rows: int) -> Work:
         work, weight_rows, live_rows = super().work_at(rows), self.parts * self.columns, min(rows, self.rows)
@@ -234,10 +247,11 @@ class HopperGemm(GemmSchedule):
     def fill(
         self, stage: Stage, buffers: Buffers, work: WorkTile, x: Operand, k_tile: tl.Value, multicast: bool
     ) -> None:
+        """L2 need not keep weights that stream. Their tiles' spare rows cost cp.async no time."""
+        hints = {"multicast": multicast, "evict_first": self.streams_experts, "without_tma": self.is_brief}
         for w, part in zip(self.weights(buffers, work), self.slices(self.columns), strict=True):
-            rows = w.k_major(w.k_major(stage["weights"])[part, :])
-            stage.copy(w.window(k_tile, self.depth), rows, multicast=multicast)
-        stage.copy(x.window(k_tile, self.depth), "tokens")
+            stage.copy(w.window(k_tile, self.depth), w.k_major(w.k_major(stage["weights"])[part, :]), **hints)
+        stage.copy(x.window(k_tile, self.depth), "tokens", without_tma=self.streams_experts or self.is_brief)
 
     def mainloop(
         self, operands: Pipeline, queue: TileQueue, iteration: tl.Value, output: DeferredStore

@@ -8,10 +8,8 @@ from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.gemm.common import GemmSchedule
 from tilegate.passes.schedules.gemm.epilogue import epilogue, epilogue_arguments
 from tilegate.passes.schedules.gemm.hopper import SWIZZLE_BYTES, HopperGemm, TileQueue
-from tilegate.passes.schedules.gemm.tiles import WorkTile
 from tilegate.passes.schedules.gemm.tiling import FEW_ROWS
-from tilegate.passes.schedules.pipeline import Pipeline, Stage
-from tilegate.passes.schedules.quantization.operands import Operand
+from tilegate.passes.schedules.pipeline import Pipeline
 from tilegate.passes.schedules.schedule import WGMMA_ROWS, Buffers
 from tilegate.passes.schedules.tile_scheduler import round_robin
 from tilegate.passes.schedules.tiling import Rule, Rules, Stages, one_of
@@ -77,14 +75,9 @@ class HopperSwappedGemm(HopperGemm):
         flops = 2 * self.parts * max(self.rows * self.columns, LEAST_MMA) * self.k_tiles * self.depth
         return work._replace(flops=flops, round_trips=0, resident=1, has_roles=True)
 
-    def fill(
-        self, stage: Stage, buffers: Buffers, work: WorkTile, x: Operand, k_tile: tl.Value, multicast: bool
-    ) -> None:
-        """Experts' weights take long enough to repay a tensor map. L2 need not keep them."""
-        hint = {"without_tma" if self.is_dense else "evict_first": True}
-        for w, part in zip(self.weights(buffers, work), self.slices(self.columns), strict=True):
-            stage.copy(w.window(k_tile, self.depth), stage["weights"][part, :], **hint)
-        stage.copy(x.window(k_tile, self.depth), "tokens", without_tma=True)
+    @property
+    def is_brief(self) -> bool:
+        return self.is_dense
 
     @property
     def consumer_warps(self) -> int:

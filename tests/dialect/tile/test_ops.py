@@ -56,7 +56,7 @@ SQUARE, VIEW = TileType((8, 8), f32), MemoryType((8, 8), bf16, "window")
     (lambda x: tl.reduce("mean", ones(), tl.ROWS), "reduce: kind is 'mean'; it must be sum, max or min"),
     (lambda x: tl.reduce("sum", ones(dtype=bf16), tl.ROWS), "reduce: works on tiles of f32 and i32"),
     (lambda x: built(tile.Reduce, [ones()], SQUARE, kind="sum", axis=0), r"reduce: must return \(1, 8\)"),
-    (lambda x: tl.dot(ones(), ones(1, 8)), "dot: got f32; it multiplies 16-bit floats"),
+    (lambda x: tl.dot(ones().to(i32), ones(1, 8)), "dot: got i32; it multiplies floats of 16 or 32 bits"),
     (lambda x: tl.dot(ones(dtype=bf16), ones(dtype=bf16)), "dot: takes a vector of 1x8 bf16"),
     (lambda x: built(tile.Scan, [ones()], SQUARE, axis=2), "scan: axis is 2; it must be 0 for rows or 1"),
     (lambda x: built(tile.Scan, [ones(4, 8)], SQUARE, axis=0), "scan: must keep the shape"),

@@ -10,7 +10,7 @@ import tilegate as tg
 from tests.frontend.operators.test_gated_gemm import batches
 from tests.frontend.operators.test_moe import Layer
 from tests.support.checks import RMS_LIMIT, assert_close, assert_same_bits, bf16, f16, f32, normal
-from tests.support.places import PLACES, Interpreter, Simulator
+from tests.support.places import GPUS, PLACES, Interpreter, Simulator, tile_stage
 from tilegate import reference
 from tilegate.compiling import lower
 from tilegate.runtime.quantized import arrays_in
@@ -152,6 +152,15 @@ def test_fp8_activations_are_right_repeat_and_ignore_other_tokens(run):
         y = check_layer(run, inputs, WITH_FP8_ACTIVATIONS, activation_format=format)
         inputs["x"][0] = np.nan
         assert_same_bits([run("moe", **inputs, activation_format=format)[0][1:]], [y[1:]])
+
+
+@pytest.mark.parametrize("run", [Interpreter(), *GPUS])
+def test_fp8_wgmma_takes_linear_rows_that_start_within_a_block_of_scales(run):
+    inputs = Layer(2, 2, 128, 160, bf16).inputs(70)
+    inputs["w_gate_up"][:, 256:] *= 8
+    inputs = quantized(inputs, "fp8_block") | {"activation_format": "fp8_block"}
+    assert str(tile_stage(split_call("moe", inputs)[0])).count('schedule = "hopper_fp8"') == 4
+    check_layer(run, inputs, WITH_FP8_ACTIVATIONS)
 
 
 @without_cpu

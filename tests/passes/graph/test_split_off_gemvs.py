@@ -3,6 +3,7 @@ import pytest
 
 import tilegate as tg
 from tests.frontend.operators import test_moe
+from tests.frontend.operators.test_formats import quantize
 from tests.passes.graph.layers import PLACES, Layer
 from tests.support.checks import bf16, f32, normal
 from tests.support.places import GPUS, Cpu, Interpreter
@@ -72,6 +73,17 @@ def test_gemvs_take_every_option_of_the_layer(run, format, monkeypatch):
     if format:
         inputs |= {name: tg.quantize(inputs[name], format) for name in ("w_gate_up", "w_down")}
     test_moe.check(run, inputs, expert_offset=4, interleaved=True, weights_on_input=True, limit=3.0)
+
+
+@pytest.mark.parametrize("run", [Interpreter(), pytest.param(Cpu(), marks=pytest.mark.slow), *GPUS])
+@pytest.mark.parametrize("format", ["fp8_block", pytest.param("nvfp4", marks=pytest.mark.slow)])
+def test_gemvs_round_activations_to_their_format_and_nothing_else(run, format, monkeypatch):
+    """The tolerance is that of bf16, and not that of sums in FP8's tensor cores."""
+    monkeypatch.setattr(split_off_gemvs, "LEAST_CPU_BYTES", 0)
+    inputs = test_moe.Layer(8, 2, 256, 192, bf16).inputs(1)
+    inputs |= {"shared_gate_up": inputs["w_gate_up"][0], "shared_down": inputs["w_down"][1]}
+    inputs |= {name: quantize(w, format) for name, w in inputs.items() if name.endswith(("_up", "_down"))}
+    test_moe.check(run, inputs, activation_format=format)
 
 
 def test_a_gemv_has_its_sm_to_itself_where_launches_overlap():
