@@ -13,8 +13,6 @@ Picks = Callable[[int], Sequence[int]]
 _LEAST_TRANSPOSED = 4
 _COMBINERS = {
     "sum": ("addi", "addf"),
-    "max": ("maxsi", "maxnumf"),
-    "min": ("minsi", "minnumf"),
     "max or NaN": ("maxsi", "maximumf"),
     "min or NaN": ("minsi", "minimumf"),
 }
@@ -82,6 +80,8 @@ def shuffle(
 
 
 def _combine(kind: str, a: Register, b: Register) -> Register:
+    if kind in ("max", "min"):
+        return a.extreme("sgt" if kind == "max" else "slt", b)
     return a.apply(f"arith.{_COMBINERS[kind][a.kind == 'f32']}", b)
 
 

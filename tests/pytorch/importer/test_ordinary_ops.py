@@ -134,6 +134,11 @@ def test_remainders_of_floats_are_exact(way):
         torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=0, equal_nan=True)
 
 
+def test_exp_of_one_f16():
+    x = torch.tensor(0.7).half()
+    torch.testing.assert_close(tg.compile(Function(torch.exp), x, target="cpu")(x), x.exp())
+
+
 def test_unsigned_bytes_stay_unsigned():
     def apply(x):
         pixels = x.byte()
