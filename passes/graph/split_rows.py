@@ -5,10 +5,11 @@ from math import gcd
 from iree.compiler import ir
 
 from tilegate.dialect.graph import builders
+from tilegate.dialect.graph.arrays import storage_of
 from tilegate.dialect.graph.builders import cast, elementwise, reshape, shape_of
-from tilegate.dialect.graph.ordinary import Reduce, Scan, identity_of
+from tilegate.dialect.graph.ordinary import OrdinaryOp, Reduce, Scan, identity_of
 from tilegate.dialect.ir.dtypes import f32
-from tilegate.dialect.ir.ops import MAIN, body_of, replace, symbol
+from tilegate.dialect.ir.ops import MAIN, body_of, producer, replace, symbol
 from tilegate.dialect.ir.sizes import Size, round_up
 from tilegate.dialect.ir.symbolic import element_count
 from tilegate.dialect.ir.types import dtype_of
@@ -79,11 +80,12 @@ def _reduced(kind: str, chunks: ir.Value) -> ir.Value:
     partial = _along(kind.removeprefix("arg"), chunks, 2)
     if not kind.startswith("arg"):
         return _along(kind, partial, 1)
-    places = _along(kind, chunks, 2)
-    best = _along(kind, partial, 1)
-    return elementwise(
-        "add", builders.gather(places, 1, best), elementwise("multiply", best, shape_of(chunks)[2])
-    )
+    best, (rows, _, width) = _along(kind, partial, 1), shape_of(chunks)
+    if isinstance(producer(storage_of(chunks)), OrdinaryOp):
+        place = builders.gather(_along(kind, chunks, 2), 1, best)
+    else:  # tracking a place costs more than loading an element, so only the best chunk is searched
+        place = _along(kind, builders.gather(chunks, 1, builders.expand(best, [rows, 1, width])), 2)
+    return elementwise("add", place, elementwise("multiply", best, width))
 
 
 def _scanned(chunks: ir.Value, length: Size) -> ir.Value:

@@ -57,7 +57,7 @@ def _merge(block: ir.Block, outer: dict[Hashable, ir.Value]) -> None:
 def _key(op: ir.OpView) -> Hashable | None:
     """Ops with equal keys have equal results."""
     name = name_of(op)
-    if not (tile.is_elementwise(op) or name == "tensor.splat" or _holds_no_tile(op)):
+    if not (tile.is_elementwise(op) or name in ("tensor.splat", "tile.reduce") or _holds_no_tile(op)):
         return None
     operands = frozenset(op.operands) if name in COMMUTATIVE else tuple(op.operands)
     return name, operands, tuple((key, op.attributes[key]) for key in op.attributes), op.result.type

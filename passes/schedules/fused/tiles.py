@@ -72,7 +72,8 @@ class Tiles:
         calls = sum(1 + 8 * (node.function in COSTLY) for node in nodes if isinstance(node, Call))
         is_heavy = calls > MANY_CALLS or len(self.wide_loads) > MANY_LOADS
         own = THREAD_ELEMENTS // max(2 if is_heavy else 1, power_of_two_above(segments))
-        return self.threads * max(own, LEAST_RUN)
+        is_only_read = self.nest.has_row_reductions and not any(self.nest.is_wide)  # no store is under way
+        return self.threads * max(own * (1 + is_only_read), LEAST_RUN)
 
     @property
     def wide_loads(self) -> list[Load]:
