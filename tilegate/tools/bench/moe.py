@@ -13,7 +13,7 @@ from torch import Tensor
 import tilegate as tg
 from tilegate.reference.formats import round_activations
 from tilegate.runtime.quantized import spread as spread_arrays
-from tilegate.tools.bench.cases import Arguments, Call, Case, Expected, Peers, spread
+from tilegate.tools.bench.cases import Arguments, Call, Case, Expected, Peer, Peers, spread
 from tilegate.tools.bench.limits import Demand
 
 
@@ -188,8 +188,15 @@ def deep_gemm(**arguments: Tensor) -> Call:
 
 
 def vllm_triton(
-    x: Tensor, w_gate_up: Any, w_down: Any, ids: Tensor, weights: Tensor, activation_format: str | None = None
+    x: Tensor,
+    w_gate_up: Any,
+    w_down: Any,
+    ids: Tensor,
+    weights: Tensor,
+    activation_format: str | None = None,
+    tuned: bool = False,
 ) -> Call:
+    """With `tuned`, it takes the tiling that vLLM ships for this layer and GPU, if there is one."""
     from triton.language import bfloat16
     from vllm.model_executor.layers.fused_moe import fused_moe
 
@@ -200,6 +207,8 @@ def vllm_triton(
     tiling = fused_moe.get_default_config(tokens, experts, intermediate, hidden, top_k, kind, block)
     if tiling["BLOCK_SIZE_M"] == 128:  # faster on Hopper than vLLM's untuned default
         tiling |= {"BLOCK_SIZE_N": 256, "GROUP_SIZE_M": 16, "num_stages": 4}
+    if tuned and (shipped := fused_moe.get_moe_configs(experts, intermediate, kind, *(block or ()))):
+        tiling = shipped[min(shipped, key=lambda count: abs(count - tokens))]
     routing = Routing.of(ids, experts, tiling["BLOCK_SIZE_M"])
     expert_of_tile = routing.expert_of_slot[:: tiling["BLOCK_SIZE_M"]].contiguous()
     tables = (routing.pair_of_slot, expert_of_tile, routing.group_ends[-1:].clone())
@@ -257,9 +266,10 @@ GPU_CASES |= {
     "G1-mxfp4": replace(GPU_CASES["G1"], format="mxfp4"),
     "G4-fp8": replace(GPU_CASES["G4"], format="fp8_block"),
 }
+_VLLM: dict[str, Peer] = {"vLLM Triton": vllm_triton, "vLLM Triton, tuned": partial(vllm_triton, tuned=True)}
 GPU_PEERS: Peers = {
-    "moe": {"vLLM Triton": vllm_triton, "DeepGEMM": deep_gemm, "torch._grouped_mm": grouped_mm},
-    "moe fp8_block": {"vLLM Triton": vllm_triton, "DeepGEMM": deep_gemm_fp8},
+    "moe": {**_VLLM, "DeepGEMM": deep_gemm, "torch._grouped_mm": grouped_mm},
+    "moe fp8_block": {**_VLLM, "DeepGEMM": deep_gemm_fp8},
     "moe mixed-input": {"tilegate in bf16": ours_in_bf16},
 }
 CPU_SHAPES: dict[str, Case] = {
