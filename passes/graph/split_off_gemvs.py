@@ -97,23 +97,25 @@ def _weight_bytes(op: GroupedGemm) -> int:
     return sum(w.extent(1) * w.extent(2) * w.dtype.bytes for w in matrices)
 
 
+def _read_bytes(op: GroupedGemm) -> int:
+    """What could be read in the time that a GEMV takes for one row."""
+    w = op.input_types["w"]
+    return _weight_bytes(op) * max(1, LEAST_ROW_BYTES // (w.extent(2) * w.dtype.bytes))
+
+
 def _most_rows(op: GroupedGemm) -> int:
     """Of a dense GEMV. Decoding steps are padded to powers of two."""
     reread = FUSED_REREAD_BYTES if isinstance(producer(storage_of(op.inputs["x"])), Fused) else REREAD_BYTES
-    w = op.input_types["w"]
-    read = _weight_bytes(op) * max(1, LEAST_ROW_BYTES // (w.extent(2) * w.dtype.bytes))
-    rows = min(max(reread // read, 1), MOST_ROWS)
+    rows = min(max(reread // _read_bytes(op), 1), MOST_ROWS)
     return 1 << rows.bit_length() - 1
 
 
 def _most_tokens(experts: Experts, cores: int) -> int:
     """Each pair needs an SM."""
     sort, up, down, shared, _ = experts
-    pairs = max(
-        sort.options["experts"] // EXPERTS_TO_A_PAIR,
-        PAIR_BYTES // (_weight_bytes(up) + _weight_bytes(down)),
-    )
     format = FORMATS.get(up.options.get("w_format", ""))
+    read = sum(map(_weight_bytes if format else _read_bytes, (up, down)))
+    pairs = max(sort.options["experts"] // EXPERTS_TO_A_PAIR, PAIR_BYTES // read)
     pairs = max(min(pairs, DECODED_PAIRS) // format.per_byte if format else pairs // STREAMING_LEAD, up.top_k)
     return min([min(pairs, cores) // up.top_k, MOST_ROWS, *map(_most_rows, shared)])
 
