@@ -56,14 +56,12 @@ class Chip:
     memory_bandwidth: float
     l2_bandwidth: float
     core_bandwidth: float = 100e9
-    """From L2 to one SM."""
-    store_bandwidth: float = 47e9
-    """At which an SM converts and stores its last result."""
+    """Between one SM and L2."""
     load_seconds: float = 1e-6
     """From asking device memory for a tile until it is there."""
     launch_seconds: float = 2e-6
-    pipeline_seconds: float = 1.9e-6
-    cluster_seconds: float = 0.7e-6
+    pipeline_seconds: float = 2.2e-6
+    cluster_seconds: float = 0.9e-6
     """What the blocks of a cluster lose by starting and ending together."""
 
 
@@ -178,7 +176,7 @@ SM_90A = replace(
     has_stmatrix=True,
     has_fp8=True,
     has_dependent_launch=True,
-    chip=Chip("an H200", 132, 950e12, 4.3e12, 14e12, core_bandwidth=170e9, launch_seconds=0.6e-6),
+    chip=Chip("an H200", 132, 940e12, 4.5e12, 14e12, core_bandwidth=185e9, launch_seconds=0.6e-6),
     mma_instructions=(
         *SM_80.mma_instructions,
         _fp8_instruction(WGMMA, 8, lhs="4c4 8r1", accumulator="4c2 8r1"),

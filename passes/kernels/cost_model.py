@@ -11,10 +11,12 @@ from tilegate.passes.schedules.schedule import Schedule
 from tilegate.passes.schedules.tiling import Rule, Tiling
 from tilegate.passes.schedules.work import Work
 
-OVERLAP = 3.5
+OVERLAP = 3.3
 """Limits combine as this norm, as two that are close hinder each other."""
-ZERO_FILL_COST, MULTICAST_SAVING = 5, 0.6
-"""What a zero from TMA costs, and what a byte from a neighbour spares L2, in bytes that are loaded."""
+ZERO_IN_L2, ZERO_IN_SM = 5.5, 2
+"""What a byte of zeros from TMA costs there, in bytes that are loaded."""
+MULTICAST_SAVING = 0.5
+"""L2 merges some of the requests that multicast would save."""
 
 
 class Estimate(NamedTuple):
@@ -25,16 +27,17 @@ class Estimate(NamedTuple):
 
 def estimate(work: Work, chip: Chip) -> Estimate:
     waves = ceil_div(work.tiles, chip.cores)
-    received = work.loaded_bytes + ZERO_FILL_COST * work.zero_bytes
+    asked = work.loaded_bytes + ZERO_IN_L2 * work.zero_bytes - MULTICAST_SAVING * work.multicast_bytes
+    received = waves * work.loaded_bytes + ZERO_IN_SM * (waves * work.zero_bytes + work.edge_bytes)
     limits = {
         "device memory": work.memory_bytes / chip.memory_bandwidth,
-        "L2": work.tiles * (received - MULTICAST_SAVING * work.multicast_bytes) / chip.l2_bandwidth,
-        "an SM's loads": waves * received / chip.core_bandwidth,
+        "L2": work.tiles * asked / chip.l2_bandwidth,
+        "an SM's loads": received / chip.core_bandwidth,
         "the tensor cores": waves * work.flops * chip.cores / chip.flops,
         "latency": ceil_div(waves, work.resident) * work.round_trips * chip.load_seconds,
     }
     mainloop = sum(seconds**OVERLAP for seconds in limits.values()) ** (1 / OVERLAP)
-    epilogue = min(waves, work.resident) * work.stored_bytes / chip.store_bandwidth
+    epilogue = min(waves, work.resident) * work.stored_bytes / chip.core_bandwidth
     start = chip.launch_seconds + work.has_roles * chip.pipeline_seconds
     start += (work.cluster > 1) * chip.cluster_seconds
     return Estimate(start + mainloop + epilogue, max(limits, key=limits.__getitem__), waves)

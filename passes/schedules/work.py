@@ -29,6 +29,8 @@ class Work(NamedTuple):
     """The part of `loaded_bytes` that another block of its cluster asks L2 for."""
     zero_bytes: int = 0
     """What TMA fills in for the average tile, where it reaches past the end of an array."""
+    edge_bytes: int = 0
+    """How many more zeros the worst tile gets."""
     round_trips: int = 1
     """How often a tile waits out a load. A deep pipeline waits only for its first."""
     resident: int = 1

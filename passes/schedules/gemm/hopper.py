@@ -21,7 +21,7 @@ from tilegate.passes.schedules.tiling import Rule, Rules, Stages, one_of
 from tilegate.passes.schedules.work import Work
 
 SWIZZLE_BYTES = 128
-STAGE_BYTES = 48 * 1024
+STAGE_BYTES = 32 * 1024
 MOST_ACCUMULATOR_COLUMNS = 256
 MOST_STAGED = 192
 """A variant stages so many columns at once, as it has too few tiles to hide the waits between subtiles."""
@@ -164,6 +164,7 @@ class HopperGemm(GemmSchedule):
             flops=flops * self.types["x"].dtype.bytes // 2,  # FP8 runs twice as fast
             multicast_bytes=row_bytes * weight_rows // 2 if self.cluster > 1 and rows > self.rows else 0,
             zero_bytes=row_bytes * (self.rows - live_rows) + row_bytes * spare_rows // across,
+            edge_bytes=row_bytes * spare_rows * (across - 1) // across,
             round_trips=0,
             resident=1,
             cluster=self.cluster,

@@ -18,8 +18,8 @@ from tilegate.passes.schedules.work import Work
 STAGE_BYTES = 40 * 1024
 PIPELINE_BYTES = 128 * 1024
 """More would gain nothing, and leave the next GEMVs too little L1: overlapping launches keep its size."""
-LEAST_MMA = 64 * 54
-"""An MMA of fewer weights times tokens takes no less time."""
+MMA_LATENCY = 64 * 40
+"""Waiting for an MMA takes as long as multiplying so many more weights times tokens."""
 
 
 class HopperSwappedGemm(HopperGemm):
@@ -56,7 +56,8 @@ class HopperSwappedGemm(HopperGemm):
         return Rule(narrow, "the tokens are the narrow side of an MMA")
 
     def _column_bytes(self, rows: int, columns: int) -> int:
-        return (rows + self.parts * columns) * self.dtype.bytes
+        """An expert's tile is mostly padding, which must not leave fewer weights in flight."""
+        return ((rows if self.is_dense else FEW_ROWS) + self.parts * columns) * self.dtype.bytes
 
     def _depth(self, rows: int, columns: int) -> Rule:
         step = SWIZZLE_BYTES // self.dtype.bytes
@@ -72,7 +73,7 @@ class HopperSwappedGemm(HopperGemm):
 
     def work_at(self, rows: int) -> Work:
         work = GemmSchedule.work_at(self, rows)
-        flops = 2 * self.parts * max(self.rows * self.columns, LEAST_MMA) * self.k_tiles * self.depth
+        flops = 2 * self.parts * (self.rows * self.columns + MMA_LATENCY) * self.k_tiles * self.depth
         return work._replace(flops=flops, round_trips=0, resident=1, has_roles=True)
 
     @property

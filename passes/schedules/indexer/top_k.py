@@ -8,10 +8,9 @@ position its place.
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import reduce
 from math import isqrt
-from operator import add, mul
+from operator import add
 from typing import Any, NamedTuple
 
-from tilegate.dialect.ir import sizes
 from tilegate.dialect.ir.dtypes import f32, i32
 from tilegate.dialect.ir.sizes import Size, ceil_div, round_up
 from tilegate.dialect.ir.symbolic import element_count
@@ -48,8 +47,6 @@ COLLECTED = 256
 TIE = 1 << 16
 """Larger and equal keys are counted in the two halves of one word."""
 SEGMENT = FindThresholds.SEGMENT
-SHARES, FEW_SEGMENTS = 4, 8
-"""Up to so many segments an SM, a warp's own pace sets the time of collecting, so several share one."""
 
 Step = Callable[[tl.Value, tl.Value], tl.Value]
 """Takes a chunk of keys into a running result."""
@@ -168,17 +165,6 @@ class Row:
         for later in tl.loop(held + self.smem_segments, segments) if self.streams else ():
             yield later, tally(self._chunks(self.start + later * SEGMENT))
 
-    def advanced(self, found: Threshold, start: tl.Value, stop: tl.Value) -> Threshold:
-        """With the counts of some whole shares added."""
-        tally = tl.Variable(0)
-        for at in tl.loop(start, stop, SEGMENT // SHARES):
-            keys = self.keys(at, SEGMENT // SHARES)
-            tally += tl.scalar(tl.reduce("sum", _tally(keys, found.key), tl.COLUMNS))
-        ties, larger = tl.unsigned(tally) // TIE, tl.unsigned(tally) % TIE
-        return found._replace(
-            larger_before=found.larger_before + larger, ties_before=found.ties_before + ties
-        )
-
     def chosen(
         self, first: tl.Value, stop: tl.Value, found: Threshold, origins: tl.Buffer | None = None
     ) -> Iterator[Chosen]:
@@ -293,26 +279,21 @@ class PortableFindThresholds(Schedule[FindThresholds]):
 
 
 class _Collecting(Schedule[OpT]):
-    """A warp for each segment; or where those are few, for each of its `SHARES`."""
+    """A warp for each segment."""
 
     warps = 1
 
     def blocks(self) -> Size:
-        segments = element_count(self.types["thresholds"].shape[:3])
-        return segments * (1 + (SHARES - 1) * sizes.at_most(segments, FEW_SEGMENTS * sizes.CORES))
-
-    def shares(self, buffers: Buffers) -> tl.Value:
-        return tl.block_count() // tl.maximum(reduce(mul, map(buffers["thresholds"].size, range(3))), 1)
+        return element_count(self.types["thresholds"].shape[:3])
 
     def place(self, buffers: Buffers) -> tuple[tl.Value, tl.Value, tl.Value]:
         """This block's row, slice and segment."""
         slices, segments = (buffers["thresholds"].size(axis) for axis in (1, 2))
-        number = tl.block_id() // self.shares(buffers)
-        return number // segments // slices, number // segments % slices, number % segments
-
-    def is_first(self, buffers: Buffers) -> tl.Value:
-        """Of its slice's blocks."""
-        return tl.block_id() % (self.shares(buffers) * buffers["thresholds"].size(2)) == 0
+        return (
+            tl.block_id() // segments // slices,
+            tl.block_id() // segments % slices,
+            tl.block_id() % segments,
+        )
 
     def own_slice(self, buffers: Buffers) -> Row:
         scores, (token, part, _) = buffers["scores"], self.place(buffers)
@@ -321,36 +302,34 @@ class _Collecting(Schedule[OpT]):
 
     def chosen(self, buffers: Buffers, origins: tl.Buffer | None = None) -> Iterator[Chosen]:
         row, place = self.own_slice(buffers), self.place(buffers)
-        start, length = row.start + place[-1] * SEGMENT, SEGMENT // (shares := self.shares(buffers))
-        first = start + tl.block_id() % shares * length
+        first = row.start + place[-1] * SEGMENT
         with tl.when(first < row.stop):
             found = Threshold(
                 *(buffers["thresholds"].read(*place, index) for index in range(len(Threshold._fields)))
             )
-            found = row.advanced(found, start, first)
-            yield from row.chosen(first, tl.minimum(first + length, row.stop), found, origins)
+            yield from row.chosen(first, tl.minimum(first + SEGMENT, row.stop), found, origins)
 
 
 class PortableCollectCandidates(_Collecting[CollectCandidates]):
     def program(self, **buffers: tl.Buffer) -> None:
-        k, (token, part, _) = self.op.k, self.place(buffers)
+        k, (token, part, segment) = self.op.k, self.place(buffers)
         for places, positions, keys in self.chosen(buffers):
             columns = tl.where(places < 0, -1, places + part * k)
             buffers["keys"][token, columns, 0].store(keys)
             buffers["origins"][token, columns, 0].store(positions)
         row, (_, stop) = self.own_slice(buffers), range_of(buffers, token, buffers["scores"].size(1))
         is_last = (row.stop == stop) & ((row.start < stop) | (part == 0))
-        with tl.when(is_last & self.is_first(buffers)):
+        with tl.when(is_last & (segment == 0)):
             buffers["counts"][token].store(part * k + tl.minimum(row.stop - row.start, k))
         tl.launch_dependents()
 
 
 class PortableCollectPositions(_Collecting[CollectPositions]):
     def program(self, **buffers: tl.Buffer) -> None:
-        token, *_ = self.place(buffers)
+        token, _, segment = self.place(buffers)
         for places, positions, _ in self.chosen(buffers, buffers.get("origins")):
             buffers["positions"][token, places].store(positions)
-        with tl.when(self.is_first(buffers)):
+        with tl.when(segment == 0):
             self.own_slice(buffers).fill_up(buffers["positions"], token)
 
 
