@@ -188,13 +188,13 @@ def deep_gemm(**arguments: Tensor) -> Call:
 
 
 def vllm_triton(
+    tuned: bool,
     x: Tensor,
     w_gate_up: Any,
     w_down: Any,
     ids: Tensor,
     weights: Tensor,
     activation_format: str | None = None,
-    tuned: bool = False,
 ) -> Call:
     """With `tuned`, it takes the tiling that vLLM ships for this layer and GPU, if there is one."""
     from triton.language import bfloat16
@@ -266,7 +266,10 @@ GPU_CASES |= {
     "G1-mxfp4": replace(GPU_CASES["G1"], format="mxfp4"),
     "G4-fp8": replace(GPU_CASES["G4"], format="fp8_block"),
 }
-_VLLM: dict[str, Peer] = {"vLLM Triton": vllm_triton, "vLLM Triton, tuned": partial(vllm_triton, tuned=True)}
+_VLLM: dict[str, Peer] = {
+    "vLLM Triton": partial(vllm_triton, False),
+    "vLLM Triton, tuned": partial(vllm_triton, True),
+}
 GPU_PEERS: Peers = {
     "moe": {**_VLLM, "DeepGEMM": deep_gemm, "torch._grouped_mm": grouped_mm},
     "moe fp8_block": {**_VLLM, "DeepGEMM": deep_gemm_fp8},
