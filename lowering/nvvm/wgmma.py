@@ -20,13 +20,13 @@ from tilegate.lowering.nvvm.descriptors import Descriptors
 from tilegate.lowering.nvvm.inline_ptx import FP8_NAMES
 from tilegate.lowering.nvvm.mma import lhs_words
 from tilegate.lowering.nvvm.thread import NvidiaThread
-from tilegate.passes.layout.mma import WGMMA_MAX_N
+from tilegate.passes.layout.mma import WGMMA_MAX_N, instruction_of
 from tilegate.passes.layout.registers import WGMMA_RESERVED_REGISTERS
 
 
 def mma(op: tile.Mma, thread: NvidiaThread) -> Registers:
     dtype, layout, shape = dtype_of(op.lhs), layout_of(op.result), shape_of(op.result)
-    unit, group_warps = thread.target.mma_instruction(dtype), thread.target.warpgroup_warps
+    unit, group_warps = instruction_of(op, thread.target), thread.target.warpgroup_warps
     rows, steps = corners(layout, shape, ROWS, unit.m), range(0, shape_of(op.lhs)[COLUMNS], unit.k)
     # Whatever a role's budget, each instruction must fit the registers that a thread starts with.
     fits = shape[COLUMNS] // 2 + WGMMA_RESERVED_REGISTERS <= thread.launch_registers

@@ -1,13 +1,14 @@
 """Chooses each MMA's instruction, and how the warps share its result."""
 
+from dataclasses import replace
 from math import gcd
 
 from iree.compiler import ir
 
 from tilegate.dialect import tile
-from tilegate.dialect.ir.ops import error_at, find
+from tilegate.dialect.ir.ops import error_at, find, producer
 from tilegate.dialect.ir.types import dtype_of
-from tilegate.dialect.targets import WGMMA, Target
+from tilegate.dialect.targets import WGMMA, MmaInstruction, Target
 from tilegate.dialect.tile import SmemView
 from tilegate.dialect.tile.layout import COLUMNS, ROWS, Digit, Layout
 from tilegate.dialect.tile.types import is_tile, shape_of
@@ -35,6 +36,8 @@ def choose_instructions(module: ir.OpView, target: Target) -> None:
                     mma, f"each matrix of a batch needs {instruction.m} rows, not {m // mma.blocks}"
                 )
             mma.instruction = WGMMA if _suits_wgmma(mma, scope, target) else instruction.name
+            if mma.instruction == WGMMA and _interleaves_two_rows(producer(mma.lhs)):
+                mma.pairs_rows = True
 
 
 def _suits_wgmma(mma: tile.Mma, scope: Scope, target: Target) -> bool:
@@ -68,8 +71,20 @@ def has_descriptor(view: SmemView, k_axis: int) -> bool:
     )
 
 
+def instruction_of(mma: tile.Mma, target: Target) -> MmaInstruction:
+    """Rows that come from registers may be numbered in any way, if those of the result are too."""
+    unit = target.mma_instruction(dtype_of(mma.lhs))
+    if not mma.pairs_rows:
+        return unit
+    return replace(unit, lhs=unit.lhs.stretched(ROWS, 2), accumulator=unit.accumulator.stretched(ROWS, 2))
+
+
+def _interleaves_two_rows(op: ir.OpView | None) -> bool:
+    return isinstance(op, tile.Interleave) and op.axis == ROWS and len(op.operands) == 2
+
+
 def accumulator_layout(mma: tile.Mma, scope: Scope, target: Target) -> Layout:
-    instruction = target.mma_instruction(dtype_of(mma.lhs))
+    instruction = instruction_of(mma, target)
     rows, columns = shape_of(mma.result)
 
     def grid(down: int) -> tuple[int, int]:

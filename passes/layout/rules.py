@@ -14,7 +14,7 @@ from tilegate.dialect.targets import Target
 from tilegate.dialect.tile import SmemView
 from tilegate.dialect.tile.layout import COLUMNS, ROWS, Digit, Layout, Shape
 from tilegate.dialect.tile.types import is_tile, shape_of, space_of
-from tilegate.passes.layout.mma import accumulator_layout
+from tilegate.passes.layout.mma import accumulator_layout, instruction_of
 from tilegate.passes.layout.scopes import Scope
 
 
@@ -94,7 +94,7 @@ class Rules:
         """What each operand must be in. For a window, it is the layout of the tile that is moved."""
         match op:
             case tile.Mma():
-                instruction = self.target.mma_instruction(dtype_of(op.lhs))
+                instruction = instruction_of(op, self.target)
                 block_k = shape_of(op.lhs)[COLUMNS] if op.blocks > 1 else 0
                 operands = [instruction.lhs_layout(working), instruction.rhs_layout(working, block_k)]
                 return [*operands, working][: len(op.operands)]

@@ -23,13 +23,15 @@ from tilegate.passes.schedules.regions import apply_epilogue
 from tilegate.passes.schedules.routing.combine import shared_term
 from tilegate.passes.schedules.routing.router import Choice
 from tilegate.passes.schedules.schedule import Buffers, table_row
-from tilegate.passes.schedules.tiling import Rule, Rules, power_of_two_above
+from tilegate.passes.schedules.tiling import Rule, Rules, halving, power_of_two_above
 from tilegate.passes.schedules.work import Work
 
 LOADS_IN_FLIGHT = 8
 """Vectors of weights that a lane asks for before it needs the first."""
 BATCH_LOADS = 12
 """The same, over a batch of a token's experts."""
+LEAST_RUN = 8
+"""The quantised weights that a lane loads at once."""
 
 KTiles = Callable[[tl.Value], tl.Value]
 """Gives a K tile of the row of x, by its number."""
@@ -65,7 +67,9 @@ class PortableGemv(GemmSchedule):
     @property
     def pairs_rows(self) -> bool:
         """Whether a warp should have two rows of one matrix, which then share the instructions for x."""
-        return self.decoder is not None and self.decoder.format.per_byte == 2 and self.parts == 1
+        if self.decoder is None or self.parts == 2:
+            return False
+        return self.decoder.format.per_byte == 2 or self.full_depth <= LEAST_RUN * self.target.lanes
 
     def rows_of_sm(self, columns: int) -> int:
         """The most rows of weights that any has, for one token."""
@@ -86,13 +90,12 @@ class PortableGemv(GemmSchedule):
 
     @property
     def step(self) -> int:
-        """The columns that a warp loads with one instruction."""
+        """The columns that a warp loads with one instruction; fewer, if it would decode much padding."""
         lanes, vector = self.target.lanes, self.target.vector_bytes
         if self.decoder is None:
             return lanes * vector // self.dtype.bytes
-        return min(
-            lanes * vector * self.decoder.format.per_byte, max(8 * lanes, power_of_two_above(self.full_depth))
-        )
+        steps = halving(lanes * vector * self.decoder.format.per_byte, LEAST_RUN * lanes)
+        return next((step for step in steps if -self.full_depth % step <= self.full_depth // 8), steps[-1])
 
     def _depth(self, warps: int, columns: int) -> Rule:
         step = self.step

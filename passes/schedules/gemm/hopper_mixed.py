@@ -3,17 +3,18 @@
 Only wgmma's A operand may lie in registers, so the weights are that, and the tokens the columns of B.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache, cached_property
 
 from tilegate.dialect.ir.dtypes import DType, f32
+from tilegate.dialect.ir.sizes import ceil_div
 from tilegate.dialect.ir.types import ArrayType
 from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.layout import Shape
 from tilegate.passes.schedules.gemm.common import DECODING_ROWS, GemmSchedule
 from tilegate.passes.schedules.gemm.epilogue import epilogue
-from tilegate.passes.schedules.gemm.hopper import MOST_ACCUMULATOR_COLUMNS, HopperGemm, TileQueue
+from tilegate.passes.schedules.gemm.hopper import SWIZZLE_BYTES, HopperGemm, TileQueue
 from tilegate.passes.schedules.gemm.tiles import WorkTile
 from tilegate.passes.schedules.gemm.tiling import FEW_ROWS
 from tilegate.passes.schedules.pipeline import Pipeline, Stage
@@ -26,13 +27,12 @@ from tilegate.passes.schedules.tile_scheduler import round_robin
 from tilegate.passes.schedules.tiling import Rule, Rules, Stages, one_of
 from tilegate.passes.schedules.work import Work
 
-STAGE_BYTES = 64 * 1024
+STAGE_BYTES, GATHERED_STAGE_BYTES = 64 * 1024, 72 * 1024
+"""A producer that gathers takes long over a stage, whatever its depth."""
 FEW_ROWS_BYTES = 144 * 1024
 """The stages that keep device memory busy, where it is the limit."""
-MOST_SUMS = 256 * 128
-"""What two warpgroups accumulate."""
-EPILOGUE_ROWS = 64
-"""Tokens at a time. More would take a stage's shared memory, and leave no registers for arguments."""
+STAGES_AND_STAGING_BYTES = 222 * 1024
+MOST_SUMS = 192 * 192
 DECODED_FROM = ("weights", "scales", "zero_points")
 PAIRS = "w_pairs"
 """Interleaved weights with an axis for the two parts, so that TMA can load one of them."""
@@ -42,6 +42,8 @@ class HopperMixedGemm(HopperGemm):
     name = "hopper_mixed"
     ranked = ("rows", "columns")
     is_swapped = True
+    PRODUCER_REGISTERS = 64
+    """For its tallest gather. The estimate would add up those of all heights."""
 
     @cached_property
     def decoder(self) -> Decoder:
@@ -78,24 +80,25 @@ class HopperMixedGemm(HopperGemm):
         }
 
     def _rows(self) -> Rule:
-        """Bytes take longest to decode, so more tokens should share them."""
-        rule, is_tall = self.row_rule(), self.is_dense and self.parts == self.decoder.format.per_byte == 1
-        return rule._replace(values=[256] * is_tall + [n for n in rule.values if n >= self.least_rows])
+        """Decoding slows the MMAs beside it, so many tokens should share it. Too many are slow to gather."""
+        rule = self.row_rule()
+        tall = [] if self.op.table_rows else [256, 192] if self.is_dense else [192]
+        return rule._replace(values=tall + [rows for rows in rule.values if rows >= self.least_rows])
 
     def _columns(self, rows: int = 0, **_: int) -> Rule:
-        most = min(MOST_ACCUMULATOR_COLUMNS, MOST_SUMS // rows)
-        legal = [size for size in (256, 128, 64) if size * self.parts <= most]
+        legal = [size // self.parts for size in (256, 192, 128, 64) if size * rows <= MOST_SUMS]
         legal.sort(key=lambda size: self.column_tiles(size) * self.rows_read(size * self.parts))
-        return Rule(legal, f"one or two warpgroups each take {WGMMA_ROWS} rows of weights, once or twice")
+        return Rule(legal, f"up to four warpgroups each hold the sums of {WGMMA_ROWS} rows of weights")
 
     def _stage_bytes(self, rows: int, columns: int, depth: int) -> int:
         return depth * (rows * self.dtype.bytes + self.parts * columns // self.decoder.format.per_byte)
 
     def _depth(self, rows: int, columns: int) -> Rule:
         """MMAs pause between stages, so those should be deep."""
-        depths = [size * self.decoder.format.per_byte for size in (128, 64)]
-        legal = [depth for depth in depths if self._stage_bytes(rows, columns, depth) <= STAGE_BYTES]
-        return Rule(legal, f"a stage has 64 or 128 B of each row of weights, and {STAGE_BYTES} B at most")
+        most = GATHERED_STAGE_BYTES if "route_map" in self.types else STAGE_BYTES
+        depths = [depth for depth in (256, 128, 64) if depth <= SWIZZLE_BYTES * self.decoder.format.per_byte]
+        legal = [depth for depth in depths if self._stage_bytes(rows, columns, depth) <= most]
+        return Rule(legal, f"a stage has at most {SWIZZLE_BYTES} B of a row of weights, and {most} B in all")
 
     def _stages(self, rows: int, columns: int, depth: int, **_: int) -> Stages:
         enough = FEW_ROWS_BYTES // self._stage_bytes(rows, columns, depth)
@@ -103,11 +106,18 @@ class HopperMixedGemm(HopperGemm):
 
     @property
     def consumer_warps(self) -> int:
-        return min(self.columns, 2 * WGMMA_ROWS) // MMA_STEP
+        return self.parts * self.columns // MMA_STEP
+
+    @property
+    def staged_rows(self) -> int:
+        """The tokens that pass through the epilogue at a time: as many as leave room for three stages."""
+        room = STAGES_AND_STAGING_BYTES - 3 * self._stage_bytes(self.rows, self.columns, self.depth)
+        fitting = (rows for rows in (64, 32) if rows * self.columns * self.types["y"].dtype.bytes <= room)
+        return min(next(fitting, MMA_STEP), self.rows)
 
     def work_at(self, rows: int) -> Work:
         """A lone warpgroup has no other whose MMAs would fill its pauses."""
-        work, share = GemmSchedule.work_at(self, rows), 1.7 if self.columns == WGMMA_ROWS else 1
+        work, share = GemmSchedule.work_at(self, rows), 1.7 if self.consumer_warps == 4 else 1
         flops = int(work.flops * (DECODING_ROWS / self.rows + 7 / 8) * share)
         return work._replace(flops=flops, round_trips=0, resident=1, has_roles=True)
 
@@ -129,6 +139,16 @@ class HopperMixedGemm(HopperGemm):
             buffers["zero_points"] = ((height, count), zero_points.dtype)
         return buffers
 
+    def shortened(self, work: WorkTile) -> Iterator[WorkTile]:
+        """A branch for each height of MMA, so that a group's last tile multiplies little padding."""
+        if self.is_dense or self.rows <= WGMMA_ROWS:
+            yield work
+            return
+        needed = ceil_div(tl.unsigned(tl.clamp(work.stop - work.start, 1, self.rows)), WGMMA_ROWS)
+        for height in range(WGMMA_ROWS, self.rows + 1, WGMMA_ROWS):
+            with tl.when(needed == height // WGMMA_ROWS):
+                yield replace(work, height=height)
+
     def load(
         self,
         buffers: Buffers,
@@ -138,89 +158,104 @@ class HopperMixedGemm(HopperGemm):
         iteration: tl.Value,
         multicast: bool,
     ) -> None:
+        for short in self.shortened(work):
+            for own, place in self.products(buffers, short):
+                self._load_tile(own, place, operands, iteration)
+
+    def _load_tile(self, buffers: Buffers, work: WorkTile, operands: Pipeline, iteration: tl.Value) -> None:
         """Scales narrower than a word pass through registers, and are loaded while a stage is awaited."""
-        for own, place in self.products(buffers, work):
-            parts = list(zip(self.weights(own, place), self.slices(self.columns), strict=True))
-            for k_tile in tl.loop(0, self.k_tiles):
-                blocks = [
-                    (name, rows, window if window.dtype == f32 else window.load())
-                    for w, rows in parts
-                    for name, window in w.block_windows(k_tile, self.depth).items()
-                ]
-                with operands.produce(iteration * self.k_tiles + k_tile) as stage:
-                    self.fill(stage, own, place, x, k_tile, multicast)
-                    for name, rows, source in blocks:
-                        if isinstance(source, tl.Matrix):
-                            stage.copy(source, stage[name][rows, :])
-                        else:
-                            is_widened = source.dtype != stage[name].dtype
-                            stage[name][rows, :].store(decode_scales(source) if is_widened else source)
+        x, weights = self.tokens(buffers, work), self.weights(buffers, work)
+        for w in weights:
+            if w.scales and w.scales.dtype != f32:
+                tl.prefetch(w.scales[work.group, w.rows, tl.Span(0, w.scales.extent(2))])
+        for k_tile in tl.loop(0, self.k_tiles):
+            blocks = [
+                (name, rows, window if window.dtype == f32 else window.load())
+                for w, rows in zip(weights, self.slices(self.columns), strict=True)
+                for name, window in w.block_windows(k_tile, self.depth).items()
+            ]
+            with operands.produce(iteration * self.k_tiles + k_tile) as stage:
+                self.fill(stage, buffers, work, x, k_tile, multicast=False)
+                for name, rows, source in blocks:
+                    if isinstance(source, tl.Matrix):
+                        stage.copy(source, stage[name][rows, :])
+                    else:
+                        is_widened = source.dtype != stage[name].dtype
+                        stage[name][rows, :].store(decode_scales(source) if is_widened else source)
 
     def fill(
         self, stage: Stage, buffers: Buffers, work: WorkTile, x: Operand, k_tile: tl.Value, multicast: bool
     ) -> None:
-        if PAIRS not in buffers:
-            return super().fill(stage, buffers, work, x, k_tile, multicast)
-        stored = stage["weights"].shape[tl.COLUMNS]
-        for part, rows in enumerate(self.slices(self.columns)):
-            window = buffers[PAIRS][work.group, work.columns, part, tl.Span(k_tile * stored, stored)]
+        windows = [w.window(k_tile, self.depth) for w in self.weights(buffers, work)]
+        if pairs := buffers.get(PAIRS):
+            stored = windows[0].shape[tl.COLUMNS]
+            windows = [pairs[work.group, work.columns, i, tl.Span(k_tile * stored, stored)] for i in (0, 1)]
+        for window, rows in zip(windows, self.slices(self.columns), strict=True):
             stage.copy(window, stage["weights"][rows, :])
-        stage.copy(x.window(k_tile, self.depth), "tokens")
+        stage.copy(x.window(k_tile, self.depth), stage["tokens"][: work.height, :])
 
     def consume(self, buffers: Buffers, operands: Pipeline, queue: TileQueue) -> None:
-        height, width = min(self.rows, EPILOGUE_ROWS), self.consumer_warps * MMA_STEP
+        """A thread needs columns of a fused epilogue's arguments, which shared memory gives far faster."""
+        shape = (self.staged_rows, self.columns)
+        windows = self._arguments(buffers, *(tl.Span(0, size) for size in shape))
+        dtypes = {name: m.dtype for name, m in windows.items() if m.shape == shape} | {
+            "y": buffers["y"].dtype
+        }
+        staging = {name: tl.smem(name, shape, dtype) for name, dtype in dtypes.items()}
         for _, iteration in round_robin(self.tiles(buffers).count()):
-            sums, work = self._sums(operands, iteration), queue.take(iteration)
-            for top in range(0, self.rows, height):
-                piece = replace(work, start=work.start + top, height=height)
-                parts = [sums[rows, top : top + height].T for rows in self.slices(self.columns)]
-                y = epilogue(self, buffers, piece, parts, self._arguments(buffers, piece))
-                if top == 0:
-                    staging = tl.smem("output", (height, width), y.dtype)
-                for left in range(0, self.columns, width):
-                    staging.store(y[:, left : left + width])
-                    for own, place in self.products(buffers, piece):
-                        tl.copy(staging, own["y"][place.rows, tl.Span(place.column + left, width)])
+            for work in self.shortened(queue.take(iteration)):
+                sums = self._sums(operands, iteration, work.height)
+                for top in range(0, work.height, self.staged_rows):
+                    piece = replace(work, start=work.start + top, height=self.staged_rows)
+                    self._store(buffers, piece, sums[:, top : top + piece.height], staging)
 
-    def _sums(self, operands: Pipeline, iteration: tl.Value) -> tl.Value:
+    def _arguments(self, buffers: Buffers, rows: tl.Span, columns: tl.Span) -> dict[str, tl.Matrix]:
+        return argument_windows(region, buffers, rows, columns) if (region := self.op.epilogue) else {}
+
+    def _store(
+        self, buffers: Buffers, work: WorkTile, sums: tl.Value, staging: Mapping[str, tl.Matrix]
+    ) -> None:
+        arguments = self._arguments(buffers, work.rows, work.columns)
+        for name, window in arguments.items():
+            if name in staging:
+                arguments[name] = staging[name]
+                tl.copy(window, arguments[name])
+        parts = tl.deinterleave(sums, 2, tl.ROWS) if self.parts == 2 else [sums]
+        y = epilogue(self, buffers, work, [part.T for part in parts], loaded(arguments))
+        staging["y"].store(y)
+        for own, place in self.products(buffers, work):
+            tl.copy(staging["y"], self.output(own, place))
+
+    def _sums(self, operands: Pipeline, iteration: tl.Value, height: int) -> tl.Value:
         """With a row for each row of weights. ptxas would serialise MMAs that are in flight at a branch."""
         start = iteration * self.k_tiles
-        acc = tl.Variable(self._multiply(operands, start, None))
+        acc = tl.Variable(self._multiply(operands, start, height, None))
         for item in tl.loop(start + 1, start + self.k_tiles):
-            acc.set(self._multiply(operands, item, acc))
+            acc.set(self._multiply(operands, item, height, acc))
         (sums,) = tl.mma_wait(acc)
         operands.release(start + self.k_tiles - 1)
         return sums
 
-    def _multiply(self, operands: Pipeline, item: tl.Value, acc: tl.Value | None) -> tl.Value:
-        """Adds one stage. Steps are short, or both warpgroups would decode at once while no MMA runs."""
-        stage, step = operands.wait(item), MMA_STEP * (1 if self.rows > WGMMA_ROWS else 2)
+    def _multiply(self, operands: Pipeline, item: tl.Value, height: int, acc: tl.Value | None) -> tl.Value:
+        """Adds one stage. The parts' rows alternate, so that a thread has the gate for its linear sums."""
+        stage, step = operands.wait(item), MMA_STEP * (1 if height > WGMMA_ROWS else 2)
         matrices, follows = list(filter(None, map(stage.get, DECODED_FROM))), acc is not None
 
         @cache
-        def part(matrix: tl.Matrix, start: int, size: int) -> tl.Value:
-            return matrix[:, start : start + size].load()
+        def columns(matrix: tl.Matrix, start: int, size: int) -> list[tl.Value]:
+            return [matrix[rows, start : start + size].load() for rows in self.slices(self.columns)]
 
-        def load(first: int) -> list[tl.Value]:
+        def load(first: int) -> list[list[tl.Value]]:
             counts = ((matrix, matrix.shape[tl.COLUMNS]) for matrix in matrices)
-            return [part(m, first * n // self.depth, max(1, step * n // self.depth)) for m, n in counts]
+            return [columns(m, first * n // self.depth, max(1, step * n // self.depth)) for m, n in counts]
 
         for first in range(0, self.depth, step):
             stored, _ahead = load(first), load(min(first + step, self.depth - step))
-            acc = tl.mma(
-                self.decoder(*stored), stage["tokens"][:, first : first + step].T, acc, is_async=True
-            )
+            parts = list(map(self.decoder, *stored))
+            weights = tl.interleave(parts, tl.ROWS) if self.parts == 2 else parts[0]
+            acc = tl.mma(weights, stage["tokens"][:height, first : first + step].T, acc, is_async=True)
             tl.mma_wait(pending=1)
             if follows and first == 0:
                 operands.release(item - 1)
         assert acc is not None
         return acc
-
-    def _arguments(self, buffers: Buffers, work: WorkTile) -> dict[str, tl.Value]:
-        """Those of a fused epilogue. A thread needs columns of them, which shared memory gives far faster."""
-        windows = (
-            argument_windows(region, buffers, work.rows, work.columns) if (region := self.op.epilogue) else {}
-        )
-        return loaded(
-            {name: tl.staged(name, m, m.dtype) if min(m.shape) > 1 else m for name, m in windows.items()}
-        )

@@ -91,7 +91,7 @@ def test_interleaved_experts_whose_widths_fill_no_tile(run):
     rng, layer = np.random.default_rng(0), Layer(2, 2, 160, 96, bf16)
     given = {name: w for name, w in quantized(layer.inputs(0), "mxfp4").items() if name.startswith("w_")}
     given |= {"gate_up_bias": normal(rng, (2, 192), bf16), "down_bias": normal(rng, (2, 160), bf16)}
-    for tokens in (12, 140):
+    for tokens in (12, 100, 230):  # the last two have tiles of every height
         check_layer(run, layer.inputs(tokens) | given, interleaved=True, alpha=1.702, beta=1.0, limit=7.0)
 
 
