@@ -11,9 +11,9 @@ SEED = int(os.environ.get("OP_INFO_SEED", 0))
 SHARES = 32
 
 NO_TENSOR = "allclose broadcast_shapes equal item"
-READ_VALUES = """argwhere bincount combinations corrcoef cov masked_select narrow nn.functional.ctc_loss
-nn.functional.gaussian_nll_loss nn.functional.one_hot nonzero repeat_interleave tensor_split unique
-unique_consecutive"""
+READ_VALUES = """__getitem__ argwhere bincount combinations corrcoef cov masked_select narrow
+nn.functional.ctc_loss nn.functional.gaussian_nll_loss nn.functional.one_hot nonzero repeat_interleave
+tensor_split unique unique_consecutive"""
 OTHER_TYPES = """cdouble cfloat chalf complex double float_power hash_tensor log_softmax.with_dtype
 nn.functional.softmin.with_dtype polar softmax.with_dtype to view_as_complex"""
 SEE_MEMORY = "as_strided as_strided.partial_views as_strided_copy as_strided_scatter"

@@ -115,6 +115,10 @@ def test_integers_are_exact(way):
             b ** (a % 70),
             a << b,
             a >> b,
+            1 << b,
+            -99 >> b,
+            torch.bitwise_xor(5, b),
+            torch.remainder(-9, b),
         )
         return *whole, (a ^ b).sum(0), (a + b).cumsum(1), (a - b).amax(1), (a > b).any(0)
 

@@ -57,6 +57,7 @@ def _compare(kind: str, y: ArrayType, a: Operand, b: Operand) -> Array:
 
 # Elementwise
 
+_LOGIC, _SHIFTS = ("and", "or", "xor"), ("left_shift", "right_shift")
 for _kind in _NAMESAKES.split():
     rule(_kind)(partial(_in_result_type, _kind))
 for _names, _kind in {
@@ -67,13 +68,13 @@ for _names, _kind in {
     "where.self": "where",
     "atan2": "arctan2",
     "copysign.Tensor copysign.Scalar": "copysign",
-    "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar": "left_shift",
     "__lshift__.Tensor __lshift__.Scalar": "left_shift",
-    "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar": "right_shift",
     "__rshift__.Tensor __rshift__.Scalar": "right_shift",
-    "remainder.Tensor remainder.Scalar": "remainder",
+    "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": "remainder",
     "fmod.Tensor fmod.Scalar": "fmod",
-    **{f"logical_{kind} bitwise_{kind}.Tensor bitwise_{kind}.Scalar": kind for kind in ("and", "or", "xor")},
+    **{f"logical_{kind} bitwise_{kind}.Scalar": kind for kind in _LOGIC},
+    **{f"bitwise_{kind}.Tensor_Scalar": kind for kind in _SHIFTS},
+    **{f"bitwise_{kind}.Tensor bitwise_{kind}.Scalar_Tensor": kind for kind in (*_LOGIC, *_SHIFTS)},
 }.items():
     rule(_names)(partial(_in_result_type, _kind))
 for _name, _kind in {
