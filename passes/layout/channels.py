@@ -75,7 +75,7 @@ def _add_arrivals(channel: tile.Channel, scope: Scope, target: Target) -> None:
         raise error_at(commits[-1], f"this role fills the channel {channel.label!r} in different ways")
     channel.full_arrivals += producers * sum(counts)
     consumers = (
-        scope.warpgroups
+        (producers if commits else scope.warpgroups)
         * scope.warps
         * (target.lanes if channel.is_released_by_threads else channel.multicast_blocks)
     )

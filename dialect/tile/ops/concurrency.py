@@ -48,7 +48,7 @@ class Channel(Op, name="tile.channel"):
     label = Attribute[str]()
     slots = Attribute[int]()
     round_robin = Attribute[bool](False)
-    """Each item is committed by just one warpgroup of a role."""
+    """Each item is committed by just one warpgroup of a role, which releases it too if that role does."""
     # derived
     full_arrivals = Attribute[int](0)
     empty_arrivals = Attribute[int](0)

@@ -75,6 +75,22 @@ def test_warpgroups_commit_together_or_round_robin_and_all_threads_release_store
     assert_meaning_survives(module, program, y="64,256:f32")
 
 
+def test_a_warpgroup_that_fills_its_own_items_releases_them_alone():
+    def program(x, y):
+        ring, loaded = tl.Ring("x", 2, (64, 64), bf16), tl.Channel("loaded", 2, round_robin=True)
+        with tl.role("worker", warps=4, warpgroups=2) as warpgroup:
+            for item in tl.loop(warpgroup, 4, 2):
+                with loaded.filling(item):
+                    loaded.copy(item, square(x, item), ring[item])
+                loaded.wait(item)
+                square(y, item).store(ring[item].load())
+                loaded.release(item)
+
+    module = after("count-arrivals", program, y="64,256:f32")
+    assert arrivals(module) == [(1, 4)]
+    assert_meaning_survives(module, program, y="64,256:f32")
+
+
 def test_a_multicast_slot_is_released_by_every_block_of_the_cluster():
     def program(x, y):
         slot, loaded = tl.smem("x", (64, 64), bf16), tl.Channel("loaded")

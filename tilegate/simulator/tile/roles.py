@@ -171,7 +171,8 @@ def _parties(channel: tile.Channel, kind: type) -> int:
     def role_of(op: ir.OpView) -> ir.OpView:
         return op if isinstance(op, tile.Role) or name_of(op) == "func.func" else role_of(parent_of(op))
 
-    roles = {role_of(op).operation for op in users(channel.result) if isinstance(op, kind)}
-    if channel.round_robin and kind is tile.Commit:
-        return len(roles)
-    return sum(getattr(role.opview, "warpgroups", 1) for role in roles)
+    def roles(kind: type) -> set[ir.Operation]:
+        return {role_of(op).operation for op in users(channel.result) if isinstance(op, kind)}
+
+    alone = roles(tile.Commit) if channel.round_robin else set()
+    return sum(1 if role in alone else getattr(role.opview, "warpgroups", 1) for role in roles(kind))
