@@ -118,3 +118,13 @@ def why_not_hopper(target: Target, operand_bits: int) -> str | None:
 def table_row(table: tl.Buffer, row: tl.Operand) -> list[tl.Value]:
     """The counts and positions in one row of a table that an earlier launch has written."""
     return [tl.unsigned(table.read(row, column)) for column in range(table.extent(1))]
+
+
+def uniform(value: tl.Value) -> tl.Value:
+    """`tl.scalar`, by way of one address, so that ptxas knows it to be the same in all lanes.
+
+    Otherwise a branch on it would push the scalars of the loops around it out of the uniform registers.
+    """
+    shared = tl.smem("uniform", (1, 1), value.dtype)
+    shared.store(value)
+    return tl.scalar(shared.load())

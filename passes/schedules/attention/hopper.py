@@ -52,10 +52,17 @@ class HopperAttention(AttentionSchedule):
             "stages": lambda **_: Stages(enough=2),
         }
 
+    @property
+    def holds_queries(self) -> bool:
+        """In registers, if some are left, which spares shared memory a fifth of its reads."""
+        return self._spare_registers(self.rows, self.keys) >= self.qk_width // 4
+
+    def _spare_registers(self, rows: int, keys: int) -> int:
+        return TILE_REGISTERS[rows // WGMMA_ROWS] - self.v_width // 2 - keys // 2 - keys // 4
+
     def _keys(self, rows: int) -> Rule:
-        spare = TILE_REGISTERS[rows // WGMMA_ROWS] - self.v_width // 2
         because = "a consumer holds a tile's scores and probs in registers beside its output"
-        return Rule([keys for keys in KEY_TILES if keys // 2 + keys // 4 <= spare], because)
+        return Rule([keys for keys in KEY_TILES if self._spare_registers(rows, keys) >= 0], because)
 
     def work(self) -> Work:
         return super().work()._replace(round_trips=1)
@@ -99,7 +106,7 @@ class HopperAttention(AttentionSchedule):
     ) -> None:
         dtype = buffers["q"].dtype
         rows = tl.smem("queries", (WGMMA_ROWS, max(self.qk_width, self.v_width)), dtype)
-        q, staging = rows[:, : self.qk_width], rows[:, : self.v_width]
+        staged, staging = rows[:, : self.qk_width], rows[:, : self.v_width]
         may_start, next_may_start = order[consumer], order[(consumer + 1) % len(order)]
         is_last = int(consumer == len(order) - 1)
         if is_last:
@@ -107,7 +114,8 @@ class HopperAttention(AttentionSchedule):
 
         for tile, start, first, count in self.own_tiles(buffers):
             queries = tile.part(consumer, WGMMA_ROWS)
-            queries.stage(q)
+            queries.stage(staged)
+            q = staged.load() if self.holds_queries else staged
             softmax, acc = OnlineSoftmax(WGMMA_ROWS), tl.Variable(tl.zeros((WGMMA_ROWS, self.v_width)))
 
             may_start.wait(first)
@@ -128,6 +136,8 @@ class HopperAttention(AttentionSchedule):
                 (qk,) = tl.mma_wait(qk, pending=1)
                 k_tiles.release(item)
                 rescale, new_probs = queries.update(softmax, qk, keys)
+                # Waiting again ends a basic block, or ptxas would move the next wait up above the softmax.
+                v_tiles.wait(item - 1)
                 (pv,) = tl.mma_wait(pv)
                 v_tiles.release(item - 1)
                 acc.set(pv * rescale)

@@ -11,7 +11,7 @@ from math import gcd
 from tilegate.dialect.ir.dtypes import f32, i32
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.attention.common import Queries
-from tilegate.passes.schedules.schedule import MMA_STEP
+from tilegate.passes.schedules.schedule import MMA_STEP, uniform
 from tilegate.passes.schedules.softmax import OnlineSoftmax
 
 COLUMNS = 64
@@ -21,7 +21,7 @@ def store_or_redo(queries: Queries, acc: tl.Value, store: Callable[[], None]) ->
     if not (queries.op.causal or "key_mask" in queries.buffers):
         return store()
     sums = tl.reduce("sum", acc, tl.COLUMNS)
-    has_nan = tl.scalar(tl.reduce("max", (sums != sums).to(i32), tl.ROWS)) > 0
+    has_nan = uniform(tl.reduce("max", (sums != sums).to(i32), tl.ROWS)) > 0
     with tl.when(~has_nan):
         store()
     with tl.when(has_nan):
