@@ -22,9 +22,13 @@ FEWEST_PARTS = {True: 3, False: 2}
 """By `delta`. Under that rule, summarising costs more than the tokens themselves, so halves gain nothing."""
 SHORTEST_SPLIT_SEQUENCE = 2048
 """Below this, the two further launches take longer than they save."""
-CHUNK_STEP, LONGEST_CHUNK = 16, 64
+CHUNK_STEP, PREPARED_CHUNK = 16, 32
 WIDEST_FUSED_KEY, WIDEST_HOPPER_KEY = 128, 256
 """What Hopper has registers for beside the work that `PrepareChunks` can take over, and without it."""
+KEY_PANEL = 64
+"""Hopper pads keys to a multiple of this."""
+TMA_ELEMENTS = 8
+"""TMA moves rows in units of 16 bytes."""
 GATE_ROWS = 8
 """The numbers that a chunk keeps for each of its tokens."""
 PREPARED = ("scores", "inverse", "gates", "decayed_q", "decayed_k", "keys_to_end", "chunk_decay")
@@ -38,6 +42,10 @@ class PlanSegments(KernelOp, name="kernel.plan_segments"):
     split sequence's number, first row and number of rows, and `split_counts` counts those rows and
     those sequences. Without cu_seqlens, the `sequences` are equally long. `spare_rows` is the number
     of segments that would fill the device, or 0 to split nothing.
+
+    With `filling`, which is that number too, the rows of an even batch are counted by the first entry
+    of `even_count` instead, and so go to another launch. A batch is even if no sequence has more than
+    one and a half such shares of the tokens. With 0, none is.
     """
 
     takes_slices = ("q",)
@@ -46,7 +54,12 @@ class PlanSegments(KernelOp, name="kernel.plan_segments"):
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
         sequences, spare = (sizes.parse(options[name]) for name in ("sequences", "spare_rows"))
-        return {
+        even = (
+            {"even_count": ArrayType((sizes.parse(options["filling"]) + 1,), i32)}
+            if "filling" in options
+            else {}
+        )
+        return even | {
             "segments": ArrayType((sequences + spare, len(SEGMENT_FIELDS)), i32),
             "segment_count": ArrayType((1,), i32),
             "splits": ArrayType((spare + 1, 3), i32),

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import tilegate as tg
-from tests.support.assemblers import check_amd_code, check_ptx, constant_operand_registers
+from tests.support.assemblers import check_amd_code, check_ptx
 
 
 def tokens(*shape, dtype="bf16"):
@@ -87,13 +87,6 @@ def test_hopper_kernels_neither_spill_nor_serialise_their_wgmmas(layer):
     ptx = tg.compile(*LAYERS[layer], target="sm_90a").asm()
     assert all(word in ptx for word in ("wgmma.mma_async", "cp.async.bulk.tensor", "mbarrier", "setmaxnreg"))
     check_ptx(ptx, "sm_90a")
-
-
-def test_masks_reach_wgmma_in_disguise():
-    """Gates on each channel are summed by triangles of ones."""
-    ptx = tg.compile(tg.linear_attention, *[tg.Spec((64, 1, 128), "bf16")] * 4, target="sm_90a").asm()
-    assert "m64n64k16.f32.f16.f16" in ptx
-    assert constant_operand_registers(ptx) == []
 
 
 def test_the_portable_gemm_compiles_to_mfma():

@@ -8,16 +8,20 @@ from iree.compiler import ir
 from tilegate.dialect.graph.builders import reshape
 from tilegate.dialect.graph.linear_attention import RECURRENCE_DEFAULTS, LinearAttention, LinearAttentionStep
 from tilegate.dialect.ir import sizes
+from tilegate.dialect.ir.dtypes import bf16
 from tilegate.dialect.ir.ops import ArrayOp
 from tilegate.dialect.ir.sizes import Size
 from tilegate.dialect.ir.symbolic import element_count, simplify
 from tilegate.dialect.ir.types import ArrayType
+from tilegate.dialect.kernels import KernelOp
 from tilegate.dialect.kernels.linear_attention import (
     CHUNK_STEP,
     FEWEST_PARTS,
-    LONGEST_CHUNK,
+    KEY_PANEL,
     PREPARED,
+    PREPARED_CHUNK,
     SHORTEST_SPLIT_SEQUENCE,
+    TMA_ELEMENTS,
     WIDEST_FUSED_KEY,
     WIDEST_HOPPER_KEY,
     ChainDecays,
@@ -39,6 +43,8 @@ FEWEST_PREPARED_PARTS = 8
 """Unless there are SMs for so many parts, whole sequences of prepared chunks already keep memory busy."""
 MOST_SPLIT_SEQUENCES = 1024
 """In a batch that may be split, every block of the plan looks at all sequences."""
+LEAST_FUSED_SHARE = 512
+"""Tokens for each SM. With fewer, a launch that may find nothing to do costs more than it could save."""
 BLOCK_COLUMNS = 128
 """The most value channels that one block takes."""
 WIDEST_SPLIT_KEY = 128
@@ -65,19 +71,28 @@ def _linear_attention(op: LinearAttention, target: Target) -> Sequence[ir.Value]
     spare_rows = 0 if may_split == 0 else may_split * (sizes.CORES // blocks)
 
     common = {"sequences": str(sequences), "only_if": str(is_prefill)}
-    plan = PlanSegments.apply(
-        _some(given, "q", "cu_seqlens"), **common, spare_rows=str(spare_rows), delta=options["delta"]
+    filling = sizes.maximum(sizes.CORES // blocks, 1)
+    may_fuse = _may_fuse(given, sequences, filling, target) if preparation and options["delta"] else 0
+    planning = {"spare_rows": str(spare_rows)} | (
+        {} if may_fuse == 0 else {"filling": str(may_fuse * filling)}
     )
+    plan = PlanSegments.apply(_some(given, "q", "cu_seqlens"), **common, **planning, delta=options["delta"])
+    raw = given | _some(results_of(plan), "segments")
     given |= _some(results_of(plan), "segments", "segment_count")
     if preparation:
-        read = _some(given, "q", "k", *GATES, "cu_seqlens")
+        read = _some(given, "q", "k", *GATES, "cu_seqlens", "segment_count")
         given |= results_of(PrepareChunks.apply(read, **options | preparation | common, heads=heads))
     if may_split != 0:
         summary = options | {"heads": heads, "rows": str(spare_rows), "only_if": str(may_split)}
         given["entry_states"] = _entry_states(given | results_of(plan), summary)
-    launch: ArrayOp = LinearAttentionKernel.apply(given, **options | common)
+    launch: KernelOp = LinearAttentionKernel.apply(given, **options | common)
+    if may_fuse != 0:
+        raw |= {"segment_count": results_of(plan)["even_count"]} | results_of(launch)
+        launch = LinearAttentionKernel.apply(
+            raw, **options | common | {"only_if": str(may_fuse * is_prefill)}
+        )
     if is_decoding != 0:
-        given = op.inputs | dict(zip(launch.output_types, launch.results, strict=True))
+        given = op.inputs | results_of(launch)
         launch = LinearAttentionStepKernel.apply(given, **options, drafts=1, only_if=str(is_decoding))
     return _shaped_like(op, launch)
 
@@ -113,13 +128,27 @@ def _preparation(types: Mapping[str, ArrayType], target: Target) -> dict[str, in
     has_wgmma = bool(target.warpgroup_warps) and dtype.bits == 16
     if not (has_channel_gates(types) or (has_wgmma and WIDEST_FUSED_KEY < width <= WIDEST_HOPPER_KEY)):
         return {}
-    # Without wgmma, an MMA's operands take registers too.
-    chunk = LONGEST_CHUNK if has_wgmma else LONGEST_CHUNK // 2
-    width = sizes.round_up(width, LONGEST_CHUNK if has_wgmma else CHUNK_STEP)
+    chunk, width = PREPARED_CHUNK, sizes.round_up(width, KEY_PANEL if has_wgmma else CHUNK_STEP)
     # Three matrices of keys and queries should leave a third of shared memory to the rest.
     while chunk > CHUNK_STEP and 3 * chunk * width * dtype.bytes > target.smem_bytes * 2 // 3:
         chunk //= 2
     return {"chunk": chunk, "key_width": width, "operand_dtype": dtype.name}
+
+
+def _may_fuse(given: Mapping[str, ir.Value], sequences: Size, filling: Size, target: Target) -> Size:
+    """1 if the batch could be even enough for `HopperKda`, so that the lengths decide on the device.
+
+    It saves the prepared chunks' trip through memory, but takes three times as long over one sequence.
+    """
+    k, v = (ArrayType.of(given[name]) for name in "kv")
+    is_aligned = k.extent(2) % TMA_ELEMENTS == v.extent(2) % TMA_ELEMENTS == 0
+    if not (target.warpgroup_warps and k.dtype == bf16 and k.extent(2) <= WIDEST_FUSED_KEY and is_aligned):
+        return 0
+    conditions = [
+        sizes.at_most(2 * filling, 3 * sequences),
+        sizes.at_most(LEAST_FUSED_SHARE * filling, k.shape[0]),
+    ]
+    return 0 if 0 in conditions else element_count(conditions)
 
 
 def _may_split(given: Mapping[str, ir.Value], sequences: Size, blocks: int, fewest_parts: int) -> Size:

@@ -13,14 +13,14 @@ the rows and columns of their products. Gates are loaded before a wait for an MM
 as shared memory answers slowly while wgmma runs.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from tilegate.dialect.ir.dtypes import DType, f16, f32
 from tilegate.dialect.kernels.linear_attention import GATE_ROWS, Recurrence
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.linear_attention.inputs import Head, inverse_length
-from tilegate.passes.schedules.linear_attention.triangular import diagonal_blocks, invert_identity_minus
+from tilegate.passes.schedules.linear_attention.triangular import diagonal_blocks, inverse_below_diagonal
 from tilegate.passes.schedules.schedule import (
     MMA_STEP,
 )
@@ -50,7 +50,17 @@ class Gates:
         log_decay = tl.scan(log_gate.T, tl.COLUMNS)
         whole = tl.reduce("sum", tl.where(tl.iota(size, tl.COLUMNS) == size - 1, log_decay, 0.0), tl.COLUMNS)
         rows = [log_decay, tl.exp2(log_decay), tl.exp2(whole - log_decay) * beta.T, beta.T]
-        self.matrix[: len(rows), :].store(tl.concatenate(rows, tl.ROWS))
+        for first in range(0, self.matrix.shape[tl.COLUMNS], size):
+            self.matrix[: len(rows), first : first + size].store(tl.concatenate(rows, tl.ROWS))
+
+    def fill_undecayed(self, op: Recurrence, beta: tl.Value, squares: Mapping[str, tl.Value]) -> None:
+        """The rows that a `ChannelGatedChunk` needs. Those of `squares` sum to squared lengths."""
+        if not op.l2norm:
+            return self.decay_to_end.T.store(beta)
+        norms = inverse_length(squares["k"])
+        self.by_key_norms(self.decay_from_start).T.store(norms)
+        self.by_key_norms(self.decay_to_end).T.store(norms * beta)
+        self.output_scale.T.store(inverse_length(squares["q"]) * op.scale)
 
     def scale_by_key_norms(self, norms: tl.Value) -> None:
         for row, scaled in self._by_key_norms.items():
@@ -61,22 +71,26 @@ class Gates:
 
 
 class Readout(NamedTuple):
-    """The state after the chunk's whole decay, and what keys and queries find in the state on entry."""
+    """The state on entry, and what keys and queries find in it."""
 
-    decayed_state: tl.Value
+    state: tl.Value
     k_state: tl.Value | None
     q_state: tl.Value | None
     decay_from_start: tl.Operand
     """The decay that both still lack."""
-    chunk_decay: tl.Value
 
 
 class Chunk:
     """With one gate for each token. Without `q`, it only advances the state."""
 
     def __init__(self, op: Recurrence, smem: Mapping[str, tl.Matrix]) -> None:
-        """In `smem`, the scores are tril(Q K' * D), and the inverse is (I + tril(K K' * D, -1))^-1."""
-        self.op, self.smem, self.gates = op, smem, Gates(smem["gates"])
+        """In `smem`, the scores are tril(Q K' * D), and the inverse is (I + tril(K K' * D, -1))^-1 - I.
+
+        Its diagonal is left out so that each token's own residual reaches U unrounded. Where there are
+        `readers`, K stands above Q, the inverse above the scores in `squares`, and the gates come twice.
+        """
+        self.op, self.smem, self.size = op, smem, smem["v" if "v" in smem else "k"].shape[tl.ROWS]
+        self.gates = Gates(smem["gates"][:, : self.size])
 
     @property
     def q(self) -> tl.Matrix | None:
@@ -92,24 +106,28 @@ class Chunk:
 
     def prepare(self) -> None:
         """The intra-chunk work, which needs no state: fills `scores`, and under the delta rule `inverse`."""
-        readers = [x for x in (self.q, self.k if self.op.delta else None) if x]
+        stack = self.smem.get("readers")
+        readers = [stack] if stack else [x for x in (self.q, self.k if self.op.delta else None) if x]
         products = [tl.mma(reader, self.k.T, is_async=True) for reader in readers]
         products = tl.mma_wait(*products) if products else []
         key_norms = inverse_length(self._key_squares(products)) if self.op.l2norm else None
         if key_norms is not None:
             self.gates.scale_by_key_norms(key_norms)
         # From each column's token to each row's. Above the diagonal they may overflow.
-        decays = tl.exp2(self.gates.log_decay.T.load() - self.gates.log_decay.load())
+        decays = tl.exp2(Gates(self.smem["gates"]).log_decay.T.load() - self.gates.log_decay.load())
         weights = decays * self._with_keys(self.gates.beta)
         decayed = [product * weights for product in products]
-        if self.q:
-            row, column = (tl.iota(self.k.shape[tl.ROWS], axis) for axis in (tl.ROWS, tl.COLUMNS))
-            self.smem["scores"].store(tl.where(row >= column, decayed[0], 0.0))
+        if self.q and not stack:
+            self.smem["scores"].store(causal(decayed[0]))
         if self.op.delta:
             lower = -decayed[-1] * (1 if key_norms is None else key_norms)
-            self.smem["inverse"].store(invert_identity_minus(lower, fine_dtype(self.k.dtype)))
+            inverse = inverse_below_diagonal(lower, fine_dtype(self.k.dtype))
+            if stack:
+                self.smem["squares"].store(one_above(inverse, causal(decayed[0])))
+            else:
+                self.smem["inverse"].store(inverse)
 
-    def read_state(self, state: tl.Value) -> Readout:
+    def read_state(self, state: tl.Value, meanwhile: Callable[[], None] = lambda: None) -> Readout:
         readers, dtype = self._readers(), self.smem["v"].dtype
         used = [reader for reader in readers if reader]
         width = state.shape[tl.COLUMNS]
@@ -122,11 +140,11 @@ class Chunk:
             products = [
                 tl.mma(rounded, x[keys].T, total, is_async=True) for x, total in zip(used, sums, strict=True)
             ]
-        decay_from_start, chunk_decay = self._decay_from_start(), self._chunk_decay()
-        decayed_state = state * chunk_decay
+        decay_from_start = self._decay_from_start()
+        meanwhile()
         found = iter(tl.mma_wait(*products) if products else [])
         k_state, q_state = (next(found) if reader else None for reader in readers)
-        return Readout(decayed_state, k_state, q_state, decay_from_start, chunk_decay)
+        return Readout(state, k_state, q_state, decay_from_start)
 
     def residual(self, readout: Readout) -> tl.Value:
         """What the values say beyond what the state recalls."""
@@ -138,16 +156,17 @@ class Chunk:
 
     def advance(self, readout: Readout, residual: tl.Value) -> tuple[tl.Value | None, tl.Value]:
         """Starts the MMAs for the output, less its scale, and for the next state."""
-        v_new = tl.mma(residual, self.smem["inverse"].T, is_async=True) if self.op.delta else residual
+        v_new = residual
+        if self.op.delta:
+            v_new = tl.mma(residual, self.smem["inverse"].T, residual, is_async=True)
         output = None if readout.q_state is None else readout.q_state * readout.decay_from_start
+        decayed_state = readout.state * self.whole_decay()
         decay_to_end = self._with_keys(self.gates.decay_to_end)
         if self.op.delta:
             (v_new,) = tl.mma_wait(v_new)
         if output is not None:
             output = tl.mma(v_new, self.smem["scores"].T, output, is_async=True)
-        return output, tl.mma(
-            v_new * decay_to_end, self._written_keys(), readout.decayed_state, is_async=True
-        )
+        return output, tl.mma(v_new * decay_to_end, self._written_keys(), decayed_state, is_async=True)
 
     def scaled(self, output: tl.Value) -> tl.Value:
         return output * (self.gates.output_scale.load() if self.op.l2norm else self.op.scale)
@@ -167,7 +186,7 @@ class Chunk:
     def _decay_from_start(self) -> tl.Operand:
         return self.gates.decay_from_start.load()
 
-    def _chunk_decay(self) -> tl.Value:
+    def whole_decay(self) -> tl.Value:
         return self.gates.decay_from_start[:, -1:].load()
 
     def _written_keys(self) -> tl.Matrix:
@@ -175,7 +194,7 @@ class Chunk:
 
 
 class ChannelGatedChunk(Chunk):
-    """With a gate for each key channel. `PrepareChunks` has put the decays into the keys and queries."""
+    """With a gate for each key channel. The decays are already in its keys and queries."""
 
     def _readers(self) -> tuple[tl.Matrix | None, tl.Matrix | None]:
         return self.smem.get("decayed_k"), self.smem.get("decayed_q")
@@ -183,7 +202,7 @@ class ChannelGatedChunk(Chunk):
     def _decay_from_start(self) -> tl.Operand:
         return 1
 
-    def _chunk_decay(self) -> tl.Value:
+    def whole_decay(self) -> tl.Value:
         return self.smem["chunk_decay"].load()
 
     def _written_keys(self) -> tl.Matrix:
@@ -206,6 +225,24 @@ def prepared_chunk(head: Head, smem: Mapping[str, tl.Matrix], tokens: tl.Span, k
     chunk.find_query_norms()
     chunk.prepare()
     return chunk
+
+
+def causal(products: tl.Value) -> tl.Value:
+    """The lower triangle of each square in a stack."""
+    rows, size = products.shape
+    return tl.where(tl.iota(rows, tl.ROWS) % size >= tl.iota(size, tl.COLUMNS), products, 0.0)
+
+
+def one_above(upper: tl.Value, lower: tl.Value) -> tl.Value:
+    """The first square of one stack, and the second of another."""
+    rows, size = upper.shape
+    return tl.where(tl.iota(rows, tl.ROWS) < size, upper, lower)
+
+
+def parts_of(stack: tl.Matrix, *names: str) -> dict[str, tl.Matrix]:
+    """The matrices that stand one above another."""
+    rows = stack.shape[tl.ROWS] // len(names)
+    return {name: stack[place * rows : (place + 1) * rows, :] for place, name in enumerate(names)}
 
 
 def diagonal_of(square: tl.Value) -> tl.Value:

@@ -4,13 +4,13 @@ from math import inf, prod
 
 from tilegate.dialect.ir.dtypes import DType, f16, f32
 from tilegate.dialect.ir.sizes import Size, ceil_div
-from tilegate.dialect.kernels.linear_attention import GATE_ROWS, PREPARED, Recurrence
+from tilegate.dialect.kernels.linear_attention import GATE_ROWS, PREPARED, Recurrence, has_channel_gates
 from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.layout import Shape
-from tilegate.passes.schedules.linear_attention.chunk import Readout
+from tilegate.passes.schedules.linear_attention.chunk import Chunk
 from tilegate.passes.schedules.linear_attention.inputs import Head, State, state_of
 from tilegate.passes.schedules.linear_attention.recurrence import advance_token
-from tilegate.passes.schedules.schedule import Buffers, Schedule, table_row
+from tilegate.passes.schedules.schedule import Buffers, Schedule, table_row, uniform
 from tilegate.passes.schedules.work import PROMPT, Work, typical
 
 DEPENDENT_MMAS = 3
@@ -99,12 +99,13 @@ class SegmentDecay:
 
     def __init__(self, work: SegmentHead) -> None:
         self.work, self.decays = work, work.buffers.get("decays")
-        self.total = tl.Variable(tl.full((1, work.keys.size if "chunk_decay" in work.buffers else 1), 1.0))
+        self.total = tl.Variable(
+            tl.full((1, work.keys.size if has_channel_gates(work.op.input_types) else 1), 1.0)
+        )
 
-    def watch(self, readout: Readout) -> Readout:
+    def watch(self, chunk: Chunk) -> None:
         if self.decays:
-            self.total *= readout.chunk_decay
-        return readout
+            self.total *= chunk.whole_decay()
 
     def store(self, values: tl.Span) -> None:
         if self.decays:
@@ -132,11 +133,7 @@ class FiniteCheck:
         sums = tl.reduce("sum", state, tl.COLUMNS)
         if self.output_sums is not None:
             sums = sums + self.output_sums
-        # Read from one address, the total is known to be the same in all lanes. Otherwise ptxas would
-        # allow for divergence, and move the main loop's scalars out of the uniform registers.
-        total = tl.smem("finite check", (1, 1), f32)
-        total.store(tl.reduce("sum", sums, tl.ROWS))
-        return abs(tl.scalar(total.load())) < inf
+        return abs(uniform(tl.reduce("sum", sums, tl.ROWS))) < inf
 
 
 class ChunkedSchedule(Schedule[Recurrence]):

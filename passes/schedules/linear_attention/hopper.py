@@ -5,15 +5,24 @@ warpgroups of "state" each keep 64 value channels of the state in registers from
 Where an earlier launch has prepared the chunks, there is no "intra", and the producer loads its results.
 """
 
+from abc import abstractmethod
 from collections.abc import Iterator
+from functools import partial
 from typing import ClassVar
 
 from tilegate.dialect.ir import sizes
 from tilegate.dialect.ir.dtypes import f32
 from tilegate.dialect.ir.sizes import Size, round_up
-from tilegate.dialect.kernels.linear_attention import GATE_ROWS, WIDEST_FUSED_KEY, WIDEST_HOPPER_KEY
+from tilegate.dialect.kernels.linear_attention import (
+    GATE_ROWS,
+    KEY_PANEL,
+    TMA_ELEMENTS,
+    WIDEST_FUSED_KEY,
+    WIDEST_HOPPER_KEY,
+    has_channel_gates,
+)
 from tilegate.dialect.tile import language as tl
-from tilegate.passes.schedules.linear_attention.chunk import Chunk, Gates, chunk_in
+from tilegate.passes.schedules.linear_attention.chunk import Chunk, Gates, chunk_in, parts_of
 from tilegate.passes.schedules.linear_attention.common import (
     ChunkedSchedule,
     FiniteCheck,
@@ -27,25 +36,25 @@ from tilegate.passes.schedules.schedule import (
     why_not_hopper,
 )
 from tilegate.passes.schedules.tile_scheduler import persistent_blocks, serpentine
-from tilegate.passes.schedules.tiling import Rules, one_of
+from tilegate.passes.schedules.tiling import Rule, Rules, one_of
 
-WARPGROUP_COLUMNS = PANEL = WGMMA_ROWS
-TMA_ELEMENTS = 8
-"""TMA moves rows in units of 16 bytes."""
-INTRA_REGISTERS = 64
-"""What two warpgroups with states leave to each of two that do the intra-chunk work."""
+WARPGROUP_COLUMNS = WGMMA_ROWS
+STACKED_CHUNK = WGMMA_ROWS // 2
+"""So short a chunk's keys and queries are the rows of one wgmma, and its states need fewer registers."""
+INTRA_REGISTERS, PRODUCER_REGISTERS = 64, 32
+"""What two warpgroups with states leave to each of two that do the intra-chunk work, and to a fifth."""
 PREFETCHED_CHUNKS = 4
 """Without the delta rule, a chunk can take less time than a load from device memory."""
 REDONE_TOGETHER = 16
 """Value channels. With more, doing a work tile again would take registers from the main loop."""
 
 
-class _HopperSchedule(ChunkedSchedule):
+class HopperChunks(ChunkedSchedule):
     widest_key: ClassVar[int]
 
     @property
     def key_width(self) -> int:  # type: ignore[override]
-        return round_up(self.types["k"].extent(2), PANEL)
+        return round_up(self.types["k"].extent(2), KEY_PANEL)
 
     @property
     def state_warpgroups(self) -> int:
@@ -60,10 +69,13 @@ class _HopperSchedule(ChunkedSchedule):
             return f"it needs {needs}, not {dk} and {dv}"
         return None
 
+    @abstractmethod
+    def chunks(self) -> Rule: ...
+
     def rules(self) -> Rules:
         columns = [2 * WARPGROUP_COLUMNS] * (self.state_columns > WARPGROUP_COLUMNS) + [WARPGROUP_COLUMNS]
         return {
-            "chunk": one_of([WGMMA_ROWS], "a chunk's tokens are the rows of one wgmma"),
+            "chunk": self.chunks,
             "columns": one_of(columns, f"one or two warpgroups hold {WARPGROUP_COLUMNS} value channels each"),
         }
 
@@ -71,33 +83,50 @@ class _HopperSchedule(ChunkedSchedule):
         return sizes.maximum(persistent_blocks(self.most_tiles * self.state_warpgroups), 1)
 
 
-class HopperLinearAttention(_HopperSchedule):
+class HopperLinearAttention(HopperChunks):
     name = "hopper"
     widest_key = WIDEST_FUSED_KEY
     intra_warpgroups: int
     """They take the chunks round-robin."""
 
     def why_it_cannot_run(self) -> str | None:
+        if has_channel_gates(self.types):
+            return "it takes one gate for each token"
         return "another launch prepares the chunks" if self.is_prepared else super().why_it_cannot_run()
 
+    def chunks(self) -> Rule:
+        """The producer would not keep up with short chunks if it had the queries' norms to find too."""
+        gains = self.op.delta and "q" in self.types and not self.op.l2norm
+        return Rule(
+            [STACKED_CHUNK] * gains + [WGMMA_ROWS],
+            "a chunk's tokens, or their keys and queries, are a wgmma's rows",
+        )
+
     def rules(self) -> Rules:
-        intra = [2, 1] if self.op.delta and "q" not in self.types else [1]
-        because = "only a summary under the delta rule has use and room for two"
-        return {**super().rules(), "intra_warpgroups": one_of(intra, because)}
+        return {**super().rules(), "intra_warpgroups": self._intra_warpgroups}
+
+    def _intra_warpgroups(self, chunk: int, **_: int) -> Rule:
+        has_room = chunk == STACKED_CHUNK or (self.op.delta and "q" not in self.types)
+        return Rule(
+            [2] * has_room + [1],
+            "only short chunks, and summaries under the delta rule, have use and room for two",
+        )
 
     def program(self, **buffers: tl.Buffer) -> None:
-        block = _FusedBlock(self, buffers)
-        with tl.role("producer", warps=4):
+        block, is_crowded = _FusedBlock(self, buffers), self.intra_warpgroups > 1
+        with tl.role(
+            "producer", warps=4, registers=PRODUCER_REGISTERS if is_crowded and "q" in buffers else None
+        ):
             self.zero_unowned_output(buffers)
             block.produce()
-        registers = INTRA_REGISTERS if self.intra_warpgroups > 1 else None
+        registers = INTRA_REGISTERS if is_crowded else None
         with tl.role("intra", warps=4, registers=registers, warpgroups=self.intra_warpgroups) as warpgroup:
             block.prepare_chunks(warpgroup)
         with tl.role("state", warps=4, warpgroups=self.state_warpgroups) as warpgroup:
             block.advance_states(warpgroup)
 
 
-class HopperPreparedChunks(_HopperSchedule):
+class HopperPreparedChunks(HopperChunks):
     name = "hopper_prepared"
     widest_key = WIDEST_HOPPER_KEY
     may_not_fit = True
@@ -111,9 +140,12 @@ class HopperPreparedChunks(_HopperSchedule):
             return "no launch prepares the chunks"
         return super().why_it_cannot_run()
 
+    def chunks(self) -> Rule:
+        return Rule([self.types["gates"].extent(3)], "the chunks were prepared at that size")
+
     def rules(self) -> Rules:
-        because = "two stages hide the loads' latency, where there is room"
-        stages = {"key_stages": one_of([2, 3, 1], because), "intra_stages": one_of([2, 3], because)}
+        because = "four stages hide the loads' latency, where there is room"
+        stages = dict.fromkeys(("key_stages", "intra_stages"), one_of([4, 2], because))
         return {**super().rules(), **stages}
 
     def program(self, **buffers: tl.Buffer) -> None:
@@ -125,19 +157,26 @@ class HopperPreparedChunks(_HopperSchedule):
             block.advance_states(warpgroup)
 
 
-class _Block:
+class Block:
     """Each warpgroup counts the chunks that have passed, over all of the block's work tiles, as `item`."""
 
     def __init__(
-        self, schedule: _HopperSchedule, buffers: Buffers, keys: Pipeline, intra: Pipeline, stages: int
+        self,
+        schedule: HopperChunks,
+        buffers: Buffers,
+        keys: Pipeline,
+        intra: Pipeline,
+        stages: int,
+        *,
+        round_robin: bool = False,
     ) -> None:
         self.schedule, self.buffers, self.op = schedule, buffers, schedule.op
         self.narrow_tiles = sizes.ceil_div(schedule.state_columns, WARPGROUP_COLUMNS)
-        self.keys, self.values, self.intra = keys, Pipeline("values", stages), intra
+        self.keys, self.values, self.intra = keys, Pipeline("values", stages, round_robin=round_robin), intra
         shape = (schedule.chunk, WARPGROUP_COLUMNS)
         self.v = tl.Ring("v", stages * schedule.state_warpgroups, shape, buffers["k"].dtype)
         self.pipelines = (self.keys, self.values, self.intra)
-        self.released_early = self.pipelines[: "chunk_decay" in buffers]
+        self.released_early = self.pipelines[: has_channel_gates(schedule.types)]
         """Decayed keys only read the state. Others write it too."""
 
     def is_narrow(self) -> tl.Value:
@@ -171,8 +210,14 @@ class _Block:
 
     def wait_for_keys(self, item: tl.Value, warpgroup: tl.Operand = 0) -> Chunk:
         self.keys.wait(item)
+        return chunk_in(self.op, self.matrices_of(item) | {"v": self.values_of(item, warpgroup)})
+
+    def matrices_of(self, item: tl.Value) -> dict[str, tl.Matrix]:
         smem = {name: ring[item] for name, ring in (self.keys.rings | self.intra.rings).items()}
-        return chunk_in(self.op, smem | {"v": self.values_of(item, warpgroup)})
+        if "readers" in smem:
+            names = ("decayed_k", "decayed_q") if "chunk_decay" in smem else ("k", "q")
+            smem |= parts_of(smem["readers"], *names) | parts_of(smem["squares"], "inverse", "scores")
+        return smem
 
     def wait_for_query_norms(self, item: tl.Value) -> None:
         """Unless they come with the other gates."""
@@ -183,6 +228,12 @@ class _Block:
                 pipeline.wait(item)
                 pipeline.release(item)
 
+    def send_output(self, work: SegmentHead, values: tl.Span, staging: tl.Matrix, finished: tl.Value) -> None:
+        """Of the last of so many chunks. Its fence and barrier hide behind the next one's first MMAs."""
+        if "o" in self.buffers:
+            with tl.when(finished > 0):
+                tl.copy(staging, work.head.rows("o", work.tokens(finished - 1), values))
+
     def advance_states(self, warpgroup: tl.Value) -> None:
         item, staging = tl.Variable(0), tl.smem("output", self.v.shape, self.v.dtype)
         if self.schedule.state_warpgroups > 1:
@@ -191,10 +242,10 @@ class _Block:
         for work, first_value in self.own_tiles(warpgroup):
             values = tl.Span(first_value, WARPGROUP_COLUMNS)
             state, check = work.load_state(values), FiniteCheck(values, self.v.dtype)
-            decay = SegmentDecay(work)
+            decay, send_output = SegmentDecay(work), partial(self.send_output, work, values, staging)
             for index in tl.loop(0, work.chunks):
                 chunk = self.wait_for_keys(item, warpgroup)
-                readout = decay.watch(chunk.read_state(state))
+                readout = chunk.read_state(state, meanwhile=partial(send_output, index))
                 for pipeline in self.released_early:
                     pipeline.release(item)
                 self.values.wait(item)
@@ -204,15 +255,16 @@ class _Block:
                 if not self.op.l2norm:
                     self.intra.wait(item)
                 output, next_state = chunk.advance(readout, residual)
+                decay.watch(chunk)
                 if output is not None:
                     self.wait_for_query_norms(item)
                     staging.T.store(chunk.scaled(check.watch(*tl.mma_wait(output, pending=1))))
-                    tl.copy(staging, work.head.rows("o", work.tokens(index), values))
                 state.set(*tl.mma_wait(next_state))
                 for pipeline in self.pipelines[len(self.released_early) :]:
                     pipeline.release(item)
                 work.store_checkpoint(state, index, values)
                 item += 1
+            send_output(work.chunks)
             decay.store(values)
             has_passed = check.has_passed(state)
             with tl.when(has_passed):
@@ -223,12 +275,15 @@ class _Block:
                     work.store_state(work.redo_by_tokens(some), some)
 
 
-class _FusedBlock(_Block):
+class _FusedBlock(Block):
     def __init__(self, schedule: HopperLinearAttention, buffers: Buffers) -> None:
         self.intra_warpgroups = schedule.intra_warpgroups
-        size, stages = schedule.chunk, self.intra_warpgroups + 2
-        keys = Pipeline("keys", stages, schedule.loaded | {"gates": ((GATE_ROWS, size), f32)})
-        squares = dict.fromkeys(("scores", "inverse"), ((size, size), buffers["k"].dtype))
+        size, dtype, stages = schedule.chunk, buffers["k"].dtype, self.intra_warpgroups + 2
+        vectors, squares = schedule.loaded, dict.fromkeys(("scores", "inverse"), ((size, size), dtype))
+        if size == STACKED_CHUNK:
+            vectors = {"readers": ((2 * size, schedule.key_width), dtype)}
+            squares, stages = {"squares": ((2 * size, size), dtype)}, stages + 2
+        keys = Pipeline("keys", stages, vectors | {"gates": ((GATE_ROWS, WGMMA_ROWS), f32)})
         intra = Pipeline("intra", 2 * self.intra_warpgroups, squares, round_robin=True)
         super().__init__(schedule, buffers, keys, intra, stages)
         self.has_query_norms = tl.Channel("query norms", stages)
@@ -250,7 +305,7 @@ class _FusedBlock(_Block):
                     head.prefetch_gate(work.tokens(index + PREFETCHED_CHUNKS))
                 with self.keys.produce(item) as stage:
                     for name in self.schedule.loaded:
-                        stage.copy(head.rows(name, tokens, keys), name)
+                        stage.copy(head.rows(name, tokens, keys), self.matrices_of(item)[name])
                     Gates(stage["gates"]).fill(log_decay, beta)
                 self.load_values(item, work, tokens, first_value)
                 self.find_query_norms(item - 1)
@@ -274,13 +329,15 @@ class _FusedBlock(_Block):
             self.has_query_norms.wait(item)
 
 
-class _PreparedBlock(_Block):
+class _PreparedBlock(Block):
     def __init__(self, schedule: HopperPreparedChunks, buffers: Buffers) -> None:
         loaded = schedule.loaded
-        first = {"decayed_k", "decayed_q", "chunk_decay"} if "chunk_decay" in loaded else {"k", "q", "gates"}
+        first = {"decayed_k", "decayed_q"} if "chunk_decay" in loaded else {"k", "q", "gates"}
         keys = Pipeline("keys", schedule.key_stages, {name: loaded[name] for name in loaded if name in first})
         rest = {name: loaded[name] for name in loaded if name not in first}
-        super().__init__(schedule, buffers, keys, Pipeline("intra", schedule.intra_stages, rest), stages=2)
+        super().__init__(
+            schedule, buffers, keys, Pipeline("intra", schedule.intra_stages, rest), schedule.intra_stages
+        )
 
     def produce(self) -> None:
         item = tl.Variable(0)

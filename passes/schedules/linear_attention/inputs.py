@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tilegate.dialect.ir.dtypes import f32
 from tilegate.dialect.kernels.linear_attention import Recurrence, has_channel_gates
 from tilegate.dialect.tile import language as tl
+from tilegate.passes.schedules.activations import sigmoid
 from tilegate.passes.schedules.schedule import (
     LOG2_E,
     Buffers,
@@ -12,6 +13,8 @@ from tilegate.passes.schedules.schedule import (
 
 LEAST_LOG_GATE = -30.0
 """A full reset, -inf, would make differences of summed gates NaN; a lower floor would cost them digits."""
+MOST_LOG = 88.0
+"""Whose exponential is finite in f32."""
 NORM_EPSILON = 1e-6
 
 
@@ -80,15 +83,18 @@ class Head:
                 gate = -_scaled_softplus(gate, log_rate)
             case "sigmoid":
                 # Zero times a rate that has overflowed is still zero.
-                gate = gate if log_rate is None else tl.where(gate == 0, 0.0, gate * _exp(log_rate))
-                gate = _sigmoid(gate) * self.op.gate_bound
+                slope = 1.0 if log_rate is None else _exp(tl.where(log_rate > MOST_LOG, MOST_LOG, log_rate))
+                if self.op.gate_bound >= LEAST_LOG_GATE:
+                    bound = tl.full((tokens.size, 1), self.op.gate_bound * LOG2_E)
+                    return sigmoid(gate, slope) * _until_stop(bound, tokens)
+                gate = sigmoid(gate, slope) * self.op.gate_bound
         # Unlike a maximum, this keeps a NaN, which would otherwise pass for a reset.
         return _until_stop(tl.where(gate < LEAST_LOG_GATE, LEAST_LOG_GATE, gate) * LOG2_E, tokens)
 
     def beta(self, raw: tl.Value, tokens: tl.Span) -> tl.Value:
         beta = raw.to(f32)
         if activation := self.op.beta_activation:
-            beta = _sigmoid(beta) * (2.0 if activation == "double_sigmoid" else 1.0)
+            beta = sigmoid(beta) * (2.0 if activation == "double_sigmoid" else 1.0)
         return _until_stop(beta, tokens)
 
 
@@ -133,10 +139,6 @@ def _until_stop(value: tl.Value, tokens: tl.Span) -> tl.Value:
 
 def _exp(x: tl.Value) -> tl.Value:
     return tl.exp2(x * LOG2_E)
-
-
-def _sigmoid(x: tl.Value) -> tl.Value:
-    return 1.0 / (1.0 + _exp(-x))
 
 
 def _scaled_softplus(x: tl.Value, log_rate: tl.Value | None) -> tl.Value:

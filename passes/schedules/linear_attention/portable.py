@@ -2,6 +2,7 @@
 
 from tilegate.dialect.ir import sizes
 from tilegate.dialect.ir.sizes import Size, round_up
+from tilegate.dialect.kernels.linear_attention import has_channel_gates
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.linear_attention.chunk import Chunk, chunk_in, prepared_chunk
 from tilegate.passes.schedules.linear_attention.common import (
@@ -23,6 +24,10 @@ class PortableLinearAttention(ChunkedSchedule):
     @property
     def key_width(self) -> int:  # type: ignore[override]
         return round_up(self.types.get("chunk_decay", self.types["k"]).extent(2), MMA_STEP)
+
+    def why_it_cannot_run(self) -> str | None:
+        is_raw = has_channel_gates(self.types) and not self.is_prepared
+        return "it needs a launch that prepares chunks with a gate for each channel" if is_raw else None
 
     def rules(self) -> Rules:
         return {"columns": self._columns, "chunk": self._chunk}
@@ -60,7 +65,8 @@ class PortableLinearAttention(ChunkedSchedule):
             for index in tl.loop(0, work.chunks):
                 tokens = work.tokens(index)
                 chunk = self._load(work, tokens, values)
-                readout = decay.watch(chunk.read_state(state))
+                readout = chunk.read_state(state)
+                decay.watch(chunk)
                 output, next_state = chunk.advance(readout, chunk.residual(readout))
                 if output is not None:
                     output = check.watch(*tl.mma_wait(output, pending=1))

@@ -1,4 +1,4 @@
-"""The work of chunks that needs no state, as a launch of its own: a block for each chunk and head."""
+"""The work of chunks that needs no state, as a launch of its own: a work tile is one chunk of one head."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -7,12 +7,12 @@ from tilegate.dialect.ir.dtypes import f32
 from tilegate.dialect.ir.sizes import Size, ceil_div
 from tilegate.dialect.kernels.linear_attention import GATE_ROWS, PrepareChunks
 from tilegate.dialect.tile import language as tl
-from tilegate.passes.schedules.linear_attention.channel_gates import Panel
-from tilegate.passes.schedules.linear_attention.chunk import Gates, diagonal_of, fine_dtype, prepared_chunk
-from tilegate.passes.schedules.linear_attention.inputs import Head, inverse_length
-from tilegate.passes.schedules.linear_attention.triangular import invert_identity_minus
-from tilegate.passes.schedules.schedule import MMA_STEP, WGMMA_ROWS, Buffers, Schedule, register_schedules
+from tilegate.passes.schedules.linear_attention.channel_gates import Panel, Spans, squares_from
+from tilegate.passes.schedules.linear_attention.chunk import Gates, parts_of, prepared_chunk, squares_of
+from tilegate.passes.schedules.linear_attention.inputs import Head
+from tilegate.passes.schedules.schedule import MMA_STEP, Buffers, Schedule, register_schedules
 from tilegate.passes.schedules.sequences import Sequences
+from tilegate.passes.schedules.tile_scheduler import persistent_blocks, round_robin
 from tilegate.passes.schedules.tiling import Rules, halving, one_of
 
 
@@ -34,26 +34,27 @@ class PortablePreparation(Schedule[PrepareChunks]):
             return {}
         panels = [panel for panel in halving(128, MMA_STEP) if self.key_width % panel == 0][:2]
         rules: Rules = {"panel": one_of(panels, "equal panels make up the keys")}
-        if not self.target.warpgroup_warps or self.chunk < WGMMA_ROWS:
+        if not self.target.warpgroup_warps:
             return rules
         because = "blocks fill each other's waits, as far as their registers and shared memory go"
-        return {**rules, "per_sm": one_of([3, 2], because)}
+        return {**rules, "per_sm": one_of([4, 3, 2], because)}
 
     def blocks(self) -> Size:
-        return self.types["gates"].shape[0] * self.types["gates"].extent(1)
+        tiles = self.types["gates"].shape[0] * self.types["gates"].extent(1)
+        return persistent_blocks(tiles, per_sm=self.per_sm) if self.per_sm else tiles
 
     def program(self, **buffers: tl.Buffer) -> None:
-        heads = buffers["gates"].extent(1)
-        sequence, start, stop = self._find_chunk(buffers, tl.block_id() // heads)
-        with tl.when(start < stop):
-            head, tokens = (
-                Head(self.op, buffers, tl.block_id() % heads, heads),
-                tl.Span(start, self.chunk, stop),
-            )
-            prepare = self._with_channel_gates if "chunk_decay" in buffers else self._with_token_gates
-            for name, matrix in prepare(head, sequence, tokens).items():
-                if name in buffers:
-                    tl.copy(matrix, head.prepared(name, sequence, tokens))
+        heads, has_work = buffers["gates"].extent(1), buffers["segment_count"].read(0) > 0
+        prepare = self._with_token_gates
+        if "chunk_decay" in buffers:
+            prepare = partial(self._with_channel_gates, Spans(self.chunk, self.types["scores"].dtype))
+        for number, _ in round_robin(tl.where(has_work, buffers["gates"].size(0) * heads, 0)):
+            sequence, start, stop = self._find_chunk(buffers, number // heads)
+            with tl.when(start < stop):
+                head, tokens = Head(self.op, buffers, number % heads, heads), tl.Span(start, self.chunk, stop)
+                for name, matrix in prepare(head, sequence, tokens).items():
+                    if name in buffers:
+                        tl.copy(matrix, head.prepared(name, sequence, tokens))
 
     def _find_chunk(self, buffers: Buffers, number: tl.Value) -> tuple[tl.Value, tl.Value, tl.Value]:
         """Its sequence, its first token and the sequence's end. A number without a chunk starts past that."""
@@ -74,48 +75,39 @@ class PortablePreparation(Schedule[PrepareChunks]):
         smem = prepared_chunk(head, vectors, tokens, keys).smem
         return {name: matrix for name, matrix in smem.items() if name not in vectors}
 
-    def _with_channel_gates(self, head: Head, sequence: tl.Value, tokens: tl.Span) -> Mapping[str, tl.Matrix]:
+    def _with_channel_gates(
+        self, spans: Spans, head: Head, sequence: tl.Value, tokens: tl.Span
+    ) -> Mapping[str, tl.Matrix]:
         op, size, dtype = self.op, self.chunk, self.types["scores"].dtype
-        beta, panel = head.beta(head.raw_beta(tokens), tokens), Panel(size, self.panel, dtype)
-        vectors = {"q": panel.q, "k": panel.k}
-        products = tl.Variable(tl.zeros((size, size)))
-        squares = {name: tl.Variable(tl.zeros((size, 1))) for name in vectors if op.l2norm}
-        is_one_panel = self.panel == self.key_width
+        names, is_one_panel = "kq" if op.delta else "q", self.panel == self.key_width
+        beta = head.beta(head.raw_beta(tokens), tokens)
+        products = tl.Variable(tl.zeros((len(names) * size, size)))
+        squares = {name: tl.Variable(tl.zeros((size, MMA_STEP))) for name in "kq" if op.l2norm}
         for first in [0] if is_one_panel else tl.loop(0, self.key_width, self.panel):
             keys = tl.Span(first, self.panel)
             window = partial(head.prepared, sequence=sequence, tokens=tokens, keys=keys)
-            for name, matrix in vectors.items():
-                tl.copy(head.rows(name, tokens, keys), matrix)
-            panel.log_gate.store(head.log_decay(_raw_gate(head, tokens, keys, panel.scratch), tokens, keys))
-            row, token = panel.grid()
-            panel.write_decayed(token > row, (panel.k, window("keys_to_end")))
-            readers = [(vectors[name], window(f"decayed_{name}")) for name in ("qk" if op.delta else "q")]
-            panel.write_decayed(token <= row, *readers)
+            vectors = {name: tl.staged(name, head.rows(name, tokens, keys), dtype) for name in "kq"}
+            left, right = (
+                tl.smem("decayed", (rows, self.panel), dtype) for rows in (len(names) * size, size)
+            )
+            panel = Panel(head.log_decay(_raw_gate(head, tokens, keys, right), tokens, keys), spans, dtype)
+            window("chunk_decay").store(panel.chunk_decay)
             for name, total in squares.items():
-                total.set(
-                    total + tl.reduce("sum", diagonal_of(tl.mma(vectors[name], vectors[name].T)), tl.COLUMNS)
-                )
-            chunk_decay, joint_levels = panel.survey()
-            window("chunk_decay").store(chunk_decay)
-            found = panel.products(joint_levels, with_keys=op.delta)
+                total.set(total + squares_of(vectors[name]))
+            matrices = [vectors[name] for name in names], vectors["k"], left, right
+            found = panel.products(*matrices)
             products.set(found if is_one_panel else products + found)
+            panel.decay(*matrices)
+            decayed = parts_of(left, *(f"decayed_{name}" for name in names))
+            for name, matrix in {**decayed, "keys_to_end": right}.items():
+                tl.copy(matrix, window(name))
 
         gates = Gates(tl.smem("gates", (GATE_ROWS, size), f32))
         gates.matrix.store(1.0)
-        gates.beta.T.store(beta)
-        gates.decay_to_end.T.store(beta)
-        if op.l2norm:
-            gates.output_scale.T.store(inverse_length(squares["q"]) * op.scale)
-            gates.scale_by_key_norms(inverse_length(squares["k"]))
-        writes = gates.by_key_norms(gates.beta) if op.l2norm else gates.beta
-        smem = {"gates": gates.matrix, "scores": tl.smem("scores", (size, size), dtype)}
-        query_row, key_row = panel.grid()[::-1]
-        smem["scores"].T.store(tl.where(key_row <= query_row, products * writes.T.load(), 0.0))
-        if op.delta:
-            norms = gates.by_key_norms(gates.decay_from_start).T.load() if op.l2norm else 1
-            smem["inverse"] = tl.smem("inverse", (size, size), dtype)
-            smem["inverse"].store(invert_identity_minus(-products * writes.load() * norms, fine_dtype(dtype)))
-        return smem
+        gates.fill_undecayed(op, beta, squares)
+        stack = tl.smem("squares", products.shape, dtype)
+        stack.store(squares_from(op, products, gates, dtype))
+        return {"gates": gates.matrix} | parts_of(stack, *["inverse"] * op.delta, "scores")
 
 
 def _raw_gate(head: Head, tokens: tl.Span, keys: tl.Span, staging: tl.Matrix) -> tl.Value:

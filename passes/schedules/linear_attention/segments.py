@@ -86,10 +86,24 @@ class PortablePlanSegments(Schedule[PlanSegments]):
                 buffers["segments"][place, column].store(field)
         with tl.when(tl.block_id() == tl.block_count() - 1):
             own = tallies.load()
-            buffers["segment_count"][0].store(first_whole + tl.reduce("sum", own, tl.COLUMNS) % ONE_SPLIT)
+            count = first_whole + tl.reduce("sum", own, tl.COLUMNS) % ONE_SPLIT
+            if even_count := buffers.get("even_count"):
+                is_even = self._is_even(buffers, group.sequences, even_count.size(0) - 1)
+                even_count[0].store(tl.where(is_even, count, 0))
+                count = tl.where(is_even, 0, count)
+            buffers["segment_count"][0].store(count)
             split = others + tl.reduce("sum", tl.where(own > ONE_SPLIT, own, 0), tl.COLUMNS)
             buffers["split_counts"][0].store(split % ONE_SPLIT)
             buffers["split_counts"][1].store(split // ONE_SPLIT)
+
+    def _is_even(self, buffers: Buffers, sequences: tl.Value, filling: tl.Value) -> tl.Value:
+        longest = tl.Variable(0)
+        for first in tl.loop(0, tl.where(filling > 0, sequences, 0), PLANNED_TOGETHER):
+            group = _Group(buffers, first, delta=self.op.delta)
+            lengths = tl.where(group.parts > 0, group.stop - group.start, 0)
+            longest.set(tl.maximum(longest, tl.scalar(tl.reduce("max", lengths, tl.ROWS))))
+        share = buffers["q"].size(0) // tl.maximum(filling, 1)
+        return (filling > 0) & (longest - share <= share // 2)
 
 
 def _ceil_div(count: tl.Value, step: tl.Value) -> tl.Value:

@@ -7,25 +7,25 @@ from tilegate.passes.schedules.schedule import MMA_STEP
 PAIR_WIDTHS = (2, 4, 8)
 
 
-def invert_identity_minus(lower: tl.Value, dtype: DType) -> tl.Value:
-    """(I - L)^-1, where L is what lies below the diagonal of `lower`. The rest is ignored.
+def inverse_below_diagonal(lower: tl.Value, dtype: DType) -> tl.Value:
+    """(I - L)^-1 - I, where L is what lies below the diagonal of `lower`. The rest is ignored.
 
     The blocks on the diagonal are inverted first. With X for the inverse, block column j is then
     (I[:, j] + sum of X[:, i] L[i, j] over i > j) X[j, j]. Like substitution, and unlike a power
-    series, this is stable. MMAs round to `dtype`.
+    series, this is stable. MMAs round to `dtype`. Rows past the first square only fill the warps.
     """
-    size = lower.shape[tl.ROWS]
+    rows, size = lower.shape
     blocks = [slice(first, first + MMA_STEP) for first in range(0, size, MMA_STEP)]
-    row = tl.iota(size, tl.ROWS)
+    row = tl.iota(rows, tl.ROWS)
 
     stack = tl.where(row % MMA_STEP > tl.iota(MMA_STEP, tl.COLUMNS), diagonal_blocks(lower), 0.0)
     # Steps alternate between two stacks, so that none has to wait until the last one's is free.
-    memory = tl.smem("inverses", (3 * size, MMA_STEP), dtype)
-    original, even, odd = (memory[part * size : (part + 1) * size, :] for part in range(3))
+    memory = tl.smem("inverses", (3 * rows, MMA_STEP), dtype)
+    original, even, odd = (memory[part * rows : (part + 1) * rows, :] for part in range(3))
     *scratch, diagonal = original, even, odd, even, odd
     if len(blocks) == 1:
-        return _invert_stack(stack, *scratch)
-    triangle = tl.smem("triangle", (size, size - MMA_STEP), dtype)
+        return _without_diagonal(_invert_stack(stack, *scratch))
+    triangle = tl.smem("triangle", (rows, size - MMA_STEP), dtype)
     triangle.store(lower[:, : size - MMA_STEP])
     inverses = _invert_stack(stack, *scratch)
     diagonal.store(inverses)
@@ -37,16 +37,21 @@ def invert_identity_minus(lower: tl.Value, dtype: DType) -> tl.Value:
         for column, block in zip(columns, reversed(blocks), strict=False):
             total = tl.mma(column, triangle[block, blocks[number]].load(), total)
         columns.append(tl.mma(total, diagonal[blocks[number], :].load()))
-    return tl.concatenate(columns[::-1], tl.COLUMNS)
+    return _without_diagonal(tl.concatenate(columns[::-1], tl.COLUMNS))
 
 
 def diagonal_blocks(square: tl.Value) -> tl.Value:
     """The blocks on the diagonal, one above another."""
-    size, stack = square.shape[tl.ROWS], square[:, :MMA_STEP]
+    (rows, size), stack = square.shape, square[:, :MMA_STEP]
     for first in range(MMA_STEP, size, MMA_STEP):
-        is_own = tl.iota(size, tl.ROWS) // MMA_STEP == first // MMA_STEP
+        is_own = tl.iota(rows, tl.ROWS) // MMA_STEP == first // MMA_STEP
         stack = tl.where(is_own, square[:, first : first + MMA_STEP], stack)
     return stack
+
+
+def _without_diagonal(inverse: tl.Value) -> tl.Value:
+    row, column = (tl.iota(inverse.shape[axis], axis) for axis in (tl.ROWS, tl.COLUMNS))
+    return tl.where(row == column, 0.0, inverse)
 
 
 def _invert_stack(stack: tl.Value, lower: tl.Matrix, *scratch: tl.Matrix) -> tl.Value:

@@ -176,6 +176,22 @@ def test_no_decay_is_the_ungated_delta_rule(run):
     assert_same_bits(check(run, inputs), run("linear_attention", **without(inputs, "log_gate")))
 
 
+@on_gpu_schedules
+def test_channel_gates_that_hardly_decay_let_no_rounding_build_up(run):
+    check(run, LONE._replace(dv=64).inputs([1000], member="KDA", decay=(0.999, 1)))
+
+
+@on_gpu_schedules
+@pytest.mark.parametrize("lengths", [[390, 0, 333, 350], [30, 1050]], ids=["even", "uneven"])
+def test_kda_prepares_chunks_beside_the_recurrence_only_for_an_even_batch(run, lengths):
+    """The bounds leave out the first three tokens, and one channel is steep for a while."""
+    is_interpreted = isinstance(run, Interpreter)
+    heads = Heads(1, 1, 1 if is_interpreted else 66, 40, 16, bf16)
+    inputs = served(heads, lengths, [4, 1, -1, 0][: len(lengths)], member="KDA") | {"l2norm": True}
+    inputs["cu_seqlens"][0], inputs["log_gate"][100:170, :, 7] = 3, -9
+    check(replace(run, cores=2) if is_interpreted else run, inputs)
+
+
 def test_neighbouring_channels_may_forget_at_once_and_never(run):
     inputs = HOPPER.inputs([150], member="KDA")
     inputs["log_gate"][..., ::3], inputs["log_gate"][..., 1::3] = -25, 0

@@ -37,7 +37,7 @@ def test_equal_ops_share_one_kernel_and_see_their_arrays_through_views():
             "stages = 4",
             "memref<4x64x192x",
         ),
-        (DELTA_RULE, r"(linear_attention.*columns = )128", r"\g<1>64", "memref<3x64x64xbf16"),
+        (DELTA_RULE, r"(linear_attention.*columns = )128", r"\g<1>64", "memref<6x32x64xbf16"),
         (
             ("attention", test_attention.SLIDING.inputs(1, 1, 1)),
             "keys = 128",
