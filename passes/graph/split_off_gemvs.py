@@ -51,11 +51,8 @@ def split_off_gemvs(module: ir.OpView, target: Target) -> None:
         return
     layers = [experts for combine in find(module, Combine) if (experts := Experts.of(combine))]
     taken = {op for experts in layers for op in experts.gemms}
-    dense = [
-        op
-        for op in find(module, GroupedGemm)
-        if not (op in taken or "groups" in op.names or op.group_rows or op.x_format)
-    ]
+    gemms = [op for op in find(module, GroupedGemm) if not (op in taken or op.x_format)]
+    dense = [op for op in gemms if not ("groups" in op.names or op.group_rows)]
     if not target.chip:
         return _split_for_cpu(module, layers, dense)
     for experts in layers:

@@ -17,11 +17,8 @@ WHY = "it does again, with f32 between the products, the tokens whose sum is not
 def redo_overflows(module: ir.OpView, target: Target) -> None:
     """Have an MoE layer in f16 mark the tokens that overflow, and multiply those again as vectors."""
     for combine in [] if keeps_old_launches(module) else find(module, Combine):
-        if (
-            combine.input_types["rows"].dtype == f16
-            and (experts := Experts.of(combine))
-            and not experts.up.x_format
-        ):
+        experts = Experts.of(combine)
+        if combine.input_types["rows"].dtype == f16 and experts and not experts.up.x_format:
             with ir.InsertionPoint(combine), combine.location:
                 y, overflows = combine.like(combine.inputs, marks_overflows=True).results
                 gemvs = ExpertGemvs(experts, "redo", WHY, combine.options.get("only_if"), overflows=overflows)

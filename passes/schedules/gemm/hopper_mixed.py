@@ -32,7 +32,9 @@ STAGE_BYTES, GATHERED_STAGE_BYTES = 64 * 1024, 72 * 1024
 FEW_ROWS_BYTES = 144 * 1024
 """The stages that keep device memory busy, where it is the limit."""
 STAGES_AND_STAGING_BYTES = 222 * 1024
+"""The rest of an SM's shared memory holds scales, barriers and tensor maps."""
 MOST_SUMS = 192 * 192
+"""What the warpgroups' registers hold beside the weights that they decode."""
 DECODED_FROM = ("weights", "scales", "zero_points")
 PAIRS = "w_pairs"
 """Interleaved weights with an axis for the two parts, so that TMA can load one of them."""
@@ -94,11 +96,11 @@ class HopperMixedGemm(HopperGemm):
         return depth * (rows * self.dtype.bytes + self.parts * columns // self.decoder.format.per_byte)
 
     def _depth(self, rows: int, columns: int) -> Rule:
-        """MMAs pause between stages, so those should be deep."""
+        """MMAs pause between stages, so those should be as deep as one swizzled row of weights."""
         most = GATHERED_STAGE_BYTES if "route_map" in self.types else STAGE_BYTES
-        depths = [depth for depth in (256, 128, 64) if depth <= SWIZZLE_BYTES * self.decoder.format.per_byte]
-        legal = [depth for depth in depths if self._stage_bytes(rows, columns, depth) <= most]
-        return Rule(legal, f"a stage has at most {SWIZZLE_BYTES} B of a row of weights, and {most} B in all")
+        legal = [depth for depth in (256, 128, 64) if self._stage_bytes(rows, columns, depth) <= most]
+        legal.sort(key=lambda depth: depth > SWIZZLE_BYTES * self.decoder.format.per_byte)
+        return Rule(legal, f"a K tile is 64, 128 or 256 deep, and a stage at most {most} B")
 
     def _stages(self, rows: int, columns: int, depth: int, **_: int) -> Stages:
         enough = FEW_ROWS_BYTES // self._stage_bytes(rows, columns, depth)
@@ -198,10 +200,8 @@ class HopperMixedGemm(HopperGemm):
         """A thread needs columns of a fused epilogue's arguments, which shared memory gives far faster."""
         shape = (self.staged_rows, self.columns)
         windows = self._arguments(buffers, *(tl.Span(0, size) for size in shape))
-        dtypes = {name: m.dtype for name, m in windows.items() if m.shape == shape} | {
-            "y": buffers["y"].dtype
-        }
-        staging = {name: tl.smem(name, shape, dtype) for name, dtype in dtypes.items()}
+        staging = {name: tl.smem(name, shape, m.dtype) for name, m in windows.items() if m.shape == shape}
+        staging["y"] = tl.smem("output", shape, buffers["y"].dtype)
         for _, iteration in round_robin(self.tiles(buffers).count()):
             for work in self.shortened(queue.take(iteration)):
                 sums = self._sums(operands, iteration, work.height)

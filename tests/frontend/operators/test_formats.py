@@ -219,7 +219,7 @@ def test_an_output_scale_must_suit_the_format(format, shape, message):
         tg.gated_gemm(**batches((64, 8), f32, 2, [1, 1]), output_format=format, output_scale=scale)
 
 
-@pytest.mark.parametrize("format", ["fp8_block", "nvfp4"])
+@pytest.mark.parametrize("format", ["fp8_block", pytest.param("nvfp4", marks=pytest.mark.slow)])
 def test_what_padding_holds_changes_no_bit_of_the_rows_or_their_scales(run, format):
     """Rows past the last group, and their scales, share a tile with the few real ones."""
     for rows, group_sizes in [(128, [3, 0, 2]), (16, [1, 2, 2])]:
@@ -235,6 +235,7 @@ def test_what_padding_holds_changes_no_bit_of_the_rows_or_their_scales(run, form
         assert reference.dequantize(tg.Quantized(format, *results[0]))[:5].any(axis=1).all()
 
 
+@pytest.mark.slow
 def test_scales_of_whole_rows_are_found_only_for_rows_that_were_written():
     inputs = quantized(Layer(2, 2, 64, 64, bf16).inputs(16), "fp8_row") | {"expert_offset": 1}
     inputs["activation_format"] = "fp8_row"
