@@ -45,7 +45,7 @@ class PlanSegments(KernelOp, name="kernel.plan_segments"):
 
     With `filling`, which is that number too, the rows of an even batch are counted by the first entry
     of `even_count` instead, and so go to another launch. A batch is even if no sequence has more than
-    one and a half such shares of the tokens. With 0, none is.
+    one and a half such shares of the tokens, so that none is split. With 0, none is.
     """
 
     takes_slices = ("q",)
@@ -54,17 +54,15 @@ class PlanSegments(KernelOp, name="kernel.plan_segments"):
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
         sequences, spare = (sizes.parse(options[name]) for name in ("sequences", "spare_rows"))
-        even = (
-            {"even_count": ArrayType((sizes.parse(options["filling"]) + 1,), i32)}
-            if "filling" in options
-            else {}
-        )
-        return even | {
+        results = {
             "segments": ArrayType((sequences + spare, len(SEGMENT_FIELDS)), i32),
             "segment_count": ArrayType((1,), i32),
             "splits": ArrayType((spare + 1, 3), i32),
             "split_counts": ArrayType((2,), i32),
         }
+        if "filling" in options:
+            results["even_count"] = ArrayType((sizes.parse(options["filling"]) + 1,), i32)
+        return results
 
 
 class Recurrence(KernelOp):

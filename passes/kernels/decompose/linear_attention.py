@@ -73,10 +73,10 @@ def _linear_attention(op: LinearAttention, target: Target) -> Sequence[ir.Value]
     common = {"sequences": str(sequences), "only_if": str(is_prefill)}
     filling = sizes.maximum(sizes.CORES // blocks, 1)
     may_fuse = _may_fuse(given, sequences, filling, target) if preparation and options["delta"] else 0
-    planning = {"spare_rows": str(spare_rows)} | (
-        {} if may_fuse == 0 else {"filling": str(may_fuse * filling)}
-    )
-    plan = PlanSegments.apply(_some(given, "q", "cu_seqlens"), **common, **planning, delta=options["delta"])
+    planning = common | {"spare_rows": str(spare_rows), "delta": options["delta"]}
+    if may_fuse != 0:
+        planning["filling"] = str(may_fuse * filling)
+    plan = PlanSegments.apply(_some(given, "q", "cu_seqlens"), **planning)
     raw = given | _some(results_of(plan), "segments")
     given |= _some(results_of(plan), "segments", "segment_count")
     if preparation:
@@ -88,9 +88,8 @@ def _linear_attention(op: LinearAttention, target: Target) -> Sequence[ir.Value]
     launch: KernelOp = LinearAttentionKernel.apply(given, **options | common)
     if may_fuse != 0:
         raw |= {"segment_count": results_of(plan)["even_count"]} | results_of(launch)
-        launch = LinearAttentionKernel.apply(
-            raw, **options | common | {"only_if": str(may_fuse * is_prefill)}
-        )
+        guard = {"only_if": str(may_fuse * is_prefill)}
+        launch = LinearAttentionKernel.apply(raw, **options | common | guard)
     if is_decoding != 0:
         given = op.inputs | results_of(launch)
         launch = LinearAttentionStepKernel.apply(given, **options, drafts=1, only_if=str(is_decoding))

@@ -61,11 +61,8 @@ class Panel:
         self, given: Sequence[tl.Matrix], k: tl.Matrix, left: tl.Matrix, right: tl.Matrix
     ) -> tl.Value:
         """Of the readers with the keys, decayed. It overwrites `left` and `right`."""
-        (own, token), length, weights = (
-            _grid(self.size),
-            tl.as_value(1) << self.joint_levels,
-            self.spans.to_middle,
-        )
+        (own, token), weights = _grid(self.size), self.spans.to_middle
+        length = tl.as_value(1) << self.joint_levels
         middle = (own & -length) + (tl.unsigned(length - 1) >> 1)
         weights.store((token <= own).to(f32) - (token <= middle).to(f32))
         since_middle = self._sums(weights)
@@ -105,10 +102,10 @@ def squares_from(op: Recurrence, products: tl.Value, gates: Gates, dtype: DType)
     weighted = products * (gates.by_key_norms(gates.decay_to_end) if op.l2norm else gates.decay_to_end).load()
     if not op.delta:
         return causal(weighted)
-    norms = (
-        tl.concatenate([gates.by_key_norms(gates.decay_from_start).T.load()] * 2, tl.ROWS) if op.l2norm else 1
-    )
-    return one_above(inverse_below_diagonal(-weighted * norms, fine_dtype(dtype)), causal(weighted))
+    lower = -weighted
+    if op.l2norm:
+        lower *= tl.concatenate([gates.by_key_norms(gates.decay_from_start).T.load()] * 2, tl.ROWS)
+    return one_above(inverse_below_diagonal(lower, fine_dtype(dtype)), causal(weighted))
 
 
 def _store_scaled(given: Sequence[tl.Matrix], factors: tl.Value, stack: tl.Matrix) -> None:

@@ -219,7 +219,7 @@ def prepared_chunk(head: Head, smem: Mapping[str, tl.Matrix], tokens: tl.Span, k
     own |= {
         name: tl.smem(name, (tokens.size, tokens.size), smem["k"].dtype) for name in ("scores", "inverse")
     }
-    chunk = Chunk(head.op, {**smem, **own})
+    chunk = Chunk(head.op, {**own, **smem})
     log_gate = head.log_decay(head.raw_gate(tokens, keys), tokens, keys)
     chunk.gates.fill(log_gate, head.beta(head.raw_beta(tokens), tokens))
     chunk.find_query_norms()

@@ -99,9 +99,8 @@ class SegmentDecay:
 
     def __init__(self, work: SegmentHead) -> None:
         self.work, self.decays = work, work.buffers.get("decays")
-        self.total = tl.Variable(
-            tl.full((1, work.keys.size if has_channel_gates(work.op.input_types) else 1), 1.0)
-        )
+        width = work.keys.size if has_channel_gates(work.op.input_types) else 1
+        self.total = tl.Variable(tl.full((1, width), 1.0))
 
     def watch(self, chunk: Chunk) -> None:
         if self.decays:

@@ -114,9 +114,8 @@ class HopperLinearAttention(HopperChunks):
 
     def program(self, **buffers: tl.Buffer) -> None:
         block, is_crowded = _FusedBlock(self, buffers), self.intra_warpgroups > 1
-        with tl.role(
-            "producer", warps=4, registers=PRODUCER_REGISTERS if is_crowded and "q" in buffers else None
-        ):
+        registers = PRODUCER_REGISTERS if is_crowded and "q" in buffers else None
+        with tl.role("producer", warps=4, registers=registers):
             self.zero_unowned_output(buffers)
             block.produce()
         registers = INTRA_REGISTERS if is_crowded else None

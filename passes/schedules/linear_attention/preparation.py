@@ -72,7 +72,7 @@ class PortablePreparation(Schedule[PrepareChunks]):
     def _with_token_gates(self, head: Head, sequence: tl.Value, tokens: tl.Span) -> Mapping[str, tl.Matrix]:
         keys, dtype = tl.Span(0, self.key_width), self.types["scores"].dtype
         vectors = {name: tl.staged(name, head.rows(name, tokens, keys), dtype) for name in "qk"}
-        smem = prepared_chunk(head, vectors, tokens, keys).smem
+        smem = prepared_chunk(head, vectors | {"gates": _blank_gates(tokens.size).matrix}, tokens, keys).smem
         return {name: matrix for name, matrix in smem.items() if name not in vectors}
 
     def _with_channel_gates(
@@ -102,12 +102,18 @@ class PortablePreparation(Schedule[PrepareChunks]):
             for name, matrix in {**decayed, "keys_to_end": right}.items():
                 tl.copy(matrix, window(name))
 
-        gates = Gates(tl.smem("gates", (GATE_ROWS, size), f32))
-        gates.matrix.store(1.0)
+        gates = _blank_gates(size)
         gates.fill_undecayed(op, beta, squares)
         stack = tl.smem("squares", products.shape, dtype)
         stack.store(squares_from(op, products, gates, dtype))
         return {"gates": gates.matrix} | parts_of(stack, *["inverse"] * op.delta, "scores")
+
+
+def _blank_gates(size: int) -> Gates:
+    """All their rows are copied out, also those that no option uses."""
+    gates = Gates(tl.smem("gates", (GATE_ROWS, size), f32))
+    gates.matrix.store(1.0)
+    return gates
 
 
 def _raw_gate(head: Head, tokens: tl.Span, keys: tl.Span, staging: tl.Matrix) -> tl.Value:

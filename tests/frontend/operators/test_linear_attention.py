@@ -382,6 +382,7 @@ def test_the_plan_cuts_long_sequences_among_many_short_ones():
     assert sorted(table[6:]) == [[i, starts[i], starts[i + 1]] for i in range(141) if i != 70]
 
 
+@pytest.mark.slow
 @on_gpu_schedules
 def test_long_sequences_among_single_tokens(run):
     check(with_many_cores(run), LONE.inputs([1] * 5 + [2100] + [1] * 62 + [2050], decay=(0.99, 1)))
