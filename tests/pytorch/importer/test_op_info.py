@@ -21,7 +21,8 @@ DROP_OUT = "nn.functional.multi_head_attention_forward"
 NO_RULE = """_segment_reduce.lengths _segment_reduce.offsets _upsample_bilinear2d_aa grid_sampler_3d histogram
 histogramdd nn.functional.grid_sample nn.functional.linear_cross_entropy.chunked
 nn.functional.linear_cross_entropy.chunked_none"""
-BEYOND_IREE = "nn.functional.conv_transpose2d nn.functional.conv_transpose3d"
+BEYOND_IREE = """nn.functional.conv2d nn.functional.conv3d nn.functional.conv_transpose2d
+nn.functional.conv_transpose3d"""
 REFUSED = set(
     " ".join([NO_TENSOR, READ_VALUES, OTHER_TYPES, SEE_MEMORY, DROP_OUT, NO_RULE, BEYOND_IREE]).split()
 )

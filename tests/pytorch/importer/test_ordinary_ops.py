@@ -143,6 +143,14 @@ def test_exp_of_one_f16():
     torch.testing.assert_close(tg.compile(Function(torch.exp), x, target="cpu")(x), x.exp())
 
 
+def test_a_range_of_integers_truncates_its_start_and_step():
+    def apply(x):
+        return x + torch.arange(-0.9, 2.1, 2.0, dtype=torch.int32)
+
+    x = torch.zeros(2, dtype=torch.int32)
+    assert torch.equal(tg.compile(Function(apply), x, target="cpu")(x), apply(x))
+
+
 def test_unsigned_bytes_stay_unsigned():
     def apply(x):
         pixels = x.byte()

@@ -141,6 +141,8 @@ rule("scalar_tensor")(lambda y, value, **_: cast(value, y.dtype))
 
 @rule("arange.start_step")
 def _arange(y: ArrayType, start: Operand, stop: Operand, step: Operand = 1, **options: Any) -> Array:
+    if not y.dtype.is_float:
+        start, step = (int(number) if isinstance(number, float) else number for number in (start, step))
     require(not isinstance(start, float) and not isinstance(step, float), "torch computes these in f64")
     places = builders.iota(y.shape[0])
     if start == 0 and step == 1:

@@ -66,6 +66,8 @@ rule("index_select")(lambda y, x, dim, indices: builders.take(_with_an_axis(x), 
 
 @rule("gather")
 def _gather(y: ArrayType, x: Array, dim: int, indices: Array, **_: Any) -> Array:
+    if 0 in y.shape:  # torch then takes indices of any type and rank
+        return builders.expand(builders.constant(0, y.dtype), y.shape)
     x, indices = _with_an_axis(x), _with_an_axis(indices)
     return builders.gather(_corner(x, indices, axis_of(x, dim)), dim, indices)
 

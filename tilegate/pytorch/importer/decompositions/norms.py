@@ -63,6 +63,11 @@ def _batch_norm(
     return tuple(each.to(x.dtype) for each in (y, *((mean, scale) if training else (mean[:0], scale[:0]))))
 
 
+@replaces("_native_batch_norm_legit.no_stats")
+def _batch_norm_without_statistics(x: Tensor, weight: Any, bias: Any, *options: Any) -> tuple[Tensor, ...]:
+    return _batch_norm(x, weight, bias, None, None, *options)
+
+
 @replaces("_batch_norm_with_update")
 def _batch_norm_in_training(*arguments: Any) -> tuple[Tensor, ...]:
     *arrays, momentum, eps = arguments
