@@ -54,8 +54,8 @@ class HopperAttention(AttentionSchedule):
 
     @property
     def holds_queries(self) -> bool:
-        """In registers, if some are left, which spares shared memory a fifth of its reads."""
-        return self._spare_registers(self.rows, self.keys) >= self.qk_width // 4
+        """In registers, if some are left, which spares shared memory a fifth of its reads in prefill."""
+        return not self.is_split and self._spare_registers(self.rows, self.keys) >= self.qk_width // 4
 
     def _spare_registers(self, rows: int, keys: int) -> int:
         return TILE_REGISTERS[rows // WGMMA_ROWS] - self.v_width // 2 - keys // 2 - keys // 4
@@ -137,7 +137,8 @@ class HopperAttention(AttentionSchedule):
                 k_tiles.release(item)
                 rescale, new_probs = queries.update(softmax, qk, keys)
                 # Waiting again ends a basic block, or ptxas would move the next wait up above the softmax.
-                v_tiles.wait(item - 1)
+                if self.holds_queries:  # other tiles gain nothing by that
+                    v_tiles.wait(item - 1)
                 (pv,) = tl.mma_wait(pv)
                 v_tiles.release(item - 1)
                 acc.set(pv * rescale)
