@@ -25,6 +25,8 @@ STAGE_BYTES = 32 * 1024
 MOST_ACCUMULATOR_COLUMNS = 256
 MOST_STAGED = 192
 """A variant stages so many columns at once, as it has too few tiles to hide the waits between subtiles."""
+LONE_WARPGROUP_COST = 1.15
+"""No other fills the pauses between its wide MMAs."""
 FEW_TILES_ROWS = 256
 """Up to so many rows, prefetching what the epilogue reads would only hold up the first loads."""
 
@@ -56,8 +58,10 @@ class HopperGemm(GemmSchedule):
     staged: int
     """Stored columns of the epilogue's subtile."""
     COLUMNS: tuple[int, ...] = (256, 192, 128, 64)
-    DENSE_COLUMNS: tuple[int, ...] = (224, 160, 112, 96, 80, 48, 32, 16)
+    DENSE_COLUMNS: tuple[int, ...] = (96, 80, 48, 32, 16)
     """More widths, with which a variant for a known number of rows can give each SM one tile."""
+    EXACT_COLUMNS = (224, 160, 112)
+    """More still, but these repay a kernel only if they divide every result."""
     STAGED: tuple[int, ...] = (128, 64, 256)
     PRODUCER_REGISTERS: int | None = None
 
@@ -105,7 +109,8 @@ class HopperGemm(GemmSchedule):
 
     def _columns(self, **_: int) -> Rule:
         most = MOST_ACCUMULATOR_COLUMNS
-        widths = self.COLUMNS + (self.DENSE_COLUMNS if self.is_small_variant else ())
+        exact = tuple(size for size in self.EXACT_COLUMNS if all(width % size == 0 for width in self.widths))
+        widths = self.COLUMNS + (exact + self.DENSE_COLUMNS if self.is_small_variant else ())
         legal = [size for size in widths if size * self.parts <= most and size % self.output_block == 0]
         # Wide tiles load less for each MMA, unless they would mostly multiply padding.
         legal.sort(key=lambda size: self.column_tiles(size) * self.rows_read(size * self.parts))
@@ -160,6 +165,7 @@ class HopperGemm(GemmSchedule):
         across, spare_rows = self.column_tiles(self.columns), self.parts * (-self.width % self.columns)
         # A narrow wgmma waits for its rows of tokens from shared memory.
         flops = work.flops * max(2 * weight_rows, self.rows_read(weight_rows)) // (2 * weight_rows)
+        flops = int(flops * (LONE_WARPGROUP_COST if self.rows == WGMMA_ROWS <= weight_rows // 2 else 1))
         return work._replace(
             flops=flops * self.types["x"].dtype.bytes // 2,  # FP8 runs twice as fast
             multicast_bytes=row_bytes * weight_rows // 2 if self.cluster > 1 and rows > self.rows else 0,
