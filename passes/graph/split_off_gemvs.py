@@ -36,6 +36,8 @@ MOST_STAGED = 24 * 1024
 """The elements of x that a GEMV of quantised weights keeps in shared memory; half as many, if quantised."""
 DECODED_PAIRS = 32
 """Each pair decodes its own weights. With more, or half as many of nibbles, sorting them pays."""
+DECODED_ROWS = 256
+"""Unless the sorted tiles would leave each SM fewer rows of weights, which are too few warps to decode."""
 MOST_ROWS = 16
 MOST_RANKED = 512
 """The logits of a token that every block of a GEMV can afford to rank."""
@@ -113,7 +115,9 @@ def _most_tokens(experts: Experts, cores: int) -> int:
     format = FORMATS.get(up.options.get("w_format", ""))
     read = sum(map(_weight_bytes if format else _read_bytes, (up, down)))
     pairs = max(sort.options["experts"] // EXPERTS_TO_A_PAIR, PAIR_BYTES // read)
-    pairs = max(min(pairs, DECODED_PAIRS) // format.per_byte if format else pairs // STREAMING_LEAD, up.top_k)
+    filling = 0 if up.x_format else cores * DECODED_ROWS // up.input_types["w"].extent(1)
+    pairs = min(pairs, max(DECODED_PAIRS, filling)) // format.per_byte if format else pairs // STREAMING_LEAD
+    pairs = max(pairs, up.top_k)
     return min([min(pairs, cores) // up.top_k, MOST_ROWS, *map(_most_rows, shared)])
 
 

@@ -88,8 +88,10 @@ class HopperMixedGemm(HopperGemm):
         return rule._replace(values=tall + [rows for rows in rule.values if rows >= self.least_rows])
 
     def _columns(self, rows: int = 0, **_: int) -> Rule:
+        """A deep stage gains more than a wide one."""
         legal = [size // self.parts for size in (256, 192, 128, 64) if size * rows <= MOST_SUMS]
         legal.sort(key=lambda size: self.column_tiles(size) * self.rows_read(size * self.parts))
+        legal.sort(key=lambda size: 128 not in self._depth(rows, size).values)
         return Rule(legal, f"up to four warpgroups each hold the sums of {WGMMA_ROWS} rows of weights")
 
     def _stage_bytes(self, rows: int, columns: int, depth: int) -> int:
