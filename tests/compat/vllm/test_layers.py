@@ -29,9 +29,9 @@ def test_experts(saved, forbid_compiling, name):
     folder, original = saved(name)
     with loaded(folder) as served:
         forbid_compiling()
-        layers.check_experts(served, original, counts=(1, 7, 60))
         rounds_activations = name.endswith("fp8") and DEVICE.type == "cuda"
-        layers.check_experts(served, original, (300,), ROUNDED_TO_FP8 if rounds_activations else layers.LIMIT)
+        limit = ROUNDED_TO_FP8 if rounds_activations else layers.LIMIT
+        layers.check_experts(served, original, (1, 7, 60, 300), limit)
 
 
 @pytest.mark.parametrize(

@@ -19,8 +19,6 @@ from tilegate.frontend.operators.moe import moe
 from tilegate.frontend.operators.quantized import Quantized
 
 FP8_BLOCK, MXFP4_BLOCK = 128, 32
-FEW_PAIRS = 16
-"""Up to this many tokens an expert, the weights take all the time, so FP8 activations gain nothing."""
 
 
 def _activation(layer: RoutedExperts) -> dict[str, Any] | None:
@@ -40,6 +38,7 @@ class Method:
     """Goes before one of vLLM's methods, of which it keeps only the making of weights."""
 
     moe: Any
+    activation_format: str | None = None
     is_monolithic = skip_forward_padding = has_unpadded_output = False
     supports_eplb = supports_pre_processed_weights = True
 
@@ -50,9 +49,6 @@ class Method:
     def matrix(self, layer: RoutedExperts, name: str) -> Tensor | Quantized:
         return getattr(layer, name)
 
-    def activation_format(self, tokens: int) -> str | None:
-        return None
-
     def maybe_roundup_sizes(self, hidden_size: int, intermediate_size: int, *_: Any) -> tuple[int, int]:
         return hidden_size, intermediate_size
 
@@ -60,18 +56,16 @@ class Method:
         return None
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
-        """Compiles for the smallest batch and the largest, and so for all."""
+        """Compiles for one token, and so for any number."""
         self._options = _activation(layer) or {}
         self._local_ids = None
         if layer.expert_map is not None and layer.expert_placement_strategy == "linear":
             self._options["expert_offset"] = layer.expert_map.tolist().index(0)
         elif layer.expert_map is not None:  # the id of padding, -1, finds the last entry
             self._local_ids = torch.nn.functional.pad(layer.expert_map, (0, 1), value=-1)
-        sizes = {self.activation_format(tokens): tokens for tokens in (self.moe.max_num_tokens, 1)}
-        for tokens in sizes.values():
-            x = layer.w13_weight.new_zeros(tokens, layer.hidden_size, dtype=self.moe.in_dtype)
-            weights = x.new_zeros(tokens, layer.top_k)
-            self.apply(layer, x, weights, weights.int() - 1)
+        x = layer.w13_weight.new_zeros(1, layer.hidden_size, dtype=self.moe.in_dtype)
+        weights = x.new_zeros(1, layer.top_k)
+        self.apply(layer, x, weights, weights.int() - 1)
 
     def apply(
         self, layer: RoutedExperts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any
@@ -85,7 +79,7 @@ class Method:
             gate_up_bias=getattr(layer, "w13_bias", None),
             down_bias=getattr(layer, "w2_bias", None),
             weights_on_input=layer.apply_router_weight_on_input,
-            activation_format=self.activation_format(len(x)),
+            activation_format=self.activation_format,
             **self._options,
         )
 
@@ -98,14 +92,10 @@ class TilegateFp8(Method, Fp8MoEMethod):
     def __init__(self, quant_config: Any, layer: RoutedExperts) -> None:
         pad_tp_shard_to_weight_blocks(layer.moe_config, quant_config.weight_block_size)
         super().__init__(quant_config, layer)
-        self._has_fp8_mma = current_platform.supports_fp8()
+        self.activation_format = "fp8_block" if current_platform.supports_fp8() else None
 
     def matrix(self, layer: RoutedExperts, name: str) -> Quantized:
         return Quantized("fp8_block", getattr(layer, name), getattr(layer, f"{name}_scale_inv"))
-
-    def activation_format(self, tokens: int) -> str | None:
-        is_large = tokens * self.moe.experts_per_token > FEW_PAIRS * self.moe.num_experts
-        return "fp8_block" if is_large and self._has_fp8_mma else None
 
 
 class Mxfp4(Method):
