@@ -12,6 +12,8 @@ from tilegate.passes.schedules.work import BATCH, Work, typical
 
 ELEMENTS_PER_LANE = {"vk": 16, "kv": 128}
 """With the values last, a block's rows are short runs of memory, so it pays to take more of each."""
+LEAST_LANE_BYTES = 64
+"""With fewer of a 16-bit state, a warp's work on q, k and the gates takes longer than its loads."""
 MOST_WARPS = {"vk": 4, "kv": 1}
 """With the values last, further warps would take other keys, and have to share their sums."""
 CPU_COLUMNS = 128
@@ -34,7 +36,8 @@ class PortableStep(Schedule[LinearAttentionStepKernel]):
         return ceil_div(self.types["o"].extent(2), self.columns)
 
     def rules(self) -> Rules:
-        elements = ELEMENTS_PER_LANE[self.op.state_layout] * self.target.lanes
+        least = LEAST_LANE_BYTES // self.types["pool"].dtype.bytes
+        elements = max(ELEMENTS_PER_LANE[self.op.state_layout], least) * self.target.lanes
         everything = power_of_two_above(self.types["o"].extent(2))
         each = max(1, min(elements // self.key_width if self.target.is_gpu else CPU_COLUMNS, everything))
         warps = min(everything // each, MOST_WARPS[self.op.state_layout]) if self.target.is_gpu else 1
