@@ -127,5 +127,9 @@ class Served:
             ),
         )
         metadata = {name: builder.build(0, batch) for name, builder in self.builders.items()}
-        with torch.inference_mode(), set_forward_context(metadata, self.config, batch.num_actual_tokens):
+        slots = dict.fromkeys(metadata, batch.slot_mapping)
+        with (
+            torch.inference_mode(),
+            set_forward_context(metadata, self.config, len(batch.slot_mapping), slot_mapping=slots),
+        ):
             yield

@@ -31,7 +31,6 @@ LONGEST_SPARSE_CHUNK = 128
 
 @dataclass
 class Pages:
-    slot_mapping: Tensor
     block_table: Tensor
     owners: Tensor
     """The row of the table, for each of the leading tokens that attend sparsely."""
@@ -53,7 +52,7 @@ class Pages:
             cdiv(longest, PAGE_SIZE), max(MOST_SCORES // (round_up(tokens, ALIGNMENT) * PAGE_SIZE), 1)
         )
         zeros = torch.zeros(tokens, dtype=torch.int32, device=device)
-        return Pages(zeros.long() - 1, zeros.new_zeros(1, width), zeros, zeros)
+        return Pages(zeros.new_zeros(1, width), zeros, zeros)
 
 
 class PagesBuilder(SparseMLACommonMetadataBuilder[Any]):
@@ -77,8 +76,7 @@ class PagesBuilder(SparseMLACommonMetadataBuilder[Any]):
         )
         if batch.max_query_len > 1:  # the table's width is that of the scores
             table = table[:, : cdiv(batch.max_seq_len, PAGE_SIZE)].contiguous()
-        slots = batch.slot_mapping[: batch.num_actual_tokens]
-        return Pages(slots, table, self._owners[:count], self._lengths[:count], own if is_dense else None)
+        return Pages(table, self._owners[:count], self._lengths[:count], own if is_dense else None)
 
     def _build_req_id_per_token(self, batch: CommonAttentionMetadata) -> Tensor:
         rows = (each[: batch.num_actual_tokens] for each in (self._owners, self._lengths))

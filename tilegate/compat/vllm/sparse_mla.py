@@ -11,6 +11,9 @@ from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
 from vllm.models.common.ops.sequence_parallel import sp_all_gather
 from vllm.models.deepseek_v32.attention import DeepseekV32Attention, DeepseekV32Indexer
 from vllm.models.deepseek_v32.nvidia import model
+from vllm.utils.multi_stream_utils import execute_in_parallel
+from vllm.utils.torch_utils import aux_stream
+from vllm.v1.attention.backends.utils import PAD_SLOT_ID
 
 from tilegate.compat.vllm import latent
 from tilegate.compat.vllm.choices import log_others, takes
@@ -26,7 +29,7 @@ class Tokens(NamedTuple):
     out: Tensor
     positions: Tensor
     q: Tensor
-    projected: Tensor
+    rows: Tensor
     index_q: Tensor | None
     index_projected: Tensor | None
 
@@ -46,76 +49,95 @@ class TilegateIndexer(DeepseekV32Indexer):
 class TilegateSparseMla(DeepseekV32Attention):
     indexer_cls = TilegateIndexer
 
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._events = [torch.Event() for _ in range(2)]
+
     def forward(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
         if self.sequence_parallel_moe or len(hidden_states) < len(positions):
             hidden_states = sp_all_gather(hidden_states)[: len(positions)]
         projected = self.fused_qkv_a_proj(hidden_states)[0]
-        compressed = self.q_a_layernorm(projected[:, : self.q_lora_rank])
-        index_q = index_projected = None
+        (q, index_q), [(rows, index_projected)] = execute_in_parallel(
+            lambda: self._queries(projected),
+            [lambda: self._write_caches(positions, hidden_states, projected)],
+            start_event=self._events[0],
+            done_events=self._events[1:],
+            aux_streams=[aux_stream()],
+            enable=projected.is_cuda and torch.cuda.is_current_stream_capturing(),
+        )
+        out = q.new_empty(len(q), self.num_heads, self.v_head_dim)
+        self._attend(out, positions, q, rows, index_q, index_projected)
+        return self.o_proj(out.flatten(1))[0]
+
+    def _pools(self, like: Tensor) -> Pools:
+        """vLLM measures memory before there are caches. A page of each then stands in."""
+        page, cache = partial(like.new_empty, 1, PAGE_SIZE), self.kv_cache
+        if not cache.numel():
+            fp8_row, is_fp8 = self.impl.get_fp8_ds_mla_row_bytes(), self.kv_cache_dtype in FP8_CACHES
+            cache = page(fp8_row, dtype=torch.uint8) if is_fp8 else page(self.head_size)
+        if self.indexer is None:
+            return cache[:, :, None], None, None
+        # A page of the indexer has all its keys in e4m3, and then their scales in f32.
+        own = self.indexer.k_cache
+        pages = own.kv_cache if own.kv_cache.numel() else page(own.head_dim, dtype=own.dtype)
+        keys, scales = pages.flatten(1).tensor_split([PAGE_SIZE * self.indexer.head_dim], dim=1)
+        keys = keys.view(torch.float8_e4m3fn).unflatten(1, (PAGE_SIZE, -1))
+        return cache[:, :, None], keys, scales.view(torch.float32)
+
+    def _queries(self, projected: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The indexer's come first, as their GEMM leaves SMs free for the other stream."""
+        compressed, index_q = self.q_a_layernorm(projected[:, : self.q_lora_rank]), None
         if self.indexer is not None:
             index_q = self.indexer.wq_b(compressed)[0].unflatten(1, (self.indexer.n_head, -1))
-            index_projected = self.indexer.wk_weights_proj(hidden_states)[0]
-        q = self.q_b_proj(compressed)[0].unflatten(1, (self.num_heads, -1))
-        out = q.new_empty(len(q), self.num_heads, self.v_head_dim)
-        self._attend(out, positions, q, projected, index_q, index_projected)
-        return self.o_proj(out.flatten(1))[0]
+        return self.q_b_proj(compressed)[0].unflatten(1, (self.num_heads, -1)), index_q
+
+    def _write_caches(
+        self, positions: Tensor, hidden_states: Tensor, projected: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the new rows of the latent cache, and the indexer's projection."""
+        slots = get_forward_context().slot_mapping.get(self.layer_name)
+        slots = torch.full_like(positions, PAD_SLOT_ID) if slots is None else slots[: len(positions)]
+        of_indexer: tuple[Any, ...] = None, None, None
+        if (indexer := self.indexer) is not None:
+            of_indexer = indexer.wk_weights_proj(hidden_states)[0], indexer.k_norm.weight, indexer.k_norm.bias
+        rows, *_ = latent.write_caches(
+            *self._pools(projected),
+            *(slots, positions, self.rotary_emb.cos_sin_cache, projected, self.kv_a_layernorm.weight),
+            *of_indexer,
+            eps=self.kv_a_layernorm.variance_epsilon,
+            is_interleaved=self._index_rope_interleave,
+        )
+        return rows, of_indexer[0]
 
     @eager_break_during_capture
     def _attend(self, *per_token: Any) -> None:
         tokens = Tokens(*per_token)
-        if pages := (get_forward_context().attn_metadata or {}).get(self.layer_name):
-            pools = self._pools(self.kv_cache, self.indexer and self.indexer.k_cache.kv_cache)
-        else:
-            pages, pools = self._rehearsal(tokens)
-        # A piece of a CUDA graph has more rows than the batch.
-        tokens, sparse = tokens.within(slice(len(pages.slot_mapping))), len(pages.owners)
-        rows = self._write_caches(tokens, pages, pools)
+        pages = (get_forward_context().attn_metadata or {}).get(self.layer_name) or self._rehearsal(tokens)
         for piece in pages.pieces():
-            self._attend_sparsely(piece, tokens.within(piece), pages, pools)
-        if pages.dense:
-            q = latent.dense_queries(tokens.q, tokens.positions, self.rotary_emb.cos_sin_cache)[sparse:]
-            new = rows[sparse:, : self.kv_lora_rank], rows[sparse:, None, self.kv_lora_rank :]
-            out = tokens.out[sparse:].flatten(1)
-            self.impl.forward_mha(q, *new, self.kv_cache, pages.dense, self._k_scale, out)
+            self._attend_sparsely(piece, tokens.within(piece), pages)
+        if pages.dense:  # a piece of a CUDA graph has more rows than the batch
+            self._attend_densely(tokens.within(slice(pages.dense.num_actual_tokens)), pages.dense)
 
-    def _pools(self, cache: Tensor, index_cache: Tensor | None) -> Pools:
-        """A page of the indexer has all its keys in e4m3, and then their scales in f32."""
-        if index_cache is None:
-            return cache[:, :, None], None, None
-        keys, scales = index_cache.flatten(1).tensor_split([PAGE_SIZE * self.indexer.head_dim], dim=1)
-        keys = keys.view(torch.float8_e4m3fn).unflatten(1, (PAGE_SIZE, -1))
-        return cache[:, :, None], keys, scales.view(torch.float32)
-
-    def _rehearsal(self, tokens: Tokens) -> tuple[Pages, Pools]:
-        """vLLM measures memory before there are caches. A batch of padding shows ours, and compiles."""
-        q, is_fp8 = tokens.q, self.kv_cache_dtype in FP8_CACHES
+    def _rehearsal(self, tokens: Tokens) -> Pages:
+        """While vLLM measures memory, a batch of padding shows ours. Both kinds of attention compile."""
+        q = tokens.q
         latent.dense_queries(q, tokens.positions, self.rotary_emb.cos_sin_cache)
         expanded = q.new_empty(1, self.num_heads, self.qk_nope_head_dim + self.v_head_dim)
         latent.dense_keys(expanded, q.new_empty(1, 1, self.qk_rope_head_dim), width=self.qk_nope_head_dim)
-        page = partial(q.new_empty, 1, PAGE_SIZE)
-        cache = (
-            page(self.impl.get_fp8_ds_mla_row_bytes(), dtype=torch.uint8) if is_fp8 else page(self.head_size)
-        )
-        pools = self._pools(cache, self.indexer and page(self.indexer.k_cache.head_dim, dtype=torch.uint8))
-        return Pages.of_padding(len(q), self._vllm_config.model_config.max_model_len, q.device), pools
+        return Pages.of_padding(len(q), self._vllm_config.model_config.max_model_len, q.device)
 
-    def _write_caches(self, tokens: Tokens, pages: Pages, pools: Pools) -> Tensor:
-        key_norm = (self.indexer.k_norm.weight, self.indexer.k_norm.bias) if self.indexer else (None, None)
-        return latent.write_caches(
-            *pools,
-            *(pages.slot_mapping, tokens.positions, self.rotary_emb.cos_sin_cache),
-            *(tokens.projected, self.kv_a_layernorm.weight),
-            *(tokens.index_projected, *key_norm),
-            eps=self.kv_a_layernorm.variance_epsilon,
-            is_interleaved=self._index_rope_interleave,
-        )[0]
+    def _attend_densely(self, tokens: Tokens, metadata: Any) -> None:
+        q = latent.dense_queries(tokens.q, tokens.positions, self.rotary_emb.cos_sin_cache)
+        q, rows, out = (each[metadata.num_decode_tokens :] for each in (q, tokens.rows, tokens.out))
+        new = rows[:, : self.kv_lora_rank], rows[:, None, self.kv_lora_rank :]
+        self.impl.forward_mha(q, *new, self.kv_cache, metadata, self._k_scale, out.flatten(1))
 
-    def _attend_sparsely(self, piece: slice, tokens: Tokens, pages: Pages, pools: Pools) -> None:
+    def _attend_sparsely(self, piece: slice, tokens: Tokens, pages: Pages) -> None:
         q = tokens.q
         query = q.new_empty(len(q), self.num_heads, self.head_size)
         _multiply_by_head(q[..., : self.qk_nope_head_dim], self.W_UK_T, query[..., : self.kv_lora_rank])
         attended, *_ = latent.attend(
-            *pools,
+            *self._pools(q),
             *(pages.block_table, pages.owners[piece], pages.lengths[piece]),
             *(tokens.positions, self.rotary_emb.cos_sin_cache, self.topk_indices_buffer[piece]),
             *(query, q, tokens.index_q, tokens.index_projected),
