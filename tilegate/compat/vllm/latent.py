@@ -85,8 +85,8 @@ def attend(
     An indexer fills that first. The model's positive factor on its scores would change no choice.
     """
     (tokens, heads, width), rotary, page_size = query.shape, cos_sin.shape[1], cache.shape[1]
-    angles = _take(cos_sin, positions)
-    query[:, :, -rotary:] = _rotated(q[:, :, -rotary:], angles)
+    rank, angles = width - rotary, _take(cos_sin, positions)
+    query[:, :, rank:] = _rotated(q[:, :, -rotary:], angles)
     updated = [query]
     if index_projected is not None and keys is not None:
         index_q, q_scales = _rotated_in_e4m3(index_q, angles, is_interleaved)
@@ -96,10 +96,8 @@ def attend(
         updated, chosen = [query, chosen], best
     pages = _take(block_table.reshape(-1), owners[:, None] * block_table.shape[1] + chosen // page_size)
     rows = np.where(chosen >= 0, pages * page_size + chosen % page_size, -1)
-    out, _ = sparse_mla_decode(
-        query[:, None], cache, rows[:, None], scale, width - rotary, topk_length=lengths
-    )
-    return out.reshape(tokens, heads, width - rotary), *updated
+    out, _ = sparse_mla_decode(query[:, None], cache, rows[:, None], scale, rank, topk_length=lengths)
+    return out.reshape(tokens, heads, rank), *updated
 
 
 @compiled(**_SIZES)

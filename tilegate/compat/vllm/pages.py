@@ -48,11 +48,9 @@ class Pages:
     @staticmethod
     def of_padding(tokens: int, longest: int, device: torch.device) -> "Pages":
         """As wide as one piece can be, which takes the most memory."""
-        width = min(
-            cdiv(longest, PAGE_SIZE), max(MOST_SCORES // (round_up(tokens, ALIGNMENT) * PAGE_SIZE), 1)
-        )
+        keys = min(longest, MOST_SCORES // round_up(tokens, ALIGNMENT))
         zeros = torch.zeros(tokens, dtype=torch.int32, device=device)
-        return Pages(zeros.new_zeros(1, width), zeros, zeros)
+        return Pages(zeros.new_zeros(1, max(keys // PAGE_SIZE, 1)), zeros, zeros)
 
 
 class PagesBuilder(SparseMLACommonMetadataBuilder[Any]):
@@ -70,10 +68,8 @@ class PagesBuilder(SparseMLACommonMetadataBuilder[Any]):
     def build(self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, **_: Any) -> Pages:
         batch, own = common_attn_metadata, super().build(common_prefix_len, common_attn_metadata)
         is_dense = own.prefill is not None and own.prefill.route is SparseMLAPrefillRoute.DENSE_MHA
-        count, table = (
-            own.num_decode_tokens if is_dense else batch.num_actual_tokens,
-            batch.block_table_tensor,
-        )
+        count = own.num_decode_tokens if is_dense else batch.num_actual_tokens
+        table = batch.block_table_tensor
         if batch.max_query_len > 1:  # the table's width is that of the scores
             table = table[:, : cdiv(batch.max_seq_len, PAGE_SIZE)].contiguous()
         return Pages(table, self._owners[:count], self._lengths[:count], own if is_dense else None)
