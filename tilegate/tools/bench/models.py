@@ -73,6 +73,10 @@ def transformers(model: nn.Module, x: Tensor) -> Call:
 
 
 def inductor(model: nn.Module, x: Tensor) -> Call:
+    # Up to torch 2.13, Dynamo claims to export, so Transformers would unroll its reference in place of fla.
+    code = import_module(type(model).__module__)
+    if hasattr(code, "torch_chunk_gated_delta_rule"):
+        vars(code)["torch_chunk_gated_delta_rule"] = torch.compiler.disable(code.torch_chunk_gated_delta_rule)
     return torch.compile(transformers(model, x), dynamic=False)
 
 
