@@ -151,6 +151,16 @@ def test_a_range_of_integers_truncates_its_start_and_step():
     assert torch.equal(tg.compile(Function(apply), x, target="cpu")(x), apply(x))
 
 
+@pytest.mark.slow
+def test_bytes_are_resampled_in_f32():
+    def apply(x):
+        return functional.interpolate(x, (7, 7), mode="bicubic")
+
+    x = (60 * randn(1, 3, 16, 16) + 128).byte()
+    expected = apply(x.double()).round().clamp(0, 255).byte()
+    assert torch.equal(tg.compile(Function(apply), x, target="cpu")(x), expected)
+
+
 def test_unsigned_bytes_stay_unsigned():
     def apply(x):
         pixels = x.byte()

@@ -1,9 +1,9 @@
-"""Pooling, one axis after another, each as a lookup of its windows and a reduction."""
+"""Windows over images. Pooling goes one axis after another, each as a lookup and a reduction."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -113,3 +113,11 @@ for _rank in (2, 3):
     replaces(f"max_pool{_rank}d_with_indices")(partial(_max_pool, _rank))
     replaces(f"_adaptive_avg_pool{_rank}d")(lambda x, counts: _means(x, list(_adaptive(x, counts))))
     replaces(f"adaptive_max_pool{_rank}d")(lambda x, counts: _maxima(x, list(_adaptive(x, counts))))
+
+
+@replaces("upsample_bicubic2d.vec")
+def _bicubic(x: Tensor, *options: Any) -> Tensor:
+    """For bytes, torch's decomposition rounds otherwise than its kernel, so ours does not until the end."""
+    if x.dtype == torch.uint8:
+        return _bicubic(x.float(), *options).round().clamp(0, 255).byte()
+    return torch.ops.aten.upsample_bicubic2d.vec.decompose(x, *options)
