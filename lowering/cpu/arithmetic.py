@@ -94,8 +94,8 @@ def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
 _FUNCTIONS: dict[str, Callable[..., Register]] = {
     "arith.truncf": lambda x: x,
     "arith.extf": lambda x: x,
-    "arith.maxnumf": lambda a, b: a.extreme("sgt", b),
-    "arith.minnumf": lambda a, b: a.extreme("slt", b),
+    "arith.maxnumf": lambda a, b: a.extreme("max", b),
+    "arith.minnumf": lambda a, b: a.extreme("min", b),
     "math.exp2": exp2,
     "math.log2": log2,
     "math.rsqrt": lambda x: x.like(1.0) / x.apply("math.sqrt"),

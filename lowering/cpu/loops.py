@@ -81,7 +81,7 @@ def shuffle(
 
 def _combine(kind: str, a: Register, b: Register) -> Register:
     if kind in ("max", "min"):
-        return a.extreme("sgt" if kind == "max" else "slt", b)
+        return a.extreme(kind, b)
     return a.apply(f"arith.{_COMBINERS[kind][a.kind == 'f32']}", b)
 
 

@@ -49,9 +49,10 @@ class Register:
             "arith.select", [self.ir, if_false.like(if_true).ir, if_false.ir], if_false.kind, if_false.lanes
         )
 
-    def extreme(self, predicate: str, other: Register) -> Register:
-        """`maxnumf` or `minnumf`. LLVM would narrow those to f16, and then call an fmaxf that IREE lacks."""
-        return other.compare("eq", other).select(self.compare(predicate, other).select(self, other), self)
+    def extreme(self, kind: str, other: Register) -> Register:
+        """The "max" or "min". LLVM would narrow `maxnumf` to f16, and then call an fmaxf that IREE lacks."""
+        wins = self.compare("sgt" if kind == "max" else "slt", other)
+        return other.compare("eq", other).select(wins.select(self, other), self)
 
     def cast(self, name: str, kind: str) -> Register:
         return self.apply(f"arith.{name}", kind=kind)
