@@ -38,7 +38,7 @@ def _tail(choice: ir.OpView, ops: list[ir.OpView]) -> list[ir.OpView]:
     """The ops whose results nothing but the choice needs."""
     tail = {choice: None}
     for op in reversed(ops):
-        if _is_by_token(op) and all(user in tail for result in op.results for user in users(result)):
+        if all(user in tail for result in op.results for user in users(result)) and _is_by_token(op):
             tail[op] = None
     return list(tail)[:0:-1]
 
