@@ -19,8 +19,9 @@ LONGEST_AXIS = 2**31 - 1
 @compiler_pass("select-schedules")
 def select_schedules(module: ir.OpView, target: Target) -> None:
     """Take the first schedule that can and should run, and keep the reasons in the IR."""
-    launches = launches_of(module)
-    for winner in winners_of(module):
+    winners = winners_of(module)
+    launches = launches_of(module) if winners else {}
+    for winner in winners:
         if op := launches.get((winner["label"], winner["occurrence"])):
             select_schedule(op, target, tuned=winner["tiling"])
     for op, *others in alike(find(module, KernelOp)):

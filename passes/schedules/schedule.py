@@ -72,6 +72,11 @@ class Schedule(ABC, Generic[OpT]):
         """The entries of its tiling. The program must be right for every value that they allow."""
         return {}
 
+    @property
+    def cores(self) -> int:
+        """Of the chip that the cost model takes the target for."""
+        return self.target.chip.cores if self.target.chip else 1
+
     def work(self) -> Work | None:
         """What its tiling has it do, if it can tell the cost model."""
         return None

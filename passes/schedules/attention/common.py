@@ -193,11 +193,11 @@ class AttentionSchedule(Schedule[AttentionKernel]):
     def work(self) -> Work:
         """For one block to a tile, whose loop is double-buffered."""
         (sequences, queries, keys), dtype = self.typical_sizes(), self.types["q"].dtype
-        rows, cores = queries * self.heads // self.kv_heads, self.target.chip.cores if self.target.chip else 1
+        rows = queries * self.heads // self.kv_heads
         tiles = sequences * self.kv_heads * ceil_div(rows, self.rows) * self.column_tiles
         seen = min(max(keys - queries // 2, 1) if self.op.causal else keys, self.op.window or keys)
         key_tiles = max(ceil_div(seen, self.keys), 1)
-        splits = max(1, min(cores // max(tiles, 1), key_tiles)) if self.is_split else 1
+        splits = max(1, min(self.cores // max(tiles, 1), key_tiles)) if self.is_split else 1
         steps, width = ceil_div(key_tiles, splits), self.qk_width + self.v_width
         return Work(
             sizes=f"{sequences} x {queries} queries and {keys} keys",

@@ -73,8 +73,7 @@ class PortableGemv(GemmSchedule):
 
     def rows_of_sm(self, columns: int) -> int:
         """The most rows of weights that any has, for one token."""
-        assert self.target.chip
-        return ceil_div(self.column_tiles(columns), self.target.chip.cores) * columns
+        return ceil_div(self.column_tiles(columns), self.cores) * columns
 
     def _per_sm(self, warps: int, **_: int) -> Rule:
         threads = 2 * SM_THREADS if "overflows" in self.types else SM_THREADS

@@ -159,8 +159,16 @@ class HopperGemm(GemmSchedule):
         """Whether it is over too soon to repay a tensor map."""
         return False
 
+    def pipelined_work(self, rows: int) -> Work:
+        """A block has its SM alone, and its producer hides the latency of loads."""
+        return super().work_at(rows)._replace(round_trips=0, resident=1, cluster=self.cluster, has_roles=True)
+
     def work_at(self, rows: int) -> Work:
-        work, weight_rows, live_rows = super().work_at(rows), self.parts * self.columns, min(rows, self.rows)
+        work, weight_rows, live_rows = (
+            self.pipelined_work(rows),
+            self.parts * self.columns,
+            min(rows, self.rows),
+        )
         row_bytes = work.loaded_bytes // (weight_rows + live_rows)
         across, spare_rows = self.column_tiles(self.columns), self.parts * (-self.width % self.columns)
         # A narrow wgmma waits for its rows of tokens from shared memory.
@@ -171,10 +179,6 @@ class HopperGemm(GemmSchedule):
             multicast_bytes=row_bytes * weight_rows // 2 if self.cluster > 1 and rows > self.rows else 0,
             zero_bytes=row_bytes * (self.rows - live_rows) + row_bytes * spare_rows // across,
             edge_bytes=row_bytes * spare_rows * (across - 1) // across,
-            round_trips=0,
-            resident=1,
-            cluster=self.cluster,
-            has_roles=True,
         )
 
     def blocks(self) -> Size:

@@ -12,7 +12,7 @@ from tilegate.dialect.ir.sizes import ceil_div
 from tilegate.dialect.ir.types import ArrayType
 from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.layout import Shape
-from tilegate.passes.schedules.gemm.common import DECODING_ROWS, GemmSchedule
+from tilegate.passes.schedules.gemm.common import DECODING_ROWS
 from tilegate.passes.schedules.gemm.epilogue import epilogue
 from tilegate.passes.schedules.gemm.hopper import SWIZZLE_BYTES, HopperGemm, TileQueue
 from tilegate.passes.schedules.gemm.tiles import WorkTile
@@ -121,9 +121,8 @@ class HopperMixedGemm(HopperGemm):
 
     def work_at(self, rows: int) -> Work:
         """A lone warpgroup has no other whose MMAs would fill its pauses."""
-        work, share = GemmSchedule.work_at(self, rows), 1.7 if self.consumer_warps == 4 else 1
-        flops = int(work.flops * (DECODING_ROWS / self.rows + 7 / 8) * share)
-        return work._replace(flops=flops, round_trips=0, resident=1, has_roles=True)
+        work, share = self.pipelined_work(rows), 1.7 if self.consumer_warps == 4 else 1
+        return work._replace(flops=int(work.flops * (DECODING_ROWS / self.rows + 7 / 8) * share))
 
     def reads(self) -> Mapping[str, tuple[str, ArrayType]]:
         w = self.types["w"]

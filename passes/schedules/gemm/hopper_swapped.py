@@ -5,7 +5,6 @@ from operator import add
 
 from tilegate.dialect.ir.sizes import ceil_div
 from tilegate.dialect.tile import language as tl
-from tilegate.passes.schedules.gemm.common import GemmSchedule
 from tilegate.passes.schedules.gemm.epilogue import epilogue, epilogue_arguments
 from tilegate.passes.schedules.gemm.hopper import SWIZZLE_BYTES, HopperGemm, TileQueue
 from tilegate.passes.schedules.gemm.tiling import FEW_ROWS
@@ -72,9 +71,8 @@ class HopperSwappedGemm(HopperGemm):
         return Stages(enough=PIPELINE_BYTES // (depth * self._column_bytes(rows, columns)))
 
     def work_at(self, rows: int) -> Work:
-        work = GemmSchedule.work_at(self, rows)
         flops = 2 * self.parts * (self.rows * self.columns + MMA_LATENCY) * self.k_tiles * self.depth
-        return work._replace(flops=flops, round_trips=0, resident=1, has_roles=True)
+        return self.pipelined_work(rows)._replace(flops=flops)
 
     @property
     def is_brief(self) -> bool:

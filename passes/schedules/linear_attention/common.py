@@ -177,14 +177,14 @@ class ChunkedSchedule(Schedule[Recurrence]):
         """As if the chunks were shared out evenly. How many need a summary is up to the data."""
         if "summaries" in self.types:
             return None
-        v, cores = self.types["v"], self.target.chip.cores if self.target.chip else 1
+        v = self.types["v"]
         tokens = typical(v.shape[0], PROMPT)
         chunks = ceil_div(tokens, self.chunk) * self.heads * self.value_tiles
-        own, value_bytes = ceil_div(chunks, cores), self.chunk * self.columns * v.dtype.bytes
+        own, value_bytes = ceil_div(chunks, self.cores), self.chunk * self.columns * v.dtype.bytes
         loaded = value_bytes + sum(prod(shape) * dtype.bytes for shape, dtype in self.loaded.values())
         return Work(
             sizes=f"{tokens} tokens",
-            tiles=min(chunks, cores),
+            tiles=min(chunks, self.cores),
             memory_bytes=chunks * (loaded + value_bytes),
             loaded_bytes=own * loaded,
             stored_bytes=self.key_width * self.columns * f32.bytes,

@@ -197,7 +197,7 @@ class MlaSchedule(Schedule[SparseMla | SparseMlaSplitKv]):
         lists = (self.types[f"{prefix}indices"] for prefix in list_prefixes(self.types))
         slots = sum(typical(indices.shape[2], TOP_K) for indices in lists)
         queries, row_bytes = tokens * self.head_groups, width * self.types["kv"].dtype.bytes
-        tiles = self.target.chip.cores if is_split and self.target.chip else max(queries, 1)
+        tiles = self.cores if is_split else max(queries, 1)
         own_slots = max(ceil_div(queries * slots, tiles), self.slots)
         return Work(
             sizes=f"{tokens} tokens",

@@ -49,9 +49,7 @@ class Moe(Case):
         x = self._normal(self.tokens, self.hidden)
         if not self.activation_format:
             return x
-        blocks = x.float().unflatten(1, (-1, 128))
-        scales = blocks.abs().amax(-1, keepdim=True) / 448
-        return ((blocks / scales).to(torch.float8_e4m3fn).float() * scales).flatten(1).to(x.dtype)
+        return torch.as_tensor(tg.quantize(x, "fp8_group", group_size=128).dequantize()).to(x)
 
     def _weights(self, *shape: int) -> Tensor | tg.Quantized:
         weights = self._normal(*shape, scale=shape[-1] ** -0.5)
