@@ -24,22 +24,22 @@ def _integer(bits: int) -> Element:
     return Element(bits, 32, lambda top: (top >> 32 - bits).cast("sitofp", "f32"))
 
 
-def _from_f16(bits: Register) -> Register:
+def from_f16(bits: Register) -> Register:
     """Unlike arithmetic, this conversion keeps subnormal numbers."""
     return bits.cast("bitcast", "f16").cast("extf", "f32")
 
 
 def _e4m3(top: Register) -> Register:
     bits = top >> 1 & ~0x407F
-    return _from_f16(bits | bits + 0x80 & 0x4000)  # only a NaN carries that far
+    return from_f16(bits | bits + 0x80 & 0x4000)  # only a NaN carries that far
 
 
 _ELEMENTS = {
     "int4": _integer(4),
     "int8": _integer(8),
-    "e2m1": Element(4, 16, lambda top: _from_f16(top >> 3 & ~0x71FF), 2.0**14),
+    "e2m1": Element(4, 16, lambda top: from_f16(top >> 3 & ~0x71FF), 2.0**14),
     e4m3.name: Element(8, 16, _e4m3, 2.0**8),
-    e5m2.name: Element(8, 16, lambda top: _from_f16(top & ~0xFF)),
+    e5m2.name: Element(8, 16, lambda top: from_f16(top & ~0xFF)),
 }
 
 

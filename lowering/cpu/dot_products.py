@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import product
-from math import gcd
+from math import gcd, nan
 from typing import cast
 
 from tilegate.dialect.ir.sizes import ceil_div
@@ -14,7 +14,18 @@ from tilegate.lowering.cpu.dequantized import Dequantized, spread
 from tilegate.lowering.cpu.loops import assign, sums_of
 from tilegate.lowering.cpu.pairs import PAIR, Paired, Unpaired, multiply_add, to_pairs
 from tilegate.lowering.cpu.planes import Planes
-from tilegate.lowering.cpu.registers import Index, Register, choose, chunks, constant, fold, index, loop, when
+from tilegate.lowering.cpu.registers import (
+    Index,
+    Register,
+    choose,
+    chunks,
+    constant,
+    fold,
+    index,
+    intrinsic,
+    loop,
+    when,
+)
 from tilegate.lowering.cpu.scratch import Stored
 from tilegate.lowering.cpu.tiles import LINE_BYTES, Reader, Tile
 
@@ -193,7 +204,9 @@ class Quantized(DotProducts):
         step, width = planes.bytes, planes.width
         right = [b.reader(COLUMNS, column, {}) for column in columns]
 
-        def multiply(number: Index, acc: list[Register], size: int = step) -> list[Register]:
+        count = len(columns) * len(left)
+
+        def multiply(number: Index, carried: list[Register], size: int = step) -> list[Register]:
             def of_groups(read: Reader) -> Register:
                 return read(number * width, size * width // step).part(0, width)
 
@@ -203,7 +216,7 @@ class Quantized(DotProducts):
             for column in columns:
                 _prefetch(b, column, number * step, size, _QUANTISED_LEAD_BYTES // len(columns))
             stored = [read(number * step, size).part(0, step) for read in right]
-            sums = [zero := constant(0, "f32", width)] * len(acc)
+            sums = [zero := constant(0, "f32", width)] * count
             if self._has_offsets:
                 offsets = [*map(of_groups, zero_points)] if zero_points else [zero] * len(columns)
                 offsets = [each + planes.offset for each in offsets] if planes.offset else offsets
@@ -212,8 +225,18 @@ class Quantized(DotProducts):
                 pairs = zip(product(alike, of_a(alike[0][0])), sums, strict=True)
                 sums = [multiply_add(x, term, total) for ((_, term), x), total in pairs]
             factors = [scale for scale in map(of_groups, scales) for _ in left]
-            return [total.fma(*rest) for total, *rest in zip(sums, factors, acc, strict=True)]
+            acc = [total.fma(*rest) for total, *rest in zip(sums, factors, carried[:count], strict=True)]
+            return acc + [
+                most.maximum(codes | -128) for most, codes in zip(carried[count:], stored, strict=False)
+            ]
 
         whole, rest = divmod(b.shape[COLUMNS], step)
-        acc = fold(0, whole, 1, [constant(0, "f32", width)] * len(columns) * len(left), multiply)
-        return multiply(whole, acc, rest) if rest else acc
+        largest = [constant(-128, "i8", step)] * len(columns) if planes.misses_nans else []
+        carried = fold(0, whole, 1, [constant(0, "f32", width)] * count + largest, multiply)
+        carried = multiply(whole, carried, rest) if rest else carried
+        if not planes.misses_nans:
+            return carried
+        nans = [
+            intrinsic("vector.reduce.smax", [most], "i8", 0).compare("eq", -1) for most in carried[count:]
+        ]
+        return [nans[i // len(left)].select(nan, total) for i, total in enumerate(carried[:count])]

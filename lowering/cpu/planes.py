@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilegate.dialect.formats import E2M1_LARGEST, NIBBLES
-from tilegate.lowering.cpu.dequantized import Dequantized
+from tilegate.dialect.ir.dtypes import e4m3
+from tilegate.lowering.cpu.dequantized import Dequantized, from_f16
 from tilegate.lowering.cpu.pairs import PAIR, PAIR_LANES
 from tilegate.lowering.cpu.registers import Register, intrinsic, vector_of
 from tilegate.lowering.cpu.scratch import WORD_BYTES
@@ -26,6 +27,8 @@ class Planes(ABC):
     """Of a plane. Over all planes, a lane's elements lie in one group."""
     offset: float = 0
     """By how much each element is too large."""
+    misses_nans = False
+    """Whether e4m3's NaN comes out as a number, so that the caller must look for it."""
 
     def __init__(self, matrix: Dequantized, lanes: int) -> None:
         self.name, self.element = matrix.name, matrix.element
@@ -40,6 +43,8 @@ class Planes(ABC):
             return (ByteTables if matrix.name in NUMPY_DTYPES else NibbleTables)(matrix, lanes)
         if matrix.name == "e2m1" and lanes == AVX2_LANES:
             return Halves(matrix, lanes)
+        if matrix.name == e4m3.name and lanes == AVX2_LANES:
+            return Finite(matrix, lanes)
         return (Masked if matrix.name.startswith("int") else Converted)(matrix, lanes)
 
     @abstractmethod
@@ -73,6 +78,17 @@ class Converted(Planes):
 
     def unit(self, plane: int) -> float:
         return self.element.unit
+
+
+class Finite(Converted):
+    """e4m3 by way of f16, in two instructions for a register of those."""
+
+    misses_nans = True
+
+    def terms(self, stored: Register) -> Terms:
+        factors = vector_of([-128, 0] * self.width, "i8")
+        even = intrinsic("x86.avx2.pmadd.ub.sw", [factors, stored], "i16", self.width)
+        return [*enumerate(from_f16(bits & ~0x407F) for bits in (even, stored.viewed("i16") >> 1))]
 
 
 class Masked(Converted):

@@ -137,14 +137,14 @@ def test_every_code_is_decoded_for_any_number_of_rows(element, stored, groups, h
 
 @pytest.mark.usefixtures("each_cpu")
 def test_a_nan_among_the_weights_reaches_its_column():
-    w = np.ones((16, 64), NUMPY_DTYPES["f8E4M3FN"])
-    w.view(np.uint8)[[3, 7], [5, 62]] = 0x7F, 0xFF
+    w = np.full((16, 80), -448, NUMPY_DTYPES["f8E4M3FN"])
+    w.view(np.uint8)[[3, 12], [5, 78]] = 0x7F, 0xFF
 
     def compute(x, w):
         numbers = tl.dequantize("fp8", whole(w).load(), tl.full((1, 1), 1.0), None, bf16)
         yield tl.mma(whole(x).load(), numbers.T)
 
-    check_tiles(compute, {"x": small_integers((1, 64), "bf16"), "w": w}, ["1,16:f32"])
+    check_tiles(compute, {"x": small_integers((2, 80), "bf16"), "w": w}, ["2,16:f32"])
 
 
 def test_a_dequantised_tile_can_be_sliced_anywhere_and_is_rounded_if_stored():
