@@ -139,24 +139,32 @@ def test_stacked_fp8_experts_lie_as_the_unquantised_ones_would(family, tmp_path)
     model = build(family, hidden_size=160)
     tensors = model.state_dict()
     stored, decoded = in_fp8_blocks(tensors, [key for key in tensors if key.endswith("_proj")])
-    check(publish(tmp_path, model.config.to_dict() | _BLOCKS, stored), PROMPT, logits_with(model, decoded), 4)
+    config = model.config.to_dict() | {"quantization_config": {"quant_method": "fp8"}}  # blocks are implied
+    check(publish(tmp_path, config, stored), PROMPT, logits_with(model, decoded), 4)
 
 
-@pytest.mark.parametrize("block", [None, (128, 128), (32, 32)])
+@pytest.mark.parametrize("block", [None, (128, 128), (32, 32), (1, 32)])
 def test_fp8_as_transformers_quantises_it(block, tmp_path):
+    options = {"quant_method": "mxfp8", "scale_fmt": "ue8m0"} if block == (1, 32) else {}
     model = build("mixtral", hidden_size=128, intermediate_size=128, initializer_range=0.05)
     (config, stored), settings = (
         unquantised(model, tmp_path),
-        transformers.FineGrainedFP8Config(weight_block_size=block),
+        transformers.FineGrainedFP8Config(weight_block_size=block, **options),
     )
     quantize = finegrained_fp8.Fp8Quantize(type("Quantizer", (), {"quantization_config": settings}))
     decoded = dict(stored)
     for key in [key for key in stored if "_proj" in key or "experts" in key]:
         stored |= quantize.convert({key: [stored[key]]})
-        scales = torch.atleast_2d(stored[f"{key}_scale_inv"])
+        scales = torch.atleast_2d(stored[f"{key}_scale_inv"]).float()
         decoded[key] = stored[key].float() * scales.kron(torch.ones(block or stored[key].shape))
     folder = publish(tmp_path, config | {"quantization_config": settings.to_dict()}, stored)
     check(folder, PROMPT, logits_with(model, decoded), 12)
+
+
+def test_fbgemm_stores_fp8_by_channel_as_compressed_tensors_does(tmp_path):
+    config, tensors, prompt, logits = written("compressed-fp8-channel")
+    config["quantization_config"] = {"quant_method": "fbgemm_fp8"}
+    check(publish(tmp_path, config, tensors), prompt, logits, packed=6)
 
 
 def in_mxfp4(shape):

@@ -14,6 +14,8 @@ from tilegate.pytorch.quantization.schemes.scheme import Scheme, one_of
 
 _SCHEMES: dict[str, type[Scheme]] = {
     "fp8": Fp8,
+    "fbgemm_fp8": Fp8,
+    "mxfp8": Fp8,
     "mxfp4": Mxfp4,
     "modelopt": ModelOpt,
     "compressed-tensors": CompressedTensors,

@@ -1,4 +1,4 @@
-"""FP8 and FP4 as DeepSeek, OpenAI and NVIDIA store them. Every scale is a factor, whatever its name."""
+"""FP8 and FP4 as DeepSeek, Meta, OpenAI and NVIDIA store them. Every scale is a factor, whatever its name."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ class Fp8(Scheme):
     """DeepSeek-V4 has experts in MXFP4 among them."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        self.blocks = [TENSOR, CHANNEL]
+        self.blocks = [TENSOR, CHANNEL, (128, 128)]  # the last is Transformers' default
         if block := settings.get("weight_block_size"):
             height, width = (size_of("weight_block_size", size) for size in block)
             self.blocks = [(height, width)]
