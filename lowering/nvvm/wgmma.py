@@ -9,8 +9,10 @@ from iree.compiler.dialects import nvvm
 
 from tilegate.dialect import tile
 from tilegate.dialect.ir.dtypes import DType, f32
+from tilegate.dialect.ir.ops import producer
 from tilegate.dialect.ir.types import dtype_of
-from tilegate.dialect.tile.layout import COLUMNS, ROWS
+from tilegate.dialect.targets import WGMMA
+from tilegate.dialect.tile.layout import COLUMNS, ROWS, Position
 from tilegate.dialect.tile.types import is_tile, layout_of, shape_of
 from tilegate.lowering.gpu.backend import Registers
 from tilegate.lowering.gpu.mma import corners, pick
@@ -55,8 +57,7 @@ def mma(op: tile.Mma, thread: NvidiaThread) -> Registers:
         lefts = ([lhs.at((row, k))] for row in rows for k in steps)
 
     accumulators = {
-        corner: inline_ptx.pin(pick(thread.registers(op.acc), corner, acc_offsets)) if op.acc else []
-        for corner in product(rows, columns)
+        corner: _accumulator(op, thread, corner, acc_offsets) for corner in product(rows, columns)
     }
     nvvm.WgmmaFenceAlignedOp()
     for (row, k), left in zip(product(rows, steps), lefts, strict=True):
@@ -71,6 +72,17 @@ def mma(op: tile.Mma, thread: NvidiaThread) -> Registers:
         for (r, c), value in zip(acc_offsets, values, strict=True)
     }
     return acc if op.is_async else _wait_group([acc], 0)[0]
+
+
+def _accumulator(
+    op: tile.Mma, thread: NvidiaThread, corner: Position, offsets: list[Position]
+) -> list[ir.Value]:
+    """Pinned before the fence, unless it comes straight from another wgmma."""
+    if not op.acc:
+        return []
+    registers, source = pick(thread.registers(op.acc), corner, offsets), producer(op.acc)
+    is_chained = isinstance(source, tile.Mma) and source.instruction == WGMMA
+    return registers if is_chained else inline_ptx.pin(registers)
 
 
 def mma_wait(op: tile.MmaWait, thread: NvidiaThread) -> list[Registers]:

@@ -43,9 +43,17 @@ class TilingSpace:
                 yield chosen
             return
         key = list(self.rules)[len(chosen)]
-        for value in self.rule(key, chosen).values:
+        for value in self._values(key, chosen):
             if pins.get(key, value) == value:
                 yield from self._completions(chosen | {key: value}, pins)
+
+    def _values(self, key: str, chosen: Tiling) -> Iterator[int]:
+        """Those of `rule`. Plans are slow, and one tells whether enough stages fit."""
+        rule, first = self.rules[key](**chosen), None
+        enough = rule.enough and max(rule.enough, rule.least) if isinstance(rule, Stages) else None
+        if enough and self._footprint(chosen | {key: enough}).fits:
+            yield (first := enough)
+        yield from (value for value in self.rule(key, chosen).values if value != first)
 
     def rule(self, key: str, chosen: Tiling) -> Rule:
         """The values of one entry, after those `chosen` before it."""

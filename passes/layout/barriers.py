@@ -1,7 +1,8 @@
 """Orders the shared-memory accesses of the threads within each role."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import takewhile
 from typing import Literal, TypeAlias
 
@@ -92,6 +93,8 @@ def insert_barriers(module: ir.OpView, target: Target) -> None:
 @dataclass(frozen=True)
 class _Sweep:
     async_reads: list[SmemView]
+    accesses: Callable[[ir.OpView], list[Access]] = field(default_factory=lambda: cache(_accesses))
+    """A loop is swept twice, and so an inner one four times."""
 
     def visit(self, block: ir.Block, pending: Pending) -> Pending:
         for op in list(block.operations):
@@ -104,7 +107,7 @@ class _Sweep:
     def _before_loop(self, op: ir.OpView, pending: Pending) -> Pending:
         """A loop that only reads needs its barrier once, and not in every iteration."""
         inner = walk(op) if name_of(op) == "scf.for" else []
-        accesses = [access for each in inner for access in _accesses(each)]
+        accesses = [access for each in inner for access in self.accesses(each)]
         is_ordered = any(isinstance(each, tile.Barrier | tile.ChannelOp) for each in inner)
         if is_ordered or any(access.writes for access in accesses):
             return pending
@@ -116,7 +119,7 @@ class _Sweep:
     def _guard(self, op: ir.OpView, pending: Pending) -> Pending:
         """Inserts what must come before `op`."""
         conflicts = {
-            earlier for access in _accesses(op) for earlier in pending if access.conflicts_with(earlier)
+            earlier for access in self.accesses(op) for earlier in pending if access.conflicts_with(earlier)
         }
         if isinstance(op, tile.Release):
             outbound = {access for access in pending if access.kind == "tma store"}
@@ -147,7 +150,7 @@ class _Sweep:
                 running = {access for access in pending if access.kind == "async mma"}
                 finished = {replace(access, kind="read") for access in running}
                 return (pending if op.pending else pending - running) | finished
-        return pending | set(_accesses(op))
+        return pending | set(self.accesses(op))
 
 
 def _accesses(op: ir.OpView) -> list[Access]:

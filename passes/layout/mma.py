@@ -93,8 +93,8 @@ def accumulator_layout(mma: tile.Mma, scope: Scope, target: Target) -> Layout:
     down, across = grid(gcd(rows // instruction.m, scope.warps))
     # Whole rows in each warp let a result feed the next MMA in place. If none does, the
     # squarest share of the result reads the least from shared memory.
-    is_chained = any(is_tile(other.lhs) for other in find(scope.op, tile.Mma))
-    if mma.instruction != WGMMA and mma.blocks == 1 and not is_chained:
+    is_free = mma.instruction != WGMMA and mma.blocks == 1
+    if is_free and not any(is_tile(other.lhs) for other in find(scope.op, tile.Mma)):
         grids = [grid(fewer) for fewer in range(down, 0, -1) if down % fewer == 0]
         down, across = min(grids, key=lambda g: (-g[0] * g[1], rows // g[0] + columns // g[1]))
     return instruction.accumulator.then(
