@@ -16,7 +16,7 @@ from tilegate.dialect.kernels.sampling import CHUNK, SampleKernel, SummarizeLogi
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.fused.reductions import within_block, within_warp
 from tilegate.passes.schedules.schedule import LOG2_E, Buffers, Schedule, register_schedules
-from tilegate.passes.schedules.tiling import Rules, one_of, power_of_two_above
+from tilegate.passes.schedules.tiling import Rules, halving, one_of, power_of_two_above
 
 LOWEST = -1e30
 """Stands for -inf, from which no bisection could start."""
@@ -140,11 +140,16 @@ class RowSchedule(Schedule[Launch]):
 
     def rules(self) -> Rules:
         if not self.target.is_gpu:
-            return {"columns": one_of([CPU_COLUMNS], "a tile stays in L1, and has many candidates")}
+            return {
+                "columns": one_of(
+                    [CPU_COLUMNS, 2 * CPU_COLUMNS], "a tile stays in L1, and has many candidates"
+                )
+            }
         lanes, vocabulary = self.target.lanes, self.types["logits"].extent(1)
         needed = power_of_two_above(ceil_div(vocabulary, lanes * LANE_COLUMNS * LOADS_IN_FLIGHT))
+        warps = min(needed, self.MOST_THREADS // lanes)
         return {
-            "warps": one_of([min(needed, self.MOST_THREADS // lanes)], "many loads are under way"),
+            "warps": one_of(halving(warps, warps // 4), "many loads are under way"),
             "columns": lambda warps: one_of([warps * lanes * LANE_COLUMNS], "a lane loads one vector")(),
         }
 

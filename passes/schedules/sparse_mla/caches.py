@@ -75,7 +75,7 @@ class PlainCache:
         return tl.staged(label, self.kv[rows, 0, columns], dtype)
 
     def prefetch(self, rows: tl.Value) -> None:
-        """cp.async hides the wait already, and asking twice slows it."""
+        tl.prefetch(self.kv[rows, 0, tl.Span(0, self.kv.extent(2))])
 
     def fill(self, gathers: Sequence[Gather]) -> None:
         for each in gathers:

@@ -57,16 +57,18 @@ class IndexList:
         """A column with the cache row of each slot, which is negative for an invalid one."""
         return self._fetch(first_slot, slots)()
 
-    def blocks(self, slots: int) -> Iterator[tl.Value]:
+    def blocks(self, slots: int, *, prefetches: int) -> Iterator[tl.Value]:
         """A loop over the `rows` of `slots` at a time. They are read an iteration ahead, and wait in smem."""
         rows = tl.smem("listed rows", (slots, 1), i32)
         first_rows, second_rows = (self._fetch(self.start + ahead * slots, slots) for ahead in (0, 1))
         rows.store(first_rows())
-        self._prefetch(second_rows())
+        if prefetches:
+            self._prefetch(second_rows())
         for first in tl.loop(self.start, self.stop, slots):
             following, later = (self._fetch(first + ahead * slots, slots) for ahead in (1, 2))
             yield rows.load()
-            self._prefetch(later())
+            if prefetches:
+                self._prefetch(later())
             rows.store(following())
 
     def _prefetch(self, rows: tl.Value) -> None:
@@ -225,6 +227,8 @@ class MlaSchedule(Schedule[SparseMla | SparseMlaSplitKv]):
 class PersistentMla(MlaSchedule):
     """Hopper's blocks each take many queries, and gather for the next while they finish one."""
 
+    prefetches: int
+
     def why_it_cannot_run(self) -> str | None:
         q = self.types["q"]
         if reason := why_not_hopper(self.target, q.dtype.bits):
@@ -242,6 +246,10 @@ class PersistentMla(MlaSchedule):
         return {
             "heads": one_of([WGMMA_ROWS], "a block's heads are the rows of one wgmma"),
             "slots": one_of([SLOTS], "two blocks of rows and the queries fill shared memory"),
+            "prefetches": one_of(
+                [1, 0] if self.dequantizes else [0, 1],
+                "rows may be asked into L2 early, which pays unless cp.async hides their wait already",
+            ),
         }
 
     def blocks(self) -> Size:

@@ -12,7 +12,6 @@ from tilegate.dialect.ir.sizes import round_up
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.pipeline import Pipeline
 from tilegate.passes.schedules.schedule import (
-    WGMMA_ROWS,
     Buffers,
 )
 from tilegate.passes.schedules.softmax import OnlineSoftmax, exponentials, raised_max
@@ -51,8 +50,8 @@ class FewHeadsMla(PersistentMla):
     def rules(self) -> Rules:
         heads, width = self.types["q"].extent(1), self.types["q"].extent(2)
         return {
+            **super().rules(),
             "heads": one_of([round_up(heads, HEAD_STEP)], "a block takes all heads, in wgmma's steps of 8"),
-            "slots": one_of([WGMMA_ROWS], "a block of rows is the M of one wgmma"),
             "depth": one_of(
                 [128 if width % 192 else 192], "a row is three or four equal parts of whole panels"
             ),
@@ -87,7 +86,7 @@ class FewHeadsMla(PersistentMla):
         for query, _ in self.own_queries(buffers):
             tl.prefetch(query.queries(tl.Span(0, self.types["q"].extent(2))))
             for index_list in query.index_lists():
-                for rows in index_list.blocks(self.slots):
+                for rows in index_list.blocks(self.slots, prefetches=self.prefetches):
                     smem.masks.put(block, rows)
                     items = self.parts_of(block)
                     index_list.cache.fill(

@@ -117,7 +117,7 @@ class HopperMla(PersistentMla):
             with smem.queries.produce(iteration) as stage:
                 stage.copy(query.queries(tl.Span(0, smem.q.shape[tl.COLUMNS])), smem.q)
             for index_list in query.index_lists():
-                for rows in index_list.blocks(2 * self.slots):
+                for rows in index_list.blocks(2 * self.slots, prefetches=self.prefetches):
                     index_list.cache.fill([half.gather(item.get(), rows) for half in halves])
                     item += 1
 

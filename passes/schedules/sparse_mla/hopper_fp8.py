@@ -68,7 +68,7 @@ class HopperFp8Mla(PersistentMla):
             with smem.queries.produce(iteration) as stage:
                 stage.copy(query.queries(tl.Span(0, smem.q.shape[tl.COLUMNS])), smem.q)
             for index_list in query.index_lists():
-                for rows in index_list.blocks(self.slots):
+                for rows in index_list.blocks(self.slots, prefetches=self.prefetches):
                     smem.masks.put(block, rows)
                     index_list.cache.fill([Gather(smem.rows, block.get(), rows, 0, smem.rows[block]["rows"])])
                     block += 1

@@ -61,7 +61,7 @@ def test_an_edited_tiling_takes_effect(call, old, new, effect):
             MLA,
             "heads = 64",
             "warps = 8",
-            "got warps = 8; this schedule has no such option.*pin heads or slots",
+            "got warps = 8; this schedule has no such option.*pin heads, slots or prefetches",
         ),
         (DELTA_RULE, "chunk = 64", "chunk = 32", "got chunk = 32; expected 64, since .*value is chunk = 64"),
         (("gated_gemm", GEMM), r"\brows = 128", "rows = 64", "expected 128, since route-experts has built"),

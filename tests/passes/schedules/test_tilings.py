@@ -14,6 +14,7 @@ from tests.frontend.operators import test_linear_attention as linear
 from tests.frontend.operators import test_linear_attention_step as step
 from tests.frontend.operators import test_moe as moe
 from tests.frontend.operators import test_route as route
+from tests.frontend.operators import test_sampling as sampling
 from tests.frontend.operators import test_sparse_mla as mla
 from tests.frontend.operators import test_sparse_mla_decode as decode
 from tests.support.checks import f32, normal
@@ -24,6 +25,7 @@ from tilegate.compiling import lower
 from tilegate.dialect.ir.ops import find
 from tilegate.dialect.kernels import KernelOp
 from tilegate.dialect.targets import TARGETS
+from tilegate.frontend.operators.sampling import sample
 from tilegate.passes.kernels.tiling_space import TilingSpace
 from tilegate.simulator.tile import interpret
 from tilegate.tools.bench.calls import split_call
@@ -53,7 +55,10 @@ class Retiled:
 
     def __call__(self, operator, **arguments):
         program, arrays = split_call(operator, arguments)
-        module = run_pass("choose-tilings", lower(program, *program.specs, target=self.target, stage="graph"))
+        return self.run(program, program.specs, arrays)
+
+    def run(self, function, specs, arrays):
+        module = run_pass("choose-tilings", lower(function, *specs, target=self.target, stage="graph"))
         with module.context:
             for op in find(module, KernelOp):
                 for tiling in other_tilings(TilingSpace(op, TARGETS[self.target]))[self.number :][:1]:
@@ -68,6 +73,15 @@ class Retiled:
 def check_indexer(run):
     inputs = indexer.indexer_inputs(7, 300) | {"k": 50}
     np.testing.assert_array_equal(*run("lightning_indexer", **inputs), reference.lightning_indexer(**inputs))
+
+
+def check_sampling(run):
+    def given():
+        logits = np.random.default_rng(0).standard_normal((2, 5000)) * 3
+        return sampling.arguments(logits, temperature=0.9, top_k=30, top_p=0.8)
+
+    for result, expected in zip(run.run(sample, given(), given()), sample(*given()), strict=True):
+        np.testing.assert_allclose(result, expected, atol=1e-5)
 
 
 CHECKS = {
@@ -90,10 +104,12 @@ CHECKS = {
     "KDA": lambda run: linear.check(run, linear.ODD.inputs([70], member="KDA")),
     "aligned KDA": lambda run: linear.check(run, linear.LONE.inputs([200], member="KDA")),
     "step": lambda run: linear.check(run, step.step_inputs(linear.HOPPER, [2, 0]), operator=step.STEP),
+    "MLA": lambda run: mla.check(run, mla.HOPPER.inputs(2)),
     "few heads": lambda run: mla.check(run, mla.FEW_HEADS.inputs(3)),
     "odd MLA": lambda run: mla.check(run, mla.Attention(20, 100, 70, 90, f32).inputs(2)),
     "decode": lambda run: decode.check(run, decode.V3.inputs(2)),
     "indexer": check_indexer,
+    "sampling": check_sampling,
 }
 SLOW = ("moe in MXFP4", "aligned KDA")
 WAYS = [
