@@ -16,7 +16,7 @@ as shared memory answers slowly while wgmma runs.
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from tilegate.dialect.ir.dtypes import DType, f16, f32
+from tilegate.dialect.ir.dtypes import DType, bf16, f16, f32
 from tilegate.dialect.kernels.linear_attention import GATE_ROWS, Recurrence
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.linear_attention.inputs import Head, inverse_length
@@ -166,7 +166,7 @@ class Chunk:
             (v_new,) = tl.mma_wait(v_new)
         if output is not None:
             output = tl.mma(v_new, self.smem["scores"].T, output, is_async=True)
-        return output, tl.mma(v_new * decay_to_end, self._written_keys(), decayed_state, is_async=True)
+        return output, self._write(v_new * decay_to_end, decayed_state)
 
     def scaled(self, output: tl.Value) -> tl.Value:
         return output * (self.gates.output_scale.load() if self.op.l2norm else self.op.scale)
@@ -189,8 +189,8 @@ class Chunk:
     def whole_decay(self) -> tl.Value:
         return self.gates.decay_from_start[:, -1:].load()
 
-    def _written_keys(self) -> tl.Matrix:
-        return self.k
+    def _write(self, updates: tl.Value, state: tl.Value) -> tl.Value:
+        return tl.mma(updates, self.k, state, is_async=True)
 
 
 class ChannelGatedChunk(Chunk):
@@ -205,8 +205,13 @@ class ChannelGatedChunk(Chunk):
     def whole_decay(self) -> tl.Value:
         return self.smem["chunk_decay"].load()
 
-    def _written_keys(self) -> tl.Matrix:
-        return self.smem["keys_to_end"]
+    def _write(self, updates: tl.Value, state: tl.Value) -> tl.Value:
+        """Decayed keys are rounded once more. KDA in bf16 makes up for it with its updates' next digits."""
+        keys = self.smem["keys_to_end"]
+        state = tl.mma(rounded := updates.to(keys.dtype), keys, state, is_async=True)
+        if self.op.delta and keys.dtype == bf16:
+            state = tl.mma(updates - rounded.to(f32), keys, state, is_async=True)
+        return state
 
 
 def chunk_in(op: Recurrence, smem: Mapping[str, tl.Matrix]) -> Chunk:

@@ -178,7 +178,8 @@ def test_no_decay_is_the_ungated_delta_rule(run):
 
 @on_gpu_schedules
 def test_channel_gates_that_hardly_decay_let_no_rounding_build_up(run):
-    check(run, LONE._replace(dv=64).inputs([1000], member="KDA", decay=(0.999, 1)))
+    inputs = Heads(1, 1, 1, 128, 64, bf16).inputs([1000], member="KDA", decay=(0.999, 1))
+    check(run, without(inputs, "beta"))
 
 
 @on_gpu_schedules
