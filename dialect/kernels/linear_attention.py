@@ -22,13 +22,6 @@ FEWEST_PARTS = {True: 3, False: 2}
 """By `delta`. Under that rule, summarising costs more than the tokens themselves, so halves gain nothing."""
 SHORTEST_SPLIT_SEQUENCE = 2048
 """Below this, the two further launches take longer than they save."""
-CHUNK_STEP, PREPARED_CHUNK = 16, 32
-WIDEST_FUSED_KEY, WIDEST_HOPPER_KEY = 128, 256
-"""What Hopper has registers for beside the work that `PrepareChunks` can take over, and without it."""
-KEY_PANEL = 64
-"""Hopper pads keys to a multiple of this."""
-TMA_ELEMENTS = 8
-"""TMA moves rows in units of 16 bytes."""
 GATE_ROWS = 8
 """The numbers that a chunk keeps for each of its tokens."""
 PREPARED = ("scores", "inverse", "gates", "decayed_q", "decayed_k", "keys_to_end", "chunk_decay")

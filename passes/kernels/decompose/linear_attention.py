@@ -8,22 +8,15 @@ from iree.compiler import ir
 from tilegate.dialect.graph.builders import reshape
 from tilegate.dialect.graph.linear_attention import RECURRENCE_DEFAULTS, LinearAttention, LinearAttentionStep
 from tilegate.dialect.ir import sizes
-from tilegate.dialect.ir.dtypes import bf16
 from tilegate.dialect.ir.ops import ArrayOp
 from tilegate.dialect.ir.sizes import Size
 from tilegate.dialect.ir.symbolic import element_count, simplify
 from tilegate.dialect.ir.types import ArrayType
 from tilegate.dialect.kernels import KernelOp
 from tilegate.dialect.kernels.linear_attention import (
-    CHUNK_STEP,
     FEWEST_PARTS,
-    KEY_PANEL,
     PREPARED,
-    PREPARED_CHUNK,
     SHORTEST_SPLIT_SEQUENCE,
-    TMA_ELEMENTS,
-    WIDEST_FUSED_KEY,
-    WIDEST_HOPPER_KEY,
     ChainDecays,
     ChainSegments,
     LinearAttentionKernel,
@@ -36,6 +29,14 @@ from tilegate.dialect.kernels.linear_attention import (
 from tilegate.dialect.targets import Target
 from tilegate.passes.kernels.decompose.rules import launches
 from tilegate.passes.kernels.variants import results_of
+from tilegate.passes.schedules.linear_attention.hopper import (
+    KEY_PANEL,
+    STACKED_CHUNK,
+    HopperLinearAttention,
+    HopperPreparedChunks,
+)
+from tilegate.passes.schedules.linear_attention.hopper_kda import HopperKda
+from tilegate.passes.schedules.schedule import MMA_STEP, WGMMA_ROWS, why_not_hopper
 
 PER_TOKEN = ("q", "k", "v", "log_gate", "beta")
 GATES = ("log_gate", "beta", "A_log", "dt_bias")
@@ -63,7 +64,8 @@ def _linear_attention(op: LinearAttention, target: Target) -> Sequence[ir.Value]
     if is_decoding == 1:
         return LinearAttentionStepKernel.apply(given, **options, drafts=1).results
     is_prefill = 1 - is_decoding
-    preparation = _preparation({name: ArrayType.of(value) for name, value in given.items()}, target)
+    packed = {name: ArrayType.of(value) for name, value in given.items()}
+    preparation = _preparation(packed, target)
     blocks = heads * sizes.ceil_div(types["v"].extent(-1), BLOCK_COLUMNS)
     fewest_parts = FEWEST_PREPARED_PARTS if preparation else FEWEST_PARTS[bool(options["delta"])]
     can_split = target.is_gpu and not (options["delta"] and types["k"].extent(-1) > WIDEST_SPLIT_KEY)
@@ -72,7 +74,8 @@ def _linear_attention(op: LinearAttention, target: Target) -> Sequence[ir.Value]
 
     common = {"sequences": str(sequences), "only_if": str(is_prefill)}
     filling = sizes.maximum(sizes.CORES // blocks, 1)
-    may_fuse = _may_fuse(given, sequences, filling, target) if preparation and options["delta"] else 0
+    can_fuse = options["delta"] and not HopperKda.why_not_for(packed, target)
+    may_fuse = _may_fuse(packed["k"].shape[0], sequences, filling) if can_fuse else 0
     planning = common | {"spare_rows": str(spare_rows), "delta": options["delta"]}
     if may_fuse != 0:
         planning["filling"] = str(may_fuse * filling)
@@ -124,28 +127,29 @@ def _is_decoding(op: LinearAttention, sequences: Size) -> Size:
 def _preparation(types: Mapping[str, ArrayType], target: Target) -> dict[str, int | str]:
     """The options of `PrepareChunks`, if the launch that holds the states has no room for that work."""
     dtype, width = target.operand_dtype(types["k"].dtype), types["k"].extent(2)
-    has_wgmma = bool(target.warpgroup_warps) and dtype.bits == 16
-    if not (has_channel_gates(types) or (has_wgmma and WIDEST_FUSED_KEY < width <= WIDEST_HOPPER_KEY)):
+    if has_channel_gates(types):
+        chunk = STACKED_CHUNK
+    elif HopperLinearAttention.why_not_for(types, target) and not HopperPreparedChunks.why_not_for(
+        types, target
+    ):
+        chunk = WGMMA_ROWS
+    else:
         return {}
-    chunk, width = PREPARED_CHUNK, sizes.round_up(width, KEY_PANEL if has_wgmma else CHUNK_STEP)
+    width = sizes.round_up(width, MMA_STEP if why_not_hopper(target, dtype.bits) else KEY_PANEL)
     # Three matrices of keys and queries should leave a third of shared memory to the rest.
-    while chunk > CHUNK_STEP and 3 * chunk * width * dtype.bytes > target.smem_bytes * 2 // 3:
+    while chunk > MMA_STEP and 3 * chunk * width * dtype.bytes > target.smem_bytes * 2 // 3:
         chunk //= 2
     return {"chunk": chunk, "key_width": width, "operand_dtype": dtype.name}
 
 
-def _may_fuse(given: Mapping[str, ir.Value], sequences: Size, filling: Size, target: Target) -> Size:
+def _may_fuse(tokens: Size, sequences: Size, filling: Size) -> Size:
     """1 if the batch could be even enough for `HopperKda`, so that the lengths decide on the device.
 
     It saves the prepared chunks' trip through memory, but takes three times as long over one sequence.
     """
-    k, v = (ArrayType.of(given[name]) for name in "kv")
-    is_aligned = k.extent(2) % TMA_ELEMENTS == v.extent(2) % TMA_ELEMENTS == 0
-    if not (target.warpgroup_warps and k.dtype == bf16 and k.extent(2) <= WIDEST_FUSED_KEY and is_aligned):
-        return 0
     conditions = [
         sizes.at_most(2 * filling, 3 * sequences),
-        sizes.at_most(LEAST_FUSED_SHARE * filling, k.shape[0]),
+        sizes.at_most(LEAST_FUSED_SHARE * filling, tokens),
     ]
     return 0 if 0 in conditions else element_count(conditions)
 

@@ -4,10 +4,13 @@ Decaying a chunk's keys and queries takes longer than all the rest, so two warpg
 the chunks in turn. That leaves no registers for a producer, and each loads its own.
 """
 
+from collections.abc import Mapping
 from functools import partial
 
-from tilegate.dialect.ir.dtypes import f32
-from tilegate.dialect.kernels.linear_attention import GATE_ROWS, WIDEST_FUSED_KEY, has_channel_gates
+from tilegate.dialect.ir.dtypes import bf16, f32
+from tilegate.dialect.ir.types import ArrayType
+from tilegate.dialect.kernels.linear_attention import GATE_ROWS, has_channel_gates
+from tilegate.dialect.targets import Target
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.linear_attention.channel_gates import Panel, Spans, squares_from
 from tilegate.passes.schedules.linear_attention.chunk import Gates, squares_of
@@ -23,12 +26,12 @@ STAGES = INTRA_WARPGROUPS + 1
 
 class HopperKda(HopperChunks):
     name = "hopper_kda"
-    widest_key = WIDEST_FUSED_KEY
 
-    def why_it_cannot_run(self) -> str | None:
-        if self.is_prepared or not has_channel_gates(self.types):
-            return "it is for gates on each channel, where no launch prepares the chunks"
-        return super().why_it_cannot_run()
+    @classmethod
+    def why_not_for(cls, types: Mapping[str, ArrayType], target: Target) -> str | None:
+        if not has_channel_gates(types) or types["k"].dtype != bf16:
+            return "it is for gates on each channel, in bf16"
+        return super().why_not_for(types, target)
 
     def chunks(self) -> Rule:
         return Rule([STACKED_CHUNK], "a chunk's keys and queries are the rows of one wgmma")
