@@ -13,11 +13,12 @@ from tilegate.dialect.graph import builders
 from tilegate.frontend.dispatch import Array
 from tilegate.frontend.operators.sparse_mla import paged_indexer, sparse_mla_decode, write_mla_cache
 
+PAGE_SIZE = 64
 LARGEST_E4M3, LEAST_AMAX = 448.0, 1e-4
 KEY_NORM_EPS = 1e-6
 _POOLS = ("cache", "keys", "scales")
-_PER_TOKEN = "positions slots owners lengths chosen query q projected index_q index_projected rotary"
-_SIZES = dict.fromkeys(_PER_TOKEN.split(), "T") | dict.fromkeys(_POOLS, "S")
+_PER_TOKEN = "positions slots owners lengths chosen rows query q projected index_q index_projected rotary"
+_SIZES = dict.fromkeys(_PER_TOKEN.split(), "T") | dict.fromkeys(_POOLS, "S") | {"block_table": "N P"}
 
 
 @compiled(cu_seqlens="N+1", seq_lens="N", **_SIZES)
@@ -61,43 +62,51 @@ def write_caches(
     return rows, write_mla_cache(cache, rows, slots), *pools
 
 
-@compiled(strided=_POOLS, block_table="N P", **_SIZES)
-def attend(
-    cache: Array,
-    keys: Array | None,
-    scales: Array | None,
+@compiled(strided=_POOLS, **_SIZES)
+def choose(
+    chosen: Array,
     block_table: Array,
     owners: Array,
     lengths: Array,
+    keys: Array,
+    scales: Array,
     positions: Array,
     cos_sin: Array,
-    chosen: Array,
-    query: Array,
-    q: Array,
-    index_q: Array | None,
-    index_projected: Array | None,
+    index_q: Array,
+    index_projected: Array,
     *,
-    scale: float,
     is_interleaved: bool,
-) -> tuple[Array, ...]:
-    """Ends each head of `query` with that of q, rotated, and attends to the positions in `chosen`.
+) -> tuple[Array, Array]:
+    """Fills in the positions that the indexer has `chosen`, and returns their rows of the cache.
 
-    An indexer fills that first. The model's positive factor on its scores would change no choice.
+    The model's positive factor on its scores would change no choice.
     """
-    (tokens, heads, width), rotary, page_size = query.shape, cos_sin.shape[1], cache.shape[1]
-    rank, angles = width - rotary, _take(cos_sin, positions)
-    query[:, :, rank:] = _rotated(q[:, :, -rotary:], angles)
-    updated = [query]
-    if index_projected is not None and keys is not None:
-        index_q, q_scales = _rotated_in_e4m3(index_q, angles, is_interleaved)
-        weights, tables = index_projected[:, keys.shape[2] :] * q_scales, (block_table, owners, lengths)
-        best = paged_indexer(index_q, keys, weights, chosen.shape[1], *tables, key_scales=scales)
-        chosen[...] = best
-        updated, chosen = [query, chosen], best
-    pages = _take(block_table.reshape(-1), owners[:, None] * block_table.shape[1] + chosen // page_size)
-    rows = np.where(chosen >= 0, pages * page_size + chosen % page_size, -1)
+    index_q, q_scales = _rotated_in_e4m3(index_q, _take(cos_sin, positions), is_interleaved)
+    weights, tables = index_projected[:, keys.shape[2] :] * q_scales, (block_table, owners, lengths)
+    chosen[...] = best = paged_indexer(index_q, keys, weights, chosen.shape[1], *tables, key_scales=scales)
+    return _rows_of(best, block_table, owners), chosen
+
+
+def _rows_of(chosen: Array, block_table: Array, owners: Array) -> Array:
+    pages = _take(block_table.reshape(-1), owners[:, None] * block_table.shape[1] + chosen // PAGE_SIZE)
+    return np.where(chosen >= 0, pages * PAGE_SIZE + chosen % PAGE_SIZE, -1)
+
+
+rows_of = compiled(**_SIZES)(_rows_of)
+
+
+@compiled(**_SIZES)
+def end_with_rotary(query: Array, q: Array, positions: Array, cos_sin: Array) -> Array:
+    """Ends each head of `query` with that of q, rotated."""
+    rotary = cos_sin.shape[1]
+    query[:, :, query.shape[2] - rotary :] = _rotated(q[:, :, -rotary:], _take(cos_sin, positions))
+    return query
+
+
+@compiled(strided=_POOLS, **_SIZES)
+def attend(query: Array, cache: Array, rows: Array, lengths: Array, *, scale: float, rank: int) -> Array:
     out, _ = sparse_mla_decode(query[:, None], cache, rows[:, None], scale, rank, topk_length=lengths)
-    return out.reshape(tokens, heads, rank), *updated
+    return out.reshape(*query.shape[:2], rank)
 
 
 @compiled(**_SIZES)

@@ -21,10 +21,10 @@ from vllm.v1.attention.backend import (
 )
 
 from tilegate.compat.vllm import latent
+from tilegate.compat.vllm.latent import PAGE_SIZE
 from tilegate.passes.kernels.decompose.indexer import MOST_SCORES
 from tilegate.runtime.arrays import ALIGNMENT
 
-PAGE_SIZE = 64
 LONGEST_SPARSE_CHUNK = 128
 """For so few tokens, dense attention would not repay the expanding of their context into heads."""
 

@@ -1,5 +1,6 @@
 """The attention of DeepSeek-V3.2 and GLM-5. The projections and dense prefill remain vLLM's."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +18,8 @@ from vllm.v1.attention.backends.utils import PAD_SLOT_ID
 
 from tilegate.compat.vllm import latent
 from tilegate.compat.vllm.choices import log_others, takes
-from tilegate.compat.vllm.pages import PAGE_SIZE, IndexerBackend, Pages, SparseBackend
+from tilegate.compat.vllm.latent import PAGE_SIZE
+from tilegate.compat.vllm.pages import IndexerBackend, Pages, SparseBackend
 
 FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_ds_mla")
 """As with FlashMLA, all mean the last."""
@@ -28,7 +30,7 @@ Pools = tuple[Tensor, Tensor | None, Tensor | None]
 class Tokens(NamedTuple):
     out: Tensor
     positions: Tensor
-    q: Tensor
+    compressed: Tensor
     rows: Tensor
     index_q: Tensor | None
     index_projected: Tensor | None
@@ -57,17 +59,22 @@ class TilegateSparseMla(DeepseekV32Attention):
         if self.sequence_parallel_moe or len(hidden_states) < len(positions):
             hidden_states = sp_all_gather(hidden_states)[: len(positions)]
         projected = self.fused_qkv_a_proj(hidden_states)[0]
-        (q, index_q), [(rows, index_projected)] = execute_in_parallel(
-            lambda: self._queries(projected),
-            [lambda: self._write_caches(positions, hidden_states, projected)],
-            start_event=self._events[0],
-            done_events=self._events[1:],
-            aux_streams=[aux_stream()],
-            enable=projected.is_cuda and torch.cuda.is_current_stream_capturing(),
+        (compressed, index_q), (rows, index_projected) = self._side_by_side(
+            lambda: self._compressed_queries(projected),
+            lambda: self._write_caches(positions, hidden_states, projected),
         )
-        out = q.new_empty(len(q), self.num_heads, self.v_head_dim)
-        self._attend(out, positions, q, rows, index_q, index_projected)
+        out = projected.new_empty(len(projected), self.num_heads, self.v_head_dim)
+        self._attend(out, positions, compressed, rows, index_q, index_projected)
         return self.o_proj(out.flatten(1))[0]
+
+    def _side_by_side(self, first: Callable[[], Any], second: Callable[[], Any]) -> tuple[Any, Any]:
+        """A second stream pays only in a CUDA graph, where it costs the host nothing."""
+        is_captured = self.W_UV.is_cuda and torch.cuda.is_current_stream_capturing()
+        start, *done = self._events
+        result, [other] = execute_in_parallel(
+            first, [second], start, done, [aux_stream()], enable=is_captured, default_first=True
+        )
+        return result, other
 
     def _pools(self, like: Tensor) -> Pools:
         """vLLM measures memory before there are caches. A page of each then stands in."""
@@ -84,12 +91,15 @@ class TilegateSparseMla(DeepseekV32Attention):
         keys = keys.view(torch.float8_e4m3fn).unflatten(1, (PAGE_SIZE, -1))
         return cache[:, :, None], keys, scales.view(torch.float32)
 
-    def _queries(self, projected: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The indexer's come first, as their GEMM leaves SMs free for the other stream."""
-        compressed, index_q = self.q_a_layernorm(projected[:, : self.q_lora_rank]), None
-        if self.indexer is not None:
-            index_q = self.indexer.wq_b(compressed)[0].unflatten(1, (self.indexer.n_head, -1))
-        return self.q_b_proj(compressed)[0].unflatten(1, (self.num_heads, -1)), index_q
+    def _compressed_queries(self, projected: Tensor) -> tuple[Tensor, Tensor | None]:
+        """And the indexer's queries."""
+        compressed = self.q_a_layernorm(projected[:, : self.q_lora_rank])
+        if self.indexer is None:
+            return compressed, None
+        return compressed, self.indexer.wq_b(compressed)[0].unflatten(1, (self.indexer.n_head, -1))
+
+    def _queries(self, compressed: Tensor) -> Tensor:
+        return self.q_b_proj(compressed)[0].unflatten(1, (self.num_heads, -1))
 
     def _write_caches(
         self, positions: Tensor, hidden_states: Tensor, projected: Tensor
@@ -120,31 +130,43 @@ class TilegateSparseMla(DeepseekV32Attention):
 
     def _rehearsal(self, tokens: Tokens) -> Pages:
         """While vLLM measures memory, a batch of padding shows ours. Both kinds of attention compile."""
-        q = tokens.q
-        latent.dense_queries(q, tokens.positions, self.rotary_emb.cos_sin_cache)
+        q = tokens.out.new_empty(1, self.num_heads, self.qk_head_dim)
+        latent.dense_queries(q, tokens.positions[:1], self.rotary_emb.cos_sin_cache)
         expanded = q.new_empty(1, self.num_heads, self.qk_nope_head_dim + self.v_head_dim)
         latent.dense_keys(expanded, q.new_empty(1, 1, self.qk_rope_head_dim), width=self.qk_nope_head_dim)
-        return Pages.of_padding(len(q), self._vllm_config.model_config.max_model_len, q.device)
+        return Pages.of_padding(len(tokens.out), self._vllm_config.model_config.max_model_len, q.device)
 
     def _attend_densely(self, tokens: Tokens, metadata: Any) -> None:
-        q = latent.dense_queries(tokens.q, tokens.positions, self.rotary_emb.cos_sin_cache)
+        q = latent.dense_queries(
+            self._queries(tokens.compressed), tokens.positions, self.rotary_emb.cos_sin_cache
+        )
         q, rows, out = (each[metadata.num_decode_tokens :] for each in (q, tokens.rows, tokens.out))
         new = rows[:, : self.kv_lora_rank], rows[:, None, self.kv_lora_rank :]
         self.impl.forward_mha(q, *new, self.kv_cache, metadata, self._k_scale, out.flatten(1))
 
     def _attend_sparsely(self, piece: slice, tokens: Tokens, pages: Pages) -> None:
-        q = tokens.q
+        """Top-k keeps few SMs busy, so the queries are projected meanwhile."""
+        (cache, *of_indexer), lengths = self._pools(tokens.out), pages.lengths[piece]
+        tables = self.topk_indices_buffer[piece], pages.block_table, pages.owners[piece]
+
+        def choose() -> Tensor:
+            if self.indexer is None:  # an earlier layer's choice holds
+                return latent.rows_of(*tables)
+            return latent.choose(
+                *(*tables, lengths, *of_indexer),
+                *(tokens.positions, self.rotary_emb.cos_sin_cache, tokens.index_q, tokens.index_projected),
+                is_interleaved=self._index_rope_interleave,
+            )[0]
+
+        rows, query = self._side_by_side(choose, lambda: self._absorbed_queries(tokens))
+        attended = latent.attend(query, cache, rows, lengths, scale=self.scale, rank=self.kv_lora_rank)
+        _multiply_by_head(attended, self.W_UV, tokens.out)
+
+    def _absorbed_queries(self, tokens: Tokens) -> Tensor:
+        q = self._queries(tokens.compressed)
         query = q.new_empty(len(q), self.num_heads, self.head_size)
         _multiply_by_head(q[..., : self.qk_nope_head_dim], self.W_UK_T, query[..., : self.kv_lora_rank])
-        attended, *_ = latent.attend(
-            *self._pools(q),
-            *(pages.block_table, pages.owners[piece], pages.lengths[piece]),
-            *(tokens.positions, self.rotary_emb.cos_sin_cache, self.topk_indices_buffer[piece]),
-            *(query, q, tokens.index_q, tokens.index_projected),
-            scale=self.scale,
-            is_interleaved=self._index_rope_interleave,
-        )
-        _multiply_by_head(attended, self.W_UV, tokens.out)
+        return latent.end_with_rotary(query, q, tokens.positions, self.rotary_emb.cos_sin_cache)
 
 
 def _multiply_by_head(x: Tensor, matrices: Tensor, out: Tensor) -> None:
