@@ -23,6 +23,7 @@ from tilegate.tools.bench import (  # noqa: E402
     sparse_mla,
     suite,
     sweep,
+    timing,
 )
 from tilegate.tools.bench.cases import Case  # noqa: E402
 from tilegate.tools.bench.measure import Entry, Result, measure  # noqa: E402
@@ -171,3 +172,8 @@ def test_a_sweep_is_plotted(monkeypatch, tmp_path, capsys):
     assert run_command("--sweep", "--plot", tmp_path / "sweep.svg") == 0
     assert "all but mxfp4     2 shapes" in capsys.readouterr().out
     assert all(text in (tmp_path / "sweep.svg").read_text() for text in ("moe:small/2", "compute limit"))
+
+
+def test_a_launch_is_not_charged_for_its_wait_or_for_a_gap_before_it():
+    spans = [("norm", 1, 11), ("gemm", 0, 10), ("copy", 15, 17)]
+    assert timing.without_overlaps(spans) == [("gemm", 10), ("norm", 1), ("copy", 2)]

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from tilegate.generation.interface import pools_of
 from tilegate.generation.memory import row_bytes
 from tilegate.runtime.quantized import arrays_in
 from tilegate.tools.bench.limits import BYTES_PER_MS
+from tilegate.tools.bench.timing import launch_times
 
 _PROMPT, _SHORT, _LONG, _PREFILL = 1024, 16, 144, 8192
 _LOGPROB_LIMIT = 0.25
@@ -165,18 +165,13 @@ def _decoding_kernels(lm: tg.LanguageModel, prompts: list[list[int]]) -> dict[st
     return _kernel_times(lambda: [next(streams[-1]) for _ in range(8)])
 
 
-def _kernel_times(run: Any) -> dict[str, float]:
-    """For one step. With dependent launch kernels overlap, so each is charged from the last one's end."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        run()
-        torch.cuda.synchronize()
-    events = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
-    events.sort(key=lambda event: event.time_range.end)
-    ends = [place for place, event in enumerate(events) if event.name.startswith("sample")]
-    step = events[ends[-2] : ends[-1] + 1] if len(ends) > 1 else events
+def _kernel_times(run: Callable[[], object]) -> dict[str, float]:
+    """For one step."""
+    launches = launch_times(run)
+    ends = [place + 1 for place, (name, _) in enumerate(launches) if name.startswith("sample")]
     times: dict[str, list[float]] = defaultdict(list)
-    for last, event in pairwise(step):
-        times[event.name].append(1e-3 * (event.time_range.end - last.time_range.end))
+    for name, ms in launches[ends[-2] : ends[-1]] if len(ends) > 1 else launches:
+        times[name].append(ms)
     return {f"{name} x {len(each)}": sum(each) for name, each in times.items()}
 
 
