@@ -81,6 +81,9 @@ class PortableConv(Schedule[CausalConvKernel]):
         channels = Channels(self.op, buffers, columns)
         own = tl.iota(SEQUENCES, tl.ROWS) + number * SEQUENCES
         (starts, lengths), slots = sequences.bounds(own), entry(buffers["slots"], own)
+        decoding = tl.where(lengths == 1, slots, -1)
+        for row in range(self.tail) if self.target.is_gpu else ():
+            tl.prefetch(buffers["pool"][decoding, row, columns])
         has_longer = tl.scalar(tl.reduce("max", (lengths > 1).to(i32), tl.ROWS))
         sees_tail = tl.Variable(tl.full((self.rows, 1), 0))
         tokens = tl.iota(self.rows, tl.ROWS) + first
@@ -90,9 +93,7 @@ class PortableConv(Schedule[CausalConvKernel]):
                 start = sequences.offset(each)
                 sees_tail.set(sees_tail | ((tokens >= start) & (tokens < start + self.tail)).to(i32))
         with tl.when(number < count):
-            self.single_tokens(
-                channels, tl.where(lengths == 1, starts, -1), tl.where(lengths == 1, slots, -1)
-            )
+            self.single_tokens(channels, tl.where(lengths == 1, starts, -1), decoding)
             for each in tl.loop(number * SEQUENCES, (number + has_longer) * SEQUENCES):
                 start, length = sequences.bounds(each)
                 with tl.when(length > 1):
