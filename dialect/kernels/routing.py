@@ -87,7 +87,10 @@ class PlacePairs(PairKernel, name="kernel.place_pairs"):
 
 
 class SortPairs(PairKernel, name="kernel.sort_pairs"):
-    """`PlacePairs`' results and the `group_sizes` at once, for so few pairs that each can meet all others."""
+    """`PlacePairs`' results and the `group_sizes` at once, for so few pairs that each can meet all others.
+
+    Given the experts' weights `w`, it prefetches the first that will be read, as memory would be idle.
+    """
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from iree.compiler import ir
 
+from tilegate.dialect.graph.builders import shape_of
 from tilegate.dialect.ir.ops import error_at, find, producer, replace
 from tilegate.dialect.kernels import KernelOp
 from tilegate.dialect.kernels.gemm import GroupedGemm
@@ -17,6 +18,7 @@ from tilegate.dialect.kernels.routing import (
     SumCounts,
 )
 from tilegate.dialect.targets import Target
+from tilegate.passes.graph.tracing import is_before
 from tilegate.passes.kernels.select_schedules import select_schedule
 from tilegate.passes.manager import compiler_pass
 
@@ -57,7 +59,7 @@ def route_experts(module: ir.OpView, target: Target) -> None:
         for table, gemms in tables.items():
             with ir.InsertionPoint(grouping), grouping.location:
                 if isinstance(grouping, SortByExpert):
-                    maps, tiles = _sort(grouping, table, maps)
+                    maps, tiles = _sort(grouping, table, maps, _to_prefetch(gemms[0], grouping, target))
                 else:
                     _, tiles = _plan_tiles(grouping.inputs, table, covers_rest=True)
             _use_table(gemms, tiles)
@@ -69,12 +71,20 @@ def route_experts(module: ir.OpView, target: Target) -> None:
             select_schedule(op, target)
 
 
-def _sort(sort: SortByExpert, table: Table, maps: Arrays) -> tuple[Arrays, Arrays]:
+def _to_prefetch(first: GroupedGemm, sort: SortByExpert, target: Target) -> Arrays:
+    """The first GEMM's weights, if they are there when the sort starts."""
+    w = first.inputs["w"]
+    is_ready = (source := producer(w)) is None or is_before(source, sort)
+    is_fixed = all(isinstance(size, int) and size for size in shape_of(w))
+    return {"w": w} if target.has_tma and is_ready and is_fixed else {}
+
+
+def _sort(sort: SortByExpert, table: Table, maps: Arrays, weights: Arrays) -> tuple[Arrays, Arrays]:
     """The maps between pairs and rows, which each variant takes over from the one before, and the tiles."""
     ids = sort.inputs
     options: dict[str, Any] = {**sort.options, "block_pairs": BLOCK_PAIRS, "only_if": table.only_if}
     if table.is_few:
-        *placed, group_sizes = SortPairs.apply(ids | maps, **options).results
+        *placed, group_sizes = SortPairs.apply(ids | weights | maps, **options).results
         _, listed = _plan_tiles({"group_sizes": group_sizes, "rows": ids["ids"]}, table, covers_rest=False)
     else:
         counts = CountPairs.apply(ids, **options).result

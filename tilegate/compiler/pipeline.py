@@ -21,6 +21,7 @@ from tilegate.passes.graph.updates import place_updates
 from tilegate.passes.kernels.apply_schedules import apply_schedules
 from tilegate.passes.kernels.choose_tilings import apply_tuning, choose_tilings
 from tilegate.passes.kernels.decompose import decompose_operators
+from tilegate.passes.kernels.hoist_sorts import hoist_sorts
 from tilegate.passes.kernels.redo_overflows import redo_overflows
 from tilegate.passes.kernels.route_experts import route_experts
 from tilegate.passes.kernels.select_schedules import select_schedules
@@ -44,6 +45,7 @@ PASSES: dict[str, list[Pass | str]] = {
         fuse_prologues,
         redo_overflows,
         share_launches,
+        hoist_sorts,
         specialize_gemms,
         select_schedules,
         choose_tilings,

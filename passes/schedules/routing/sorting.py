@@ -14,6 +14,7 @@ from tilegate.dialect.kernels.routing import (
 )
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.schedule import Schedule, register_schedules
+from tilegate.passes.schedules.tiling import power_of_two_above
 
 SWEEP = 128
 """Table entries that a block handles at a time."""
@@ -121,20 +122,48 @@ class PortablePlacePairs(Schedule[PlacePairs]):
 
 
 class PortableSortPairs(Schedule[SortPairs]):
-    """A pair's row is the number of pairs that sort before it. The last blocks count the experts' pairs."""
+    """A pair's row is the number of pairs that sort before it.
 
-    COUNTS, COMPARED_AT_A_TIME = 16, 1024
+    The first blocks prefetch, and the last ones count the experts' pairs.
+    """
+
+    COUNTS, COMPARED_AT_A_TIME = 16, 256
+    PREFETCHED_BYTES, BLOCK_BYTES = 20 * 2**20, 128 * 1024
+
+    @property
+    def prefetched_rows(self) -> int:
+        """Of an expert's weights, by one block."""
+        w = self.types["w"]
+        return power_of_two_above(min(ceil_div(self.BLOCK_BYTES, w.extent(2) * w.dtype.bytes), w.extent(1)))
+
+    @property
+    def prefetchers(self) -> int:
+        if (w := self.types.get("w")) is None:
+            return 0
+        all_rows = min(self.COUNTS, w.extent(0)) * w.extent(1)
+        return ceil_div(
+            min(self.PREFETCHED_BYTES // (w.extent(2) * w.dtype.bytes), all_rows), self.prefetched_rows
+        )
 
     def blocks(self) -> Size:
-        return ceil_div(self.types["ids"].shape[0], self.COUNTS) + ceil_div(self.op.experts, self.COUNTS)
+        counters = ceil_div(self.op.experts, self.COUNTS)
+        return self.prefetchers + ceil_div(self.types["ids"].shape[0], self.COUNTS) + counters
 
     def program(
-        self, ids: tl.Buffer, pair_of_row: tl.Buffer, row_of_pair: tl.Buffer, group_sizes: tl.Buffer
+        self,
+        ids: tl.Buffer,
+        pair_of_row: tl.Buffer,
+        row_of_pair: tl.Buffer,
+        group_sizes: tl.Buffer,
+        w: tl.Buffer | None = None,
     ) -> None:
         size, pairs = self.COUNTS, ids.size(0)
-        first_pair = tl.block_id() * size
+        first_pair = (tl.block_id() - self.prefetchers) * size
         first_expert = first_pair - ceil_div(pairs, size) * size
-        with tl.when(first_expert < 0):
+        if w:
+            with tl.when(first_pair < 0):
+                self._prefetch(ids, w)
+        with tl.when((first_pair >= 0) & (first_expert < 0)):
             pair, expert = (
                 tl.iota(size, tl.ROWS) + first_pair,
                 local_experts(self.op, ids, first_pair, size).T,
@@ -145,8 +174,20 @@ class PortableSortPairs(Schedule[SortPairs]):
             pair_of_row[placed].store(pair)
             row_of_pair[tl.Span(first_pair, size)].store(placed.T)
         with tl.when(first_expert >= 0):
-            own = tl.iota(size, tl.ROWS) + first_expert
-            group_sizes[tl.Span(first_expert, size)].store(self._count(ids, lambda _, its: its == own).T)
+            group_sizes[tl.Span(first_expert, size)].store(self._group_sizes(ids, first_expert).T)
+
+    def _prefetch(self, ids: tl.Buffer, w: tl.Buffer) -> None:
+        """A share of the first experts that have pairs. Later ones would not stay in L2 until their turn."""
+        rows = self.prefetched_rows
+        shares = ceil_div(w.extent(1), rows)
+        used_so_far = tl.scan((self._group_sizes(ids, 0) > 0).to(i32), tl.ROWS)
+        expert = tl.scalar(tl.reduce("sum", (used_so_far <= tl.block_id() // shares).to(i32), tl.ROWS))
+        with tl.when(expert < self.COUNTS):
+            tl.prefetch(w[expert, tl.Span(tl.block_id() % shares * rows, rows), tl.Span(0, w.extent(2))])
+
+    def _group_sizes(self, ids: tl.Buffer, first: tl.Operand) -> tl.Value:
+        own = tl.iota(self.COUNTS, tl.ROWS) + first
+        return self._count(ids, lambda _, its: its == own)
 
     def _count(self, ids: tl.Buffer, holds: Callable[[tl.Value, tl.Value], tl.Value]) -> tl.Value:
         """For each row of `holds(pairs, their experts)`, the pairs of which it is true."""
