@@ -13,8 +13,8 @@ from tilegate.dialect.kernels.routing import (
     SumCounts,
 )
 from tilegate.dialect.tile import language as tl
+from tilegate.passes.schedules.routing.prefetching import ExpertPrefetch
 from tilegate.passes.schedules.schedule import Schedule, register_schedules
-from tilegate.passes.schedules.tiling import power_of_two_above
 
 SWEEP = 128
 """Table entries that a block handles at a time."""
@@ -128,22 +128,14 @@ class PortableSortPairs(Schedule[SortPairs]):
     """
 
     COUNTS, COMPARED_AT_A_TIME = 16, 256
-    PREFETCHED_BYTES, BLOCK_BYTES = 20 * 2**20, 128 * 1024
 
     @property
-    def prefetched_rows(self) -> int:
-        """Of an expert's weights, by one block."""
-        w = self.types["w"]
-        return power_of_two_above(min(ceil_div(self.BLOCK_BYTES, w.extent(2) * w.dtype.bytes), w.extent(1)))
+    def prefetch(self) -> ExpertPrefetch:
+        return ExpertPrefetch(self.types["w"], self.COUNTS)
 
     @property
     def prefetchers(self) -> int:
-        if (w := self.types.get("w")) is None:
-            return 0
-        all_rows = min(self.COUNTS, w.extent(0)) * w.extent(1)
-        return ceil_div(
-            min(self.PREFETCHED_BYTES // (w.extent(2) * w.dtype.bytes), all_rows), self.prefetched_rows
-        )
+        return self.prefetch.blocks if "w" in self.types else 0
 
     def blocks(self) -> Size:
         counters = ceil_div(self.op.experts, self.COUNTS)
@@ -161,8 +153,10 @@ class PortableSortPairs(Schedule[SortPairs]):
         first_pair = (tl.block_id() - self.prefetchers) * size
         first_expert = first_pair - ceil_div(pairs, size) * size
         if w:
+            with tl.when(pairs >= self.op.experts):
+                self.prefetch.guess(w)
             with tl.when(first_pair < 0):
-                self._prefetch(ids, w)
+                self.prefetch.used(w, self._group_sizes(ids, 0))
         with tl.when((first_pair >= 0) & (first_expert < 0)):
             pair, expert = (
                 tl.iota(size, tl.ROWS) + first_pair,
@@ -175,15 +169,6 @@ class PortableSortPairs(Schedule[SortPairs]):
             row_of_pair[tl.Span(first_pair, size)].store(placed.T)
         with tl.when(first_expert >= 0):
             group_sizes[tl.Span(first_expert, size)].store(self._group_sizes(ids, first_expert).T)
-
-    def _prefetch(self, ids: tl.Buffer, w: tl.Buffer) -> None:
-        """A share of the first experts that have pairs. Later ones would not stay in L2 until their turn."""
-        rows = self.prefetched_rows
-        shares = ceil_div(w.extent(1), rows)
-        used_so_far = tl.scan((self._group_sizes(ids, 0) > 0).to(i32), tl.ROWS)
-        expert = tl.scalar(tl.reduce("sum", (used_so_far <= tl.block_id() // shares).to(i32), tl.ROWS))
-        with tl.when(expert < self.COUNTS):
-            tl.prefetch(w[expert, tl.Span(tl.block_id() % shares * rows, rows), tl.Span(0, w.extent(2))])
 
     def _group_sizes(self, ids: tl.Buffer, first: tl.Operand) -> tl.Value:
         own = tl.iota(self.COUNTS, tl.ROWS) + first
