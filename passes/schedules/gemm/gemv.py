@@ -57,8 +57,14 @@ class PortableGemv(GemmSchedule):
 
     def _warps(self) -> Rule:
         """Blocks that usually find nothing to do should be small. Others share a prologue, and are large."""
-        threads = (128, 256) if "overflows" in self.types else (512, 256)
-        return Rule([size // self.target.lanes for size in threads], "a block has 128 to 512 threads")
+        threads = [128, 256] if "overflows" in self.types else [768] * self.is_slow_to_decode + [512, 256]
+        return Rule([size // self.target.lanes for size in threads], "a block has 128 to 768 threads")
+
+    @property
+    def is_slow_to_decode(self) -> bool:
+        """Whether more warps gain, and have the registers: none hold a prologue, or several experts."""
+        is_plain = type(self.op) is Gemv and not self.op.prologue and self.parts == 2
+        return is_plain and self.decoder is not None and self.decoder.format.element == "e2m1"
 
     def _columns(self, warps: int) -> Rule:
         legal = sorted([2 * warps, warps], key=self.rows_of_sm) if self.pairs_rows else [warps, 2 * warps]
@@ -77,7 +83,9 @@ class PortableGemv(GemmSchedule):
 
     def _per_sm(self, warps: int, **_: int) -> Rule:
         threads = 2 * SM_THREADS if "overflows" in self.types else SM_THREADS
-        return Rule([threads // (warps * self.target.lanes)], "an SM has registers for so many blocks")
+        return Rule(
+            [max(threads // (warps * self.target.lanes), 1)], "an SM has registers for so many blocks"
+        )
 
     @cached_property
     def decoder(self) -> Decoder | None:

@@ -1,6 +1,6 @@
 """The grouped GEMM on Hopper: persistent, warp-specialised blocks, a TMA producer and a wgmma consumer."""
 
-from functools import partial
+from collections.abc import Iterator
 from math import inf
 from typing import ClassVar
 
@@ -10,8 +10,8 @@ from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.layout import Shape
 from tilegate.passes.schedules.gemm.common import GemmSchedule
 from tilegate.passes.schedules.gemm.epilogue import DeferredStore, epilogue
-from tilegate.passes.schedules.gemm.prefetching import prefetch_weights
-from tilegate.passes.schedules.gemm.tiles import WorkTile
+from tilegate.passes.schedules.gemm.prefetching import prefetch_expert, prefetch_weights
+from tilegate.passes.schedules.gemm.tiles import Tiles, WorkTile
 from tilegate.passes.schedules.pipeline import Pipeline, Stage
 from tilegate.passes.schedules.quantization.operands import Operand
 from tilegate.passes.schedules.regions import argument_windows
@@ -200,6 +200,8 @@ class HopperGemm(GemmSchedule):
         queue = TileQueue(self.rows, self.columns)
         if self.is_small_variant and not self.op.transposed:
             prefetch_weights(self, buffers, self.tiles(buffers)[tl.block_id()])
+        elif self.streams_experts and not (self.op.transposed or "route_map" in buffers):
+            prefetch_expert(self, buffers)
         with tl.role("producer", warps=4, registers=self.PRODUCER_REGISTERS):
             self.produce(buffers, operands, queue)
             tl.launch_dependents()
@@ -214,17 +216,21 @@ class HopperGemm(GemmSchedule):
             if (region := self.op.epilogue) and (self.op.most_rows or inf) > FEW_TILES_ROWS:
                 for window in argument_windows(region, buffers, work.rows, work.columns).values():
                     tl.prefetch(window)
-            load = partial(self.load, buffers, work, self.tokens(buffers, work), operands, iteration)
-            if self.cluster == 1:
-                load(multicast=False)
-                continue
-            # The two blocks of a cluster each fetch half of the weights, whenever they need the same.
-            peer = tiles[number ^ 1]
-            is_shared = (peer.group == work.group) & (peer.column == work.column)
-            with tl.when(is_shared):
-                load(multicast=True)
-            with tl.when(~is_shared):
-                load(multicast=False)
+            x = self.tokens(buffers, work)
+            for multicast in self.sharing(tiles, number, work):
+                self.load(buffers, work, x, operands, iteration, multicast)
+
+    def sharing(self, tiles: Tiles, number: tl.Value, work: WorkTile) -> Iterator[bool]:
+        """The two blocks of a cluster each fetch half of the weights, whenever they need the same."""
+        if self.cluster == 1:
+            yield False
+            return
+        peer = tiles[number ^ 1]
+        is_shared = (peer.group == work.group) & (peer.column == work.column)
+        with tl.when(is_shared):
+            yield True
+        with tl.when(~is_shared):
+            yield False
 
     def consume(self, buffers: Buffers, operands: Pipeline, queue: TileQueue) -> None:
         output = DeferredStore(self, buffers, self.staged)

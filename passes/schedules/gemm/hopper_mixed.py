@@ -15,7 +15,7 @@ from tilegate.dialect.tile.layout import Shape
 from tilegate.passes.schedules.gemm.common import DECODING_ROWS
 from tilegate.passes.schedules.gemm.epilogue import epilogue
 from tilegate.passes.schedules.gemm.hopper import SWIZZLE_BYTES, HopperGemm, TileQueue
-from tilegate.passes.schedules.gemm.tiles import WorkTile
+from tilegate.passes.schedules.gemm.tiles import HalvedTiles, Tiles, WorkTile
 from tilegate.passes.schedules.gemm.tiling import FEW_ROWS
 from tilegate.passes.schedules.pipeline import Pipeline, Stage
 from tilegate.passes.schedules.quantization.decoding import Decoder
@@ -27,12 +27,13 @@ from tilegate.passes.schedules.tile_scheduler import round_robin
 from tilegate.passes.schedules.tiling import Rule, Rules, Stages, one_of
 from tilegate.passes.schedules.work import Work
 
-STAGE_BYTES, GATHERED_STAGE_BYTES = 64 * 1024, 72 * 1024
+STAGE_BYTES, GATHERED_STAGE_BYTES = 60 * 1024, 72 * 1024
 """A producer that gathers takes long over a stage, whatever its depth."""
-FEW_ROWS_BYTES = 144 * 1024
-"""The stages that keep device memory busy, where it is the limit."""
+PIPELINE_BYTES = 144 * 1024
+"""The stages that keep device memory busy, or hide L2's latency."""
 STAGES_AND_STAGING_BYTES = 222 * 1024
 """The rest of an SM's shared memory holds scales, barriers and tensor maps."""
+TALLEST = 256
 MOST_SUMS = 192 * 192
 """What the warpgroups' registers hold beside the weights that they decode."""
 DECODED_FROM = ("weights", "scales", "zero_points")
@@ -77,21 +78,22 @@ class HopperMixedGemm(HopperGemm):
             "rows": self._rows,
             "columns": self._columns,
             "depth": self._depth,
-            "band": one_of([16, 8], "the operands of a band must stay in L2"),
-            "stages": self._stages,
+            "cluster": self._cluster,
+            "band": one_of([8, 16], "the operands of a band must stay in L2"),
+            "stages": lambda rows, columns, depth, **_: Stages(
+                enough=self._enough_stages(rows, columns, depth)
+            ),
         }
 
     def _rows(self) -> Rule:
         """Decoding slows the MMAs beside it, so many tokens should share it. Too many are slow to gather."""
         rule = self.row_rule()
-        tall = [] if self.op.table_rows else [256, 192] if self.is_dense else [192]
+        tall = [] if self.op.table_rows else [TALLEST, 192] if self.is_dense else [192]
         return rule._replace(values=tall + [rows for rows in rule.values if rows >= self.least_rows])
 
     def _columns(self, rows: int = 0, **_: int) -> Rule:
-        """A deep stage gains more than a wide one."""
         legal = [size // self.parts for size in (256, 192, 128, 64) if size * rows <= MOST_SUMS]
         legal.sort(key=lambda size: self.column_tiles(size) * self.rows_read(size * self.parts))
-        legal.sort(key=lambda size: 128 not in self._depth(rows, size).values)
         return Rule(legal, f"up to four warpgroups each hold the sums of {WGMMA_ROWS} rows of weights")
 
     def _stage_bytes(self, rows: int, columns: int, depth: int) -> int:
@@ -104,9 +106,13 @@ class HopperMixedGemm(HopperGemm):
         legal.sort(key=lambda depth: depth > SWIZZLE_BYTES * self.decoder.format.per_byte)
         return Rule(legal, f"a K tile is 64, 128 or 256 deep, and a stage at most {most} B")
 
-    def _stages(self, rows: int, columns: int, depth: int, **_: int) -> Stages:
-        enough = FEW_ROWS_BYTES // self._stage_bytes(rows, columns, depth)
-        return Stages(enough=enough if rows < WGMMA_ROWS else None)
+    def _cluster(self, columns: int, **_: int) -> Rule:
+        """Tokens are most of what a tile loads, and under the power limit every byte from L2 counts."""
+        can_share = self.is_dense and not self.is_small_variant and self.column_tiles(columns) % 2 == 0
+        return Rule([2, 1] if can_share else [1], "two blocks of a large dense GEMM can share their tokens")
+
+    def _enough_stages(self, rows: int, columns: int, depth: int) -> int:
+        return max(3, ceil_div(PIPELINE_BYTES, self._stage_bytes(rows, columns, depth)))
 
     @property
     def consumer_warps(self) -> int:
@@ -114,10 +120,12 @@ class HopperMixedGemm(HopperGemm):
 
     @property
     def staged_rows(self) -> int:
-        """The tokens that pass through the epilogue at a time: as many as leave room for three stages."""
-        room = STAGES_AND_STAGING_BYTES - 3 * self._stage_bytes(self.rows, self.columns, self.depth)
-        fitting = (rows for rows in (64, 32) if rows * self.columns * self.types["y"].dtype.bytes <= room)
-        return min(next(fitting, MMA_STEP), self.rows)
+        """The tokens that pass through the epilogue at a time: as many as leave room for enough stages."""
+        tile = self.rows, self.columns, self.depth
+        room = STAGES_AND_STAGING_BYTES - self._enough_stages(*tile) * self._stage_bytes(*tile)
+        arrays = 2 if self.op.epilogue and not self.op.is_gated else 1
+        row_bytes = arrays * self.columns * self.types["y"].dtype.bytes
+        return next((n for n in (self.rows, 128, 64, 32) if n <= min(self.rows, room // row_bytes)), MMA_STEP)
 
     def work_at(self, rows: int) -> Work:
         """A lone warpgroup has no other whose MMAs would fill its pauses."""
@@ -142,6 +150,16 @@ class HopperMixedGemm(HopperGemm):
             buffers["zero_points"] = ((height, count), zero_points.dtype)
         return buffers
 
+    def tiles(self, buffers: Buffers) -> Tiles:
+        tiles = super().tiles(buffers)
+        if self.cluster == 1:
+            return tiles
+        pairs = replace(tiles, width=2 * self.columns, column_tiles=self.column_tiles(self.columns) // 2)
+        return HalvedTiles(**vars(pairs))
+
+    def sharing(self, tiles: Tiles, number: tl.Value, work: WorkTile) -> Iterator[bool]:
+        yield self.cluster > 1
+
     def shortened(self, work: WorkTile) -> Iterator[WorkTile]:
         """A branch for each height of MMA, so that a group's last tile multiplies little padding."""
         if self.is_dense or self.rows <= WGMMA_ROWS:
@@ -163,9 +181,11 @@ class HopperMixedGemm(HopperGemm):
     ) -> None:
         for short in self.shortened(work):
             for own, place in self.products(buffers, short):
-                self._load_tile(own, place, operands, iteration)
+                self._load_tile(own, place, operands, iteration, multicast)
 
-    def _load_tile(self, buffers: Buffers, work: WorkTile, operands: Pipeline, iteration: tl.Value) -> None:
+    def _load_tile(
+        self, buffers: Buffers, work: WorkTile, operands: Pipeline, iteration: tl.Value, multicast: bool
+    ) -> None:
         """Scales narrower than a word pass through registers, and are loaded while a stage is awaited."""
         x, weights = self.tokens(buffers, work), self.weights(buffers, work)
         for w in weights:
@@ -178,7 +198,7 @@ class HopperMixedGemm(HopperGemm):
                 for name, window in w.block_windows(k_tile, self.depth).items()
             ]
             with operands.produce(iteration * self.k_tiles + k_tile) as stage:
-                self.fill(stage, buffers, work, x, k_tile, multicast=False)
+                self.fill(stage, buffers, work, x, k_tile, multicast)
                 for name, rows, source in blocks:
                     if isinstance(source, tl.Matrix):
                         stage.copy(source, stage[name][rows, :])
@@ -195,7 +215,7 @@ class HopperMixedGemm(HopperGemm):
             windows = [pairs[work.group, work.columns, i, tl.Span(k_tile * stored, stored)] for i in (0, 1)]
         for window, rows in zip(windows, self.slices(self.columns), strict=True):
             stage.copy(window, stage["weights"][rows, :])
-        stage.copy(x.window(k_tile, self.depth), stage["tokens"][: work.height, :])
+        stage.copy(x.window(k_tile, self.depth), stage["tokens"][: work.height, :], multicast=multicast)
 
     def consume(self, buffers: Buffers, operands: Pipeline, queue: TileQueue) -> None:
         """A thread needs columns of a fused epilogue's arguments, which shared memory gives far faster."""
@@ -207,8 +227,11 @@ class HopperMixedGemm(HopperGemm):
             for work in self.shortened(queue.take(iteration)):
                 sums = self._sums(operands, iteration, work.height)
                 for top in range(0, work.height, self.staged_rows):
-                    piece = replace(work, start=work.start + top, height=self.staged_rows)
-                    self._store(buffers, piece, sums[:, top : top + piece.height], staging)
+                    piece = replace(
+                        work, start=work.start + top, height=min(self.staged_rows, work.height - top)
+                    )
+                    own = {name: matrix[: piece.height, :] for name, matrix in staging.items()}
+                    self._store(buffers, piece, sums[:, top : top + piece.height], own)
 
     def _arguments(self, buffers: Buffers, rows: tl.Span, columns: tl.Span) -> dict[str, tl.Matrix]:
         return argument_windows(region, buffers, rows, columns) if (region := self.op.epilogue) else {}
@@ -228,19 +251,31 @@ class HopperMixedGemm(HopperGemm):
             tl.copy(staging["y"], self.output(own, place))
 
     def _sums(self, operands: Pipeline, iteration: tl.Value, height: int) -> tl.Value:
-        """With a row for each row of weights. ptxas would serialise MMAs that are in flight at a branch."""
-        start = iteration * self.k_tiles
-        acc = tl.Variable(self._multiply(operands, start, height, None))
-        for item in tl.loop(start + 1, start + self.k_tiles):
-            acc.set(self._multiply(operands, item, height, acc))
-        (sums,) = tl.mma_wait(acc)
-        operands.release(start + self.k_tiles - 1)
-        return sums
+        """With a row for each row of weights.
 
-    def _multiply(self, operands: Pipeline, item: tl.Value, height: int, acc: tl.Value | None) -> tl.Value:
+        ptxas would serialise MMAs that are in flight at a branch, so stages overlap only if the first has
+        code of its own. That gains a few percent, but is slow to compile, most of all for nibbles.
+        """
+        start, stop = iteration * self.k_tiles, (iteration + 1) * self.k_tiles
+        if height == self.rows and (self.decoder.format.per_byte == 1 or height == TALLEST):
+            acc = tl.Variable(self._multiply(operands.wait(start), height, None))
+            for item in tl.loop(start + 1, stop):
+                acc.set(self._multiply(operands.wait(item), height, acc, releases_previous=True))
+            (sums,) = tl.mma_wait(acc)
+            operands.release(stop - 1)
+            return sums
+        acc = tl.Variable(tl.zeros((self.parts * self.columns, height)))
+        for item in tl.loop(start, stop):
+            with operands.consume(item) as stage:
+                acc.set(*tl.mma_wait(self._multiply(stage, height, acc)))
+        return acc.get()
+
+    def _multiply(
+        self, stage: Stage, height: int, acc: tl.Value | None, *, releases_previous: bool = False
+    ) -> tl.Value:
         """Adds one stage. The parts' rows alternate, so that a thread has the gate for its linear sums."""
-        stage, step = operands.wait(item), MMA_STEP * (1 if height > WGMMA_ROWS else 2)
-        matrices, follows = list(filter(None, map(stage.get, DECODED_FROM))), acc is not None
+        step = MMA_STEP * (1 if height == self.rows > WGMMA_ROWS else 2)
+        matrices = list(filter(None, map(stage.get, DECODED_FROM)))
 
         @cache
         def columns(matrix: tl.Matrix, start: int, size: int) -> list[tl.Value]:
@@ -256,7 +291,7 @@ class HopperMixedGemm(HopperGemm):
             weights = tl.interleave(parts, tl.ROWS) if self.parts == 2 else parts[0]
             acc = tl.mma(weights, stage["tokens"][:height, first : first + step].T, acc, is_async=True)
             tl.mma_wait(pending=1)
-            if follows and first == 0:
-                operands.release(item - 1)
+            if releases_previous and first == 0:
+                stage.pipeline.release(stage.item - 1)
         assert acc is not None
         return acc

@@ -12,7 +12,7 @@ from tilegate.passes.schedules.schedule import Buffers
 
 SM_BYTES = 32 * 1024
 """About what device memory has in flight for each SM. More would hold up the loads that are due first."""
-DEPTH_STEP = 256
+DEPTH_STEP, EXPERT_DEPTH = 256, 1024
 
 
 def prefetch_weights(gemm: GemmSchedule, buffers: Buffers, work: WorkTile) -> None:
@@ -23,3 +23,10 @@ def prefetch_weights(gemm: GemmSchedule, buffers: Buffers, work: WorkTile) -> No
     for own, place in gemm.products(buffers, work):
         for operand in gemm.weights(own, place):
             tl.prefetch(operand.window(0, depth))
+
+
+def prefetch_expert(gemm: GemmSchedule, buffers: Buffers) -> None:
+    """For a layer's second GEMM, which starts on the SMs that the first one's last wave leaves idle."""
+    tables = {name: buffers[name].peeked for name in ("tiles", "live") if name in buffers}
+    for operand in gemm.weights(buffers, gemm.tiles({**buffers, **tables})[tl.block_id()]):
+        tl.prefetch(operand.window(0, min(gemm.full_depth, EXPERT_DEPTH)))

@@ -1,7 +1,7 @@
 """The tiles of a grouped GEMM's output, and the order in which they are numbered."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilegate.dialect.ir.sizes import ceil_div
 from tilegate.dialect.tile import language as tl
@@ -84,3 +84,14 @@ class Tiles:
 
     def _group_rows(self) -> tl.Value:
         return self.buffers["y"].size(0) // tl.maximum(self.buffers["w"].size(0), 1)
+
+
+class HalvedTiles(Tiles):
+    """The left and the right half of each, in turn."""
+
+    def count(self) -> tl.Value:
+        return 2 * super().count()
+
+    def __getitem__(self, number: tl.Value) -> WorkTile:
+        whole, width = super().__getitem__(number // 2), self.width // 2
+        return replace(whole, column=whole.column + number % 2 * width, width=width)
