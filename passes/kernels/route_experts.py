@@ -18,7 +18,6 @@ from tilegate.dialect.kernels.routing import (
     SumCounts,
 )
 from tilegate.dialect.targets import Target
-from tilegate.passes.graph.tracing import is_before
 from tilegate.passes.kernels.select_schedules import select_schedule
 from tilegate.passes.manager import compiler_pass
 
@@ -74,7 +73,7 @@ def route_experts(module: ir.OpView, target: Target) -> None:
 def _to_prefetch(first: GroupedGemm, sort: SortByExpert, target: Target) -> Arrays:
     """The first GEMM's weights, if they are there when the sort starts."""
     w = first.inputs["w"]
-    is_ready = (source := producer(w)) is None or is_before(source, sort)
+    is_ready = (source := producer(w)) is None or source.operation.is_before_in_block(sort)
     is_fixed = all(isinstance(size, int) and size for size in shape_of(w))
     return {"w": w} if target.has_tma and is_ready and is_fixed else {}
 
