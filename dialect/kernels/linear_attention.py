@@ -9,7 +9,7 @@ M is the diagonal matrix of the segment's decays.
 from tilegate.dialect.graph.arguments import Inputs, Options, Results
 from tilegate.dialect.graph.linear_attention import STATE_AXES
 from tilegate.dialect.ir import sizes
-from tilegate.dialect.ir.dtypes import BY_NAME, f32, i32
+from tilegate.dialect.ir.dtypes import BY_NAME, bf16, f32, i32
 from tilegate.dialect.ir.ops import Attribute
 from tilegate.dialect.ir.symbolic import simplify
 from tilegate.dialect.ir.types import ArrayType
@@ -22,6 +22,14 @@ FEWEST_PARTS = {True: 3, False: 2}
 """By `delta`. Under that rule, summarising costs more than the tokens themselves, so halves gain nothing."""
 SHORTEST_SPLIT_SEQUENCE = 2048
 """Below this, the two further launches take longer than they save."""
+CHUNK_STEP, STACKED_CHUNK, LONGEST_CHUNK = 16, 32, 64
+"""A stacked chunk's keys and queries are the rows of one wgmma, and its states need fewer registers."""
+WIDEST_FUSED_KEY, WIDEST_HOPPER_KEY = 128, 256
+"""What Hopper has registers for beside the work that `PrepareChunks` can take over, and without it."""
+KEY_PANEL = 64
+"""Hopper pads keys to a multiple of this."""
+TMA_ELEMENTS = 8
+"""TMA moves rows in units of 16 bytes."""
 GATE_ROWS = 8
 """The numbers that a chunk keeps for each of its tokens."""
 PREPARED = ("scores", "inverse", "gates", "decayed_q", "decayed_k", "keys_to_end", "chunk_decay")
@@ -160,3 +168,17 @@ def _output(inputs: Inputs) -> ArrayType:
 
 def _updated(inputs: Inputs) -> Results:
     return {name: inputs[name] for name in ("pool", "checkpoints") if name in inputs}
+
+
+def why_heads_miss_hopper(types: Inputs, widest_key: int) -> str | None:
+    dk, dv = types["k"].extent(2), types["v"].extent(2)
+    if dk > widest_key or dk % TMA_ELEMENTS or dv % TMA_ELEMENTS:
+        return f"it needs dk up to {widest_key}, and dk and dv multiples of {TMA_ELEMENTS}, not {dk} and {dv}"
+    return None
+
+
+def why_not_fused_kda(types: Inputs) -> str | None:
+    """Whether Hopper can decay a chunk's keys and queries beside the recurrence."""
+    if not has_channel_gates(types) or types["k"].dtype != bf16:
+        return "it is for gates on each channel, in bf16"
+    return why_heads_miss_hopper(types, WIDEST_FUSED_KEY)

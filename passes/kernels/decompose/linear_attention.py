@@ -14,9 +14,15 @@ from tilegate.dialect.ir.symbolic import element_count, simplify
 from tilegate.dialect.ir.types import ArrayType
 from tilegate.dialect.kernels import KernelOp
 from tilegate.dialect.kernels.linear_attention import (
+    CHUNK_STEP,
     FEWEST_PARTS,
+    KEY_PANEL,
+    LONGEST_CHUNK,
     PREPARED,
     SHORTEST_SPLIT_SEQUENCE,
+    STACKED_CHUNK,
+    WIDEST_FUSED_KEY,
+    WIDEST_HOPPER_KEY,
     ChainDecays,
     ChainSegments,
     LinearAttentionKernel,
@@ -25,18 +31,12 @@ from tilegate.dialect.kernels.linear_attention import (
     PrepareChunks,
     SummarizeSegments,
     has_channel_gates,
+    why_heads_miss_hopper,
+    why_not_fused_kda,
 )
 from tilegate.dialect.targets import Target
 from tilegate.passes.kernels.decompose.rules import launches
 from tilegate.passes.kernels.variants import results_of
-from tilegate.passes.schedules.linear_attention.hopper import (
-    KEY_PANEL,
-    STACKED_CHUNK,
-    HopperLinearAttention,
-    HopperPreparedChunks,
-)
-from tilegate.passes.schedules.linear_attention.hopper_kda import HopperKda
-from tilegate.passes.schedules.schedule import MMA_STEP, WGMMA_ROWS, why_not_hopper
 
 PER_TOKEN = ("q", "k", "v", "log_gate", "beta")
 GATES = ("log_gate", "beta", "A_log", "dt_bias")
@@ -74,7 +74,7 @@ def _linear_attention(op: LinearAttention, target: Target) -> Sequence[ir.Value]
 
     common = {"sequences": str(sequences), "only_if": str(is_prefill)}
     filling = sizes.maximum(sizes.CORES // blocks, 1)
-    can_fuse = options["delta"] and not HopperKda.why_not_for(packed, target)
+    can_fuse = target.warpgroup_warps and options["delta"] and not why_not_fused_kda(packed)
     may_fuse = _may_fuse(packed["k"].shape[0], sequences, filling) if can_fuse else 0
     planning = common | {"spare_rows": str(spare_rows), "delta": options["delta"]}
     if may_fuse != 0:
@@ -127,17 +127,16 @@ def _is_decoding(op: LinearAttention, sequences: Size) -> Size:
 def _preparation(types: Mapping[str, ArrayType], target: Target) -> dict[str, int | str]:
     """The options of `PrepareChunks`, if the launch that holds the states has no room for that work."""
     dtype, width = target.operand_dtype(types["k"].dtype), types["k"].extent(2)
+    has_wgmma = bool(target.warpgroup_warps) and dtype.bits == 16
     if has_channel_gates(types):
         chunk = STACKED_CHUNK
-    elif HopperLinearAttention.why_not_for(types, target) and not HopperPreparedChunks.why_not_for(
-        types, target
-    ):
-        chunk = WGMMA_ROWS
+    elif has_wgmma and width > WIDEST_FUSED_KEY and not why_heads_miss_hopper(types, WIDEST_HOPPER_KEY):
+        chunk = LONGEST_CHUNK
     else:
         return {}
-    width = sizes.round_up(width, MMA_STEP if why_not_hopper(target, dtype.bits) else KEY_PANEL)
+    width = sizes.round_up(width, KEY_PANEL if has_wgmma else CHUNK_STEP)
     # Three matrices of keys and queries should leave a third of shared memory to the rest.
-    while chunk > MMA_STEP and 3 * chunk * width * dtype.bytes > target.smem_bytes * 2 // 3:
+    while chunk > CHUNK_STEP and 3 * chunk * width * dtype.bytes > target.smem_bytes * 2 // 3:
         chunk //= 2
     return {"chunk": chunk, "key_width": width, "operand_dtype": dtype.name}
 

@@ -6,16 +6,22 @@ Where an earlier launch has prepared the chunks, there is no "intra", and the pr
 """
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from typing import ClassVar
 
 from tilegate.dialect.ir import sizes
 from tilegate.dialect.ir.dtypes import f32
 from tilegate.dialect.ir.sizes import Size, round_up
-from tilegate.dialect.ir.types import ArrayType
-from tilegate.dialect.kernels.linear_attention import GATE_ROWS, has_channel_gates
-from tilegate.dialect.targets import Target
+from tilegate.dialect.kernels.linear_attention import (
+    GATE_ROWS,
+    KEY_PANEL,
+    STACKED_CHUNK,
+    WIDEST_FUSED_KEY,
+    WIDEST_HOPPER_KEY,
+    has_channel_gates,
+    why_heads_miss_hopper,
+)
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.linear_attention.chunk import Chunk, Gates, chunk_in, parts_of
 from tilegate.passes.schedules.linear_attention.common import (
@@ -33,13 +39,7 @@ from tilegate.passes.schedules.schedule import (
 from tilegate.passes.schedules.tile_scheduler import persistent_blocks, serpentine
 from tilegate.passes.schedules.tiling import Rule, Rules, one_of
 
-KEY_PANEL = 64
-"""Keys are padded to a multiple of this."""
-TMA_ELEMENTS = 8
-"""TMA moves rows in units of 16 bytes."""
 WARPGROUP_COLUMNS = WGMMA_ROWS
-STACKED_CHUNK = WGMMA_ROWS // 2
-"""So short a chunk's keys and queries are the rows of one wgmma, and its states need fewer registers."""
 INTRA_REGISTERS, PRODUCER_REGISTERS = 64, 32
 """What two warpgroups with states leave to each of two that do the intra-chunk work, and to a fifth."""
 PREFETCHED_CHUNKS = 4
@@ -49,8 +49,6 @@ REDONE_TOGETHER = 16
 
 
 class HopperChunks(ChunkedSchedule):
-    widest_key: ClassVar[int] = 128
-    """What the states have registers for, beside the work on chunks."""
     takes_prepared: ClassVar[bool] = False
 
     @property
@@ -61,21 +59,13 @@ class HopperChunks(ChunkedSchedule):
     def state_warpgroups(self) -> int:
         return self.columns // WARPGROUP_COLUMNS
 
-    @classmethod
-    def why_not_for(cls, types: Mapping[str, ArrayType], target: Target) -> str | None:
-        """What the operator's own inputs rule out, whichever launches come before."""
-        dk, dv = types["k"].extent(2), types["v"].extent(2)
-        if reason := why_not_hopper(target, types["k"].dtype.bits):
-            return reason
-        if dk > cls.widest_key or dk % TMA_ELEMENTS or dv % TMA_ELEMENTS:
-            needs = f"dk up to {cls.widest_key}, and dk and dv multiples of {TMA_ELEMENTS}"
-            return f"it needs {needs}, not {dk} and {dv}"
-        return None
+    @abstractmethod
+    def why_not_these_heads(self) -> str | None: ...
 
     def why_it_cannot_run(self) -> str | None:
         if self.is_prepared != self.takes_prepared:
             return f"{'another' if self.is_prepared else 'no'} launch prepares the chunks"
-        return self.why_not_for(self.types, self.target)
+        return why_not_hopper(self.target, self.types["k"].dtype.bits) or self.why_not_these_heads()
 
     @abstractmethod
     def chunks(self) -> Rule: ...
@@ -96,13 +86,10 @@ class HopperLinearAttention(HopperChunks):
     intra_warpgroups: int
     """They take the chunks round-robin."""
 
-    @classmethod
-    def why_not_for(cls, types: Mapping[str, ArrayType], target: Target) -> str | None:
-        return (
-            "it takes one gate for each token"
-            if has_channel_gates(types)
-            else super().why_not_for(types, target)
-        )
+    def why_not_these_heads(self) -> str | None:
+        if has_channel_gates(self.types):
+            return "it takes one gate for each token"
+        return why_heads_miss_hopper(self.types, WIDEST_FUSED_KEY)
 
     def chunks(self) -> Rule:
         """The producer would not keep up with short chunks if it had the queries' norms to find too."""
@@ -137,13 +124,15 @@ class HopperLinearAttention(HopperChunks):
 
 class HopperPreparedChunks(HopperChunks):
     name = "hopper_prepared"
-    widest_key = 256
     takes_prepared = True
     may_not_fit = True
     key_stages: int
     """For what reads the state."""
     intra_stages: int
     """For the rest of what was prepared."""
+
+    def why_not_these_heads(self) -> str | None:
+        return why_heads_miss_hopper(self.types, WIDEST_HOPPER_KEY)
 
     def chunks(self) -> Rule:
         return Rule([self.types["gates"].extent(3)], "the chunks were prepared at that size")

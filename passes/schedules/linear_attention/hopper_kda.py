@@ -4,18 +4,19 @@ Decaying a chunk's keys and queries takes longer than all the rest, so two warpg
 the chunks in turn. That leaves no registers for a producer, and each loads its own.
 """
 
-from collections.abc import Mapping
 from functools import partial
 
-from tilegate.dialect.ir.dtypes import bf16, f32
-from tilegate.dialect.ir.types import ArrayType
-from tilegate.dialect.kernels.linear_attention import GATE_ROWS, has_channel_gates
-from tilegate.dialect.targets import Target
+from tilegate.dialect.ir.dtypes import f32
+from tilegate.dialect.kernels.linear_attention import (
+    GATE_ROWS,
+    STACKED_CHUNK,
+    why_not_fused_kda,
+)
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.linear_attention.channel_gates import Panel, Spans, squares_from
 from tilegate.passes.schedules.linear_attention.chunk import Gates, squares_of
 from tilegate.passes.schedules.linear_attention.common import SegmentHead
-from tilegate.passes.schedules.linear_attention.hopper import STACKED_CHUNK, Block, HopperChunks
+from tilegate.passes.schedules.linear_attention.hopper import Block, HopperChunks
 from tilegate.passes.schedules.pipeline import Pipeline
 from tilegate.passes.schedules.schedule import Buffers
 from tilegate.passes.schedules.tiling import Rule
@@ -27,11 +28,8 @@ STAGES = INTRA_WARPGROUPS + 1
 class HopperKda(HopperChunks):
     name = "hopper_kda"
 
-    @classmethod
-    def why_not_for(cls, types: Mapping[str, ArrayType], target: Target) -> str | None:
-        if not has_channel_gates(types) or types["k"].dtype != bf16:
-            return "it is for gates on each channel, in bf16"
-        return super().why_not_for(types, target)
+    def why_not_these_heads(self) -> str | None:
+        return why_not_fused_kda(self.types)
 
     def chunks(self) -> Rule:
         return Rule([STACKED_CHUNK], "a chunk's keys and queries are the rows of one wgmma")
