@@ -1,5 +1,6 @@
 """Clocks. Each takes a warm call and returns a function that times it once, in milliseconds."""
 
+import gc
 import time
 from collections.abc import Callable
 
@@ -26,8 +27,12 @@ def on_device(call: Callable[[], object]) -> Stopwatch:
     import torch
 
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # IREE's threads call CUDA too
-        call()
+    gc.disable()  # freeing an earlier graph would spoil the capture
+    try:
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # IREE's threads call CUDA too
+            call()
+    finally:
+        gc.enable()
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
     def once() -> float:
