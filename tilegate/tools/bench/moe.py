@@ -228,6 +228,54 @@ def vllm_triton(
     return call
 
 
+def sonic_moe(x: Tensor, w_gate_up: Tensor, w_down: Tensor, ids: Tensor, weights: Tensor) -> Call:
+    """Its two GEMMs, which are QuACK's, in the tiling that is most often the fastest."""
+    from quack.gemm_config import GemmConfig
+    from quack.gemm_interface import gemm_gated, gemm_tuned
+
+    from tilegate.tools.bench.moe_kernels import combine
+
+    routing = Routing.of(ids, len(w_down), 1)
+    tokens = routing.pair_of_slot // ids.shape[1]
+    tiling = GemmConfig(128, 256, pingpong=False, cluster_m=1, is_dynamic_persistent=False)
+    groups = {"cu_seqlens_m": torch.nn.functional.pad(routing.group_ends, (1, 0))}
+    interleaved = torch.stack(w_gate_up.chunk(2, 1), 2).flatten(1, 2).mT
+
+    def call() -> Tensor:
+        _, hidden = gemm_gated(
+            x, interleaved, activation="swiglu", A_idx=tokens, store_preact=False, config=tiling, **groups
+        )
+        rows = x.new_empty(len(tokens), x.shape[1])
+        gemm_tuned.fn(hidden, w_down.mT, rows, config=tiling, **groups)
+        return combine(rows, routing.slot_of_pair, weights)
+
+    return call
+
+
+def flashinfer(x: Tensor, w_gate_up: Tensor, w_down: Tensor, ids: Tensor, weights: Tensor) -> Call:
+    """Its CuTe kernels, which are vLLM's default. The second adds each token's rows with atomics."""
+    from flashinfer.fused_moe.cute_dsl import sm90_contiguous_gather_grouped_gemm_act_fusion as up
+    from flashinfer.fused_moe.cute_dsl import sm90_contiguous_grouped_gemm_finalize_fusion as down
+
+    rows, columns = (64, 128) if ids.numel() <= 64 * len(w_down) else (128, 256)
+    tiling = {"topk": ids.shape[1], "tile_shape_mn": (rows, columns)}
+    routing = Routing.of(ids, len(w_down), rows)
+    experts, slots = routing.expert_of_slot.view(-1, rows), len(routing.pair_of_slot)
+    ends = torch.arange(0, slots, rows, device=x.device) + (experts >= 0).sum(1)
+    tables = experts[:, 0].contiguous(), ends.int(), routing.pair_of_slot, ids.new_tensor([len(experts)])
+    interleaved = up.interleave_up_gate_sm90(w_gate_up)
+
+    def call() -> Tensor:
+        y = torch.zeros_like(x)
+        hidden = up.sm90_contiguous_gather_grouped_gemm_act_fusion(
+            x, interleaved, *tables, permuted_m=slots, swizzle_size=8 if rows > 64 else 1, **tiling
+        )
+        down.sm90_contiguous_grouped_gemm_finalize_fusion(hidden, w_down, *tables, weights, y, **tiling)
+        return y
+
+    return call
+
+
 def ours_in_bf16(w_gate_up: tg.Quantized, w_down: tg.Quantized, x: Tensor, **routing: Any) -> Call:
     wide = [x.new_empty(w.shape) for w in (w_gate_up, w_down)]
     for some in torch.arange(len(wide[0]), device=x.device).split(4):  # all at once would not fit in f32
@@ -269,7 +317,13 @@ _VLLM: dict[str, Peer] = {
     "vLLM Triton, tuned": partial(vllm_triton, True),
 }
 GPU_PEERS: Peers = {
-    "moe": {**_VLLM, "DeepGEMM": deep_gemm, "torch._grouped_mm": grouped_mm},
+    "moe": {
+        **_VLLM,
+        "FlashInfer": flashinfer,
+        "SonicMoE": sonic_moe,
+        "DeepGEMM": deep_gemm,
+        "torch._grouped_mm": grouped_mm,
+    },
     "moe fp8_block": {**_VLLM, "DeepGEMM": deep_gemm_fp8},
     "moe mixed-input": {"tilegate in bf16": ours_in_bf16},
 }
