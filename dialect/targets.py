@@ -47,7 +47,7 @@ class MmaInstruction:
 
 @dataclass(frozen=True)
 class Chip:
-    """The GPU that the cost model takes a target for. The H200's figures are fitted, and others round."""
+    """The GPU that the cost model takes a target for. Hopper's figures are fitted, and others round."""
 
     name: str
     cores: int
@@ -176,7 +176,7 @@ SM_90A = replace(
     has_stmatrix=True,
     has_fp8=True,
     has_dependent_launch=True,
-    chip=Chip("an H200", 132, 940e12, 4.5e12, 14e12, core_bandwidth=185e9, launch_seconds=0.6e-6),
+    chip=Chip("an H100", 132, 950e12, 3.1e12, 20e12, core_bandwidth=185e9, launch_seconds=0.6e-6),
     mma_instructions=(
         *SM_80.mma_instructions,
         _fp8_instruction(WGMMA, 8, lhs="4c4 8r1", accumulator="4c2 8r1"),

@@ -16,10 +16,10 @@ from tilegate.passes.schedules.tiling import Tiling
 
 @compiler_pass("choose-tilings")
 def choose_tilings(module: ir.OpView, target: Target) -> None:
-    """Take the best tiling that the rules allow and the memory planner can place. Given entries stay."""
+    """Take the fastest tiling that the rules allow and the memory planner can place. Given entries stay."""
     for op, *others in alike(find(module, KernelOp)):
         space = TilingSpace(op, target)
-        op.tiling = space.best(op.tiling)
+        op.tiling = space.fastest(op.tiling)
         if target.chip and (work := space.schedule.tiled(op.tiling).work()):
             op.why = [*op.why, explanation(work, target.chip)]
         op.share_choices(others)

@@ -18,26 +18,32 @@ from tilegate.dialect.kernels.gemm import (
     numbered,
 )
 from tilegate.dialect.targets import Chip, Target
-from tilegate.passes.kernels.cost_model import candidates, estimate
+from tilegate.passes.kernels.cost_model import candidates, estimate, ranked_entries
 from tilegate.passes.schedules.gemm.common import GemmSchedule
 from tilegate.passes.schedules.gemm.hopper import HopperGemm
 from tilegate.passes.schedules.gemm.tiling import FEW_ROWS
 from tilegate.passes.schedules.schedule import schedules_for
 from tilegate.passes.schedules.tiling import Tiling
 
-BOUNDS = (FEW_ROWS, 32, 48, *range(64, 512, 64), *range(512, 8193, 128))
+BOUNDS = (FEW_ROWS, 32, 48, *range(64, 512, 32), *range(512, 1024, 64), *range(1024, 8193, 128))
 """The row counts at which kernels are compared, and at which one may give way to another."""
 FEW_WAVES = 1024
 """Beyond so many rows, only Hopper's unsplit pipelines are estimated well enough to be told apart."""
-WEIGHTS = {32: 8, 64: 4}
+WEIGHTS = {16: 24, 32: 8, 64: 4, 256: 2}
 """How often a doubling of up to so many rows counts, as generation spends most of its steps there."""
 SPLITS = (1, 2, 3, 4, 6, 8, 16)
 LEAST_SECONDS = 5e-6
 """A GEMM that is over so soon after its launch is not worth the search."""
-KERNEL_GAIN = 1.07
+KERNEL_GAIN = 1.04
 """A kernel takes time to compile, so it must gain as much as this speed-up over one doubling of the rows."""
+SHARE_SECONDS = 5e-6
+"""A GEMM's share of a layer's other launches, beside which a short one's gain counts for less."""
+MOST_KERNELS = 8
+"""More would take over five seconds to compile."""
+NOTICEABLE = 0.1
+"""A loss of so much against the best variant counts in full, a smaller one less, and a greater one more."""
 TIE = 1.02
-"""A kernel keeps the next rows too unless another is so much faster, which keeps the guards short."""
+"""A kernel must be so much faster to take rows from the last or the GEMM itself, which keeps guards short."""
 HOPELESS = 1.5
 """A variant that takes so many times as long as the GEMM itself will not catch up at more rows."""
 
@@ -119,21 +125,24 @@ def _plan(
     op: GroupedGemm, default: GemmSchedule, bounds: Sequence[int], target: Target, chip: Chip
 ) -> list[Variant]:
     usual = [estimate(default.work_at(rows), chip).seconds for rows in bounds]
-    variants, times = [Variant(0, default.name, {}, splits=1)], [usual]
+    variants, times, kernels = [Variant(0, default.name, {}, splits=1)], [usual], [1]
     for variant, launches in _variants(op, bounds[-1], target):
         variants.append(variant)
+        kernels.append(sum(launch.compile_cost for launch in launches))
         times.append([inf] * len(bounds))
         for place, rows in enumerate(bounds):
-            seconds = sum(estimate(launch.work_at(rows), chip).seconds for launch in launches)
-            if seconds > HOPELESS * usual[place] or (variant.splits > 1 and rows > FEW_WAVES):
+            estimates = [estimate(launch.work_at(rows), chip) for launch in launches]
+            seconds = sum(each.seconds for each in estimates)
+            is_full = rows > FEW_WAVES or (_is_pipelined(launches[0]) and estimates[0].waves > 1)
+            if seconds > HOPELESS * usual[place] or (variant.splits > 1 and is_full):
                 break
             times[-1][place] = seconds
 
-    kept = _worth_compiling(np.log(times), [1 + (variant.splits > 1) for variant in variants], bounds)
+    kept = _worth_compiling(np.log(np.add(times, SHARE_SECONDS)), kernels, bounds)
     ranges: dict[int, list[Range]] = {number: [] for number in kept}
     last = None
     for place, (after, upto) in enumerate(pairwise([0, *bounds])):
-        fastest = min(kept, key=lambda number: times[number][place] * (1 if number == last else TIE))
+        fastest = min(kept, key=lambda number: times[number][place] * (1 if number in (0, last) else TIE))
         start = ranges[fastest].pop()[0] if fastest == last else after
         ranges[last := fastest].append((start, upto))
     used = (variants[n]._replace(most_rows=own[-1][1], ranges=own) for n, own in ranges.items() if n and own)
@@ -144,11 +153,14 @@ def _worth_compiling(log_times: np.ndarray, kernels: Sequence[int], bounds: Sequ
     """Rows of `log_times`, the first among them. One at a time comes, goes or is exchanged."""
     doublings = np.diff(np.log2([bounds[0] / 2, *bounds]))
     weights = doublings * [next((n for most, n in WEIGHTS.items() if rows <= most), 1) for rows in bounds]
+    least = log_times.min(0)
 
     def cost(numbers: list[int]) -> float:
         """One kernel is free: it replaces the first for fixed rows, and else serves decoding."""
-        charged = max(sum(kernels[number] for number in numbers) - 1, 0)
-        return float(weights @ log_times[[0, *numbers]].min(0)) + charged * log(KERNEL_GAIN)
+        count = sum(kernels[number] for number in numbers)
+        charged = max(count - 1, 0) if count <= MOST_KERNELS else inf
+        lost = log_times[[0, *numbers]].min(0) - least
+        return float(weights @ (lost * (1 + lost / NOTICEABLE) / 2)) + charged * log(KERNEL_GAIN)
 
     kept: list[int] = []
     while True:
@@ -171,7 +183,7 @@ def _variants(
         schedules = _runnable(gemm, target)
         for schedule in list(filter(_is_pipelined, schedules)) or schedules:
             for tiling in candidates(schedule) if schedule.ranked else ():
-                pins = {key: tiling[key] for key in schedule.ranked if key in tiling}
+                pins = ranked_entries(schedule, tiling)
                 yield Variant(most_rows, schedule.name, pins, splits), [schedule.tiled(tiling), *after]
         for draft in reversed(drafts):
             draft.erase()

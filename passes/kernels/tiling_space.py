@@ -7,6 +7,7 @@ from tilegate.dialect.ir.errors import CompileError
 from tilegate.dialect.ir.ops import error_at
 from tilegate.dialect.kernels import KernelOp
 from tilegate.dialect.targets import Target
+from tilegate.passes.kernels.cost_model import ranking
 from tilegate.passes.kernels.fitting import footprint_of
 from tilegate.passes.kernels.select_schedules import schedule_of
 from tilegate.passes.layout.footprint import Footprint
@@ -32,6 +33,12 @@ class TilingSpace:
         if tiling is None:
             raise self._refusal(pins)
         return tiling
+
+    def fastest(self, pins: Mapping[str, int]) -> Tiling:
+        """The cost model's first that fits; or, where it ranks none, the rules' best."""
+        choices = ranking(self.schedule, pins, self.target.chip) if self.target.chip else []
+        fitting = (choice for choice in choices if next(self.legal({**pins, **choice}), None))
+        return self.best({**pins, **next(fitting, {})})
 
     def legal(self, pins: Mapping[str, int]) -> Iterator[Tiling]:
         """All that agree with `pins`, the best first."""

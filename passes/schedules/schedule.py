@@ -81,6 +81,10 @@ class Schedule(ABC, Generic[OpT]):
         """What its tiling has it do, if it can tell the cost model."""
         return None
 
+    def workloads(self) -> list[Work]:
+        """Its work at the sizes over which its tilings are ranked."""
+        return [work] if (work := self.work()) else []
+
     @abstractmethod
     def blocks(self) -> Size: ...
 

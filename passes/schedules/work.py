@@ -25,16 +25,14 @@ class Work(NamedTuple):
     stored_bytes: int
     flops: int = 0
     """Of a tile's MMAs, padding included."""
-    multicast_bytes: int = 0
-    """The part of `loaded_bytes` that another block of its cluster asks L2 for."""
     zero_bytes: int = 0
     """What TMA fills in for the average tile, where it reaches past the end of an array."""
-    edge_bytes: int = 0
-    """How many more zeros the worst tile gets."""
-    round_trips: int = 1
-    """How often a tile waits out a load. A deep pipeline waits only for its first."""
+    round_trips: float = 1
+    """How often a tile waits out a load. The stages of a pipeline wait together."""
     resident: int = 1
     """Tiles that share an SM, and so wait together."""
     cluster: int = 1
     has_roles: bool = False
     """Whether a producer feeds consumers, whose pipeline must first be set up and filled."""
+    pause_seconds: float = 0
+    """What else a tile takes, while nothing overlaps it."""

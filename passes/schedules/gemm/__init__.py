@@ -15,6 +15,7 @@ from tilegate.passes.schedules.gemm.hopper import HopperGemm
 from tilegate.passes.schedules.gemm.hopper_fp8 import HopperFp8Gemm, HopperSwappedFp8Gemm
 from tilegate.passes.schedules.gemm.hopper_mixed import HopperMixedGemm
 from tilegate.passes.schedules.gemm.hopper_swapped import HopperSwappedGemm
+from tilegate.passes.schedules.gemm.hopper_tall import HopperTallGemm
 from tilegate.passes.schedules.gemm.portable import PortableGemm
 from tilegate.passes.schedules.gemm.portable_fp8 import PortableFp8Gemm
 from tilegate.passes.schedules.gemm.split_k import HopperSplitK, PortableReduce, SwappedSplitK
@@ -31,6 +32,7 @@ register_schedules(
     PortableFp8Gemm,
     HopperSwappedGemm,
     SwappedGemm,
+    HopperTallGemm,
     PortableGemm,
 )
 register_schedules(SplitKGemm, HopperSplitK, SwappedSplitK)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
+from math import expm1
 from typing import Any, ClassVar
 
 from tilegate.dialect.formats import FORMATS, Format
@@ -23,8 +24,8 @@ from tilegate.passes.schedules.work import PROMPT, Work, typical
 
 TYPICAL_SIZE = 1024
 """What tilings are chosen for, in place of an N or K that is known only at run time."""
-TYPICAL_GROUP = 512
-"""The rows of an expert that an estimate is given for, where they have no bound."""
+GROUPS = (32, 64, 128, 256, 512, 1024)
+"""The rows of an expert that tilings are ranked for, where they have no bound."""
 DECODING_ROWS = 64
 """Decoding a weight takes as long as multiplying it by so many tokens."""
 
@@ -38,6 +39,8 @@ class GemmSchedule(Schedule[GroupedGemm]):
     depth: int
     band = 8
     """Row tiles that sweep the weights together, so that both operands are reused from L2."""
+    compile_cost: ClassVar[int] = 1
+    """In kernels of the usual length."""
     is_swapped: ClassVar[bool] = False
     """Whether neighbouring rows of weights go to different threads."""
 
@@ -53,11 +56,14 @@ class GemmSchedule(Schedule[GroupedGemm]):
         return row_rule(self.dtype, self.target)
 
     @property
+    def is_routed(self) -> bool:
+        return "groups" in self.types or "tiles" in self.types
+
+    @property
     def is_dense(self) -> bool:
         """Whether all rows meet one matrix, whose shape is known."""
         w = self.types["w"]
-        is_routed = self.types.keys() & {"groups", "tiles"}
-        return not is_routed and w.shape[0] == 1 and self.has_fixed_weights and 0 not in w.shape
+        return not self.is_routed and w.shape[0] == 1 and self.has_fixed_weights and 0 not in w.shape
 
     @cached_property
     def is_small_variant(self) -> bool:
@@ -159,15 +165,34 @@ class GemmSchedule(Schedule[GroupedGemm]):
         return (table.shape[0] if table else equal_tiles) * across
 
     def work(self) -> Work | None:
-        """At the most rows that it takes, spread evenly over the groups."""
+        """At the most rows that it takes."""
         w, y = self.types["w"], self.types["y"]
         if not all(isinstance(size, int) and size for size in w.shape):
             return None
-        rows = typical(y.shape[0], self.op.most_rows or max(PROMPT, TYPICAL_GROUP * w.extent(0)))
-        groups = max(min(w.extent(0), rows), 1)
-        work = self.work_at(ceil_div(rows, groups))
+        return self.work_of_groups(
+            typical(y.shape[0], self.op.most_rows or max(PROMPT, GROUPS[-2] * w.extent(0)))
+        )
+
+    def workloads(self) -> list[Work]:
+        """Of experts, whose tiles' rows their tables have settled. `dense_variants` ranks a dense GEMM's."""
+        if not (self.is_routed and self.work()) or self.quantised or self.rows != self.wanted_rows:
+            return []
+        rows, most, groups = self.types["y"].shape[0], self.op.most_rows, self.types["w"].extent(0)
+        usual = [most // share for share in (1, 4, 16)] if most else [each * groups for each in GROUPS]
+        return [self.work_of_groups(count) for count in ([rows] if isinstance(rows, int) else usual)]
+
+    def work_of_groups(self, rows: int) -> Work:
+        """Where rows choose their groups at random, some get none, and the others end in half a tile."""
+        groups = self.types["w"].extent(0)
+        if self.is_routed:
+            groups = max(round(groups * -expm1(-rows / groups)), 1)
+            runs = max(groups, rows // self.rows + groups // 2)
+            work = self.work_at(min(ceil_div(rows, runs), self.rows))
+        else:
+            groups = runs = max(min(groups, rows), 1)
+            work = self.work_at(ceil_div(rows, groups))
         return work._replace(
-            sizes=f"{rows} rows", tiles=groups * work.tiles, memory_bytes=groups * work.memory_bytes
+            sizes=f"{rows} rows", tiles=runs * work.tiles, memory_bytes=groups * work.memory_bytes
         )
 
     def work_at(self, rows: int) -> Work:
@@ -197,7 +222,7 @@ class GemmSchedule(Schedule[GroupedGemm]):
     def tiles(self, buffers: Buffers) -> Tiles:
         across = self.column_tiles(self.columns) if self.has_fixed_weights else None
         kind = self.types["w"].shape[0] == 1, self.cluster > 1, self.stays_inside
-        return Tiles(buffers, self.rows, self.columns, self.band, across, *kind)
+        return Tiles(buffers, self.rows, self.rows, self.columns, self.band, across, *kind)
 
     def products(self, buffers: Buffers, work: WorkTile) -> Iterator[tuple[Buffers, WorkTile]]:
         """A branch for each result. The one that the tile lies in runs, as if it were the only one."""

@@ -1,6 +1,7 @@
 """The GEMM's epilogue: scales, biases, the activation or a fused region, and quantising."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tilegate.dialect.formats import Format
 from tilegate.dialect.graph.moe import GATE_CONSTANTS
@@ -13,8 +14,8 @@ from tilegate.passes.schedules.activations import activate
 from tilegate.passes.schedules.gemm.common import GemmSchedule
 from tilegate.passes.schedules.gemm.tiles import WorkTile
 from tilegate.passes.schedules.quantization import formats
-from tilegate.passes.schedules.quantization.operands import Operand
-from tilegate.passes.schedules.regions import apply_epilogue, load_arguments
+from tilegate.passes.schedules.quantization.operands import Operand, loaded
+from tilegate.passes.schedules.regions import apply_epilogue, argument_windows, load_arguments
 from tilegate.passes.schedules.schedule import Buffers
 
 
@@ -127,3 +128,31 @@ class DeferredStore:
     def store_all(self) -> None:
         for subtile in range(self.subtiles):
             self.store(subtile)
+
+
+class TransposedStore:
+    """The epilogue of sums that have a column for each token, some tokens at a time.
+
+    A thread needs columns of a fused epilogue's arguments, which shared memory gives far faster.
+    """
+
+    def __init__(self, gemm: GemmSchedule, buffers: Buffers, height: int) -> None:
+        self.gemm, self.buffers, shape = gemm, buffers, (height, gemm.columns)
+        windows = self._arguments(*(tl.Span(0, size) for size in shape))
+        self.staged = {name: tl.smem(name, shape, m.dtype) for name, m in windows.items() if m.shape == shape}
+        self.output = tl.smem("output", shape, buffers["y"].dtype)
+
+    def _arguments(self, rows: tl.Span, columns: tl.Span) -> dict[str, tl.Matrix]:
+        region = self.gemm.op.epilogue
+        return argument_windows(region, self.buffers, rows, columns) if region else {}
+
+    def store(self, tile: WorkTile, top: int, parts: Sequence[tl.Value]) -> None:
+        """The tile's tokens from `top` on."""
+        work = replace(tile, start=tile.start + top, height=parts[0].shape[tl.COLUMNS])
+        arguments, output = self._arguments(work.rows, work.columns), self.output[: work.height, :]
+        for name, staging in self.staged.items():
+            window, arguments[name] = arguments[name], staging[: work.height, :]
+            tl.copy(window, arguments[name])
+        output.store(epilogue(self.gemm, self.buffers, work, [part.T for part in parts], loaded(arguments)))
+        for own, place in self.gemm.products(self.buffers, work):
+            tl.copy(output, self.gemm.output(own, place))

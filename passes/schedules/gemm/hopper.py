@@ -1,7 +1,7 @@
 """The grouped GEMM on Hopper: persistent, warp-specialised blocks, a TMA producer and a wgmma consumer."""
 
 from collections.abc import Iterator
-from math import inf
+from math import inf, prod
 from typing import ClassVar
 
 from tilegate.dialect.ir.dtypes import DType, i32
@@ -25,8 +25,8 @@ STAGE_BYTES = 32 * 1024
 MOST_ACCUMULATOR_COLUMNS = 256
 MOST_STAGED = 192
 """A variant stages so many columns at once, as it has too few tiles to hide the waits between subtiles."""
-LONE_WARPGROUP_COST = 1.15
-"""No other fills the pauses between its wide MMAs."""
+WITHOUT_MULTICAST = 1.12
+"""Weights come from memory so much more slowly if several blocks each ask for them."""
 FEW_TILES_ROWS = 256
 """Up to so many rows, prefetching what the epilogue reads would only hold up the first loads."""
 
@@ -58,9 +58,9 @@ class HopperGemm(GemmSchedule):
     staged: int
     """Stored columns of the epilogue's subtile."""
     COLUMNS: tuple[int, ...] = (256, 192, 128, 64)
-    DENSE_COLUMNS: tuple[int, ...] = (96, 80, 48, 32, 16)
+    DENSE_COLUMNS: tuple[int, ...] = (96, 48, 32, 16)
     """More widths, with which a variant for a known number of rows can give each SM one tile."""
-    EXACT_COLUMNS = (224, 160, 112)
+    EXACT_COLUMNS = (240, 224, 208, 176, 160, 144, 112, 80)
     """More still, but these repay a kernel only if they divide every result."""
     STAGED: tuple[int, ...] = (128, 64, 256)
     PRODUCER_REGISTERS: int | None = None
@@ -94,7 +94,7 @@ class HopperGemm(GemmSchedule):
             "depth": self._depth,
             "staged": self._staged,
             "cluster": one_of(
-                [1, 2] if self.streams_experts else [2, 1],
+                [1, 2] if self.streams_experts or (self.is_routed and not self.quantised) else [2, 1],
                 "a block works alone, or shares weights with one other by multicast",
             ),
             "band": one_of(
@@ -155,6 +155,13 @@ class HopperGemm(GemmSchedule):
         return self.op.most_rows is not None and not self.is_dense
 
     @property
+    def starts_in_order(self) -> bool:
+        """Whether the next launch waits for all blocks to end. Its own then go to the SMs in order, and L2
+        merges the requests of neighbours, which gains more than an early start where tiles share weights.
+        """
+        return self.is_small_variant and not self.quantised and (self.op.most_rows or 0) > WGMMA_ROWS
+
+    @property
     def is_brief(self) -> bool:
         """Whether it is over too soon to repay a tensor map."""
         return False
@@ -163,22 +170,26 @@ class HopperGemm(GemmSchedule):
         """A block has its SM alone, and its producer hides the latency of loads."""
         return super().work_at(rows)._replace(round_trips=0, resident=1, cluster=self.cluster, has_roles=True)
 
+    @property
+    def round_trips(self) -> float:
+        """Each stage is refilled only after a wait for memory, so a short pipeline is slow."""
+        staging = min(self.rows * self.columns * self.dtype.bytes, STAGE_BYTES)
+        stage_bytes = sum(prod(shape) * dtype.bytes for shape, dtype in self.stage_buffers().values())
+        return self.k_tiles / ((self.target.smem_bytes - staging) // stage_bytes)
+
     def work_at(self, rows: int) -> Work:
-        work, weight_rows, live_rows = (
-            self.pipelined_work(rows),
-            self.parts * self.columns,
-            min(rows, self.rows),
-        )
-        row_bytes = work.loaded_bytes // (weight_rows + live_rows)
-        across, spare_rows = self.column_tiles(self.columns), self.parts * (-self.width % self.columns)
-        # A narrow wgmma waits for its rows of tokens from shared memory.
-        flops = work.flops * max(2 * weight_rows, self.rows_read(weight_rows)) // (2 * weight_rows)
-        flops = int(flops * (LONE_WARPGROUP_COST if self.rows == WGMMA_ROWS <= weight_rows // 2 else 1))
+        work, weight_rows = self.pipelined_work(rows), self.parts * self.columns
+        live_rows, read = min(rows, self.rows), self.rows_read(weight_rows)
+        spare_rows = self.parts * (-self.width % self.columns) / self.column_tiles(self.columns)
+        spare_rows += (self.rows - live_rows) * self.is_dense
+        # A narrow wgmma waits for its tokens from shared memory. Experts' tiles go by those reads alone.
+        pace = max(1, read / weight_rows / 2) if self.is_dense else read / weight_rows
+        is_read_apart = self.is_dense and rows > self.rows and self.cluster == 1
         return work._replace(
-            flops=flops * self.types["x"].dtype.bytes // 2,  # FP8 runs twice as fast
-            multicast_bytes=row_bytes * weight_rows // 2 if self.cluster > 1 and rows > self.rows else 0,
-            zero_bytes=row_bytes * (self.rows - live_rows) + row_bytes * spare_rows // across,
-            edge_bytes=row_bytes * spare_rows * (across - 1) // across,
+            flops=int(work.flops * pace) * self.types["x"].dtype.bytes // 2,  # FP8 runs twice as fast
+            memory_bytes=int(work.memory_bytes * (WITHOUT_MULTICAST if is_read_apart else 1)),
+            zero_bytes=int(work.loaded_bytes * spare_rows / (weight_rows + live_rows)),
+            round_trips=self.round_trips,
         )
 
     def blocks(self) -> Size:
@@ -204,9 +215,12 @@ class HopperGemm(GemmSchedule):
             prefetch_expert(self, buffers)
         with tl.role("producer", warps=4, registers=self.PRODUCER_REGISTERS):
             self.produce(buffers, operands, queue)
-            tl.launch_dependents()
+            if not self.starts_in_order:
+                tl.launch_dependents()
         with tl.role("consumer", warps=self.consumer_warps):
             self.consume(buffers, operands, queue)
+            if self.starts_in_order:
+                tl.launch_dependents()
 
     def produce(self, buffers: Buffers, operands: Pipeline, queue: TileQueue) -> None:
         tiles = self.tiles(buffers)
@@ -268,34 +282,40 @@ class HopperGemm(GemmSchedule):
         hints = {"multicast": multicast, "evict_first": self.streams_experts, "without_tma": self.is_brief}
         for w, part in zip(self.weights(buffers, work), self.slices(self.columns), strict=True):
             stage.copy(w.window(k_tile, self.depth), w.k_major(w.k_major(stage["weights"])[part, :]), **hints)
-        stage.copy(x.window(k_tile, self.depth), "tokens", without_tma=self.streams_experts or self.is_brief)
+        stage.copy(
+            x.window(k_tile, self.depth),
+            stage["tokens"][: work.height, :],
+            without_tma=self.streams_experts or self.is_brief,
+        )
 
     def mainloop(
         self, operands: Pipeline, queue: TileQueue, iteration: tl.Value, output: DeferredStore
     ) -> list[tl.Value]:
-        return self.accumulate(operands, iteration, output if self.overlaps_store(output) else None)
+        sums = self.accumulate(operands, iteration, output if self.overlaps_store(output) else None)
+        return [sums[:, part] for part in self.slices(self.columns)]
+
+    def factors(self, stage: Stage) -> tuple[tl.Matrix, tl.Matrix]:
+        return stage["tokens"], stage["weights"] if self.op.transposed else stage["weights"].T
 
     def accumulate(
         self, operands: Pipeline, iteration: tl.Value, leaving: DeferredStore | None = None
-    ) -> list[tl.Value]:
-        def mma(item: tl.Value, acc: tl.Value | None) -> tl.Value:
-            stage = operands.wait(item)
-            weights = stage["weights"] if self.op.transposed else stage["weights"].T
-            return tl.mma(stage["tokens"], weights, acc, is_async=True)
-
-        first = iteration * self.k_tiles
-        acc = tl.Variable(mma(first, None))
-        for item in tl.loop(first + 1, first + self.k_tiles):
-            acc.set(mma(item, acc))
+    ) -> tl.Value:
+        """A stage is released as soon as an MMA of the next is under way."""
+        first, head = iteration * self.k_tiles, self.depth // 4
+        acc = tl.Variable(tl.mma(*self.factors(operands.wait(first)), is_async=True))
+        for k_tile in tl.loop(1, self.k_tiles):
+            a, b = self.factors(operands.wait(first + k_tile))
+            acc.set(tl.mma(a[:, :head], b[:head, :], acc, is_async=True))
             tl.mma_wait(pending=1)
-            operands.release(item - 1)
+            operands.release(first + k_tile - 1)
+            acc.set(tl.mma(a[:, head:], b[head:, :], acc, is_async=True))
             if leaving:
                 for subtile in range(leaving.subtiles):
-                    with tl.when(item - first == 1 + subtile * ((self.k_tiles - 1) // leaving.subtiles)):
+                    with tl.when(k_tile == 1 + subtile * ((self.k_tiles - 1) // leaving.subtiles)):
                         leaving.store(subtile)
-        (result,) = tl.mma_wait(acc)
+        (sums,) = tl.mma_wait(acc)
         operands.release(first + self.k_tiles - 1)
-        return [result[:, part] for part in self.slices(self.columns)]
+        return sums
 
     def slices(self, size: int) -> list[slice]:
         """The rows of a stage of weights, `size` at a time."""

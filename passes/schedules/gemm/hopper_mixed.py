@@ -13,15 +13,14 @@ from tilegate.dialect.ir.types import ArrayType
 from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.layout import Shape
 from tilegate.passes.schedules.gemm.common import DECODING_ROWS
-from tilegate.passes.schedules.gemm.epilogue import epilogue
+from tilegate.passes.schedules.gemm.epilogue import TransposedStore
 from tilegate.passes.schedules.gemm.hopper import SWIZZLE_BYTES, HopperGemm, TileQueue
 from tilegate.passes.schedules.gemm.tiles import HalvedTiles, Tiles, WorkTile
 from tilegate.passes.schedules.gemm.tiling import FEW_ROWS
 from tilegate.passes.schedules.pipeline import Pipeline, Stage
 from tilegate.passes.schedules.quantization.decoding import Decoder
 from tilegate.passes.schedules.quantization.formats import decode_scales
-from tilegate.passes.schedules.quantization.operands import Operand, loaded
-from tilegate.passes.schedules.regions import argument_windows
+from tilegate.passes.schedules.quantization.operands import Operand
 from tilegate.passes.schedules.schedule import MMA_STEP, WGMMA_ROWS, Buffers
 from tilegate.passes.schedules.tile_scheduler import round_robin
 from tilegate.passes.schedules.tiling import Rule, Rules, Stages, one_of
@@ -218,37 +217,14 @@ class HopperMixedGemm(HopperGemm):
         stage.copy(x.window(k_tile, self.depth), stage["tokens"][: work.height, :], multicast=multicast)
 
     def consume(self, buffers: Buffers, operands: Pipeline, queue: TileQueue) -> None:
-        """A thread needs columns of a fused epilogue's arguments, which shared memory gives far faster."""
-        shape = (self.staged_rows, self.columns)
-        windows = self._arguments(buffers, *(tl.Span(0, size) for size in shape))
-        staging = {name: tl.smem(name, shape, m.dtype) for name, m in windows.items() if m.shape == shape}
-        staging["y"] = tl.smem("output", shape, buffers["y"].dtype)
+        output = TransposedStore(self, buffers, self.staged_rows)
         for _, iteration in round_robin(self.tiles(buffers).count()):
             for work in self.shortened(queue.take(iteration)):
                 sums = self._sums(operands, iteration, work.height)
                 for top in range(0, work.height, self.staged_rows):
-                    piece = replace(
-                        work, start=work.start + top, height=min(self.staged_rows, work.height - top)
-                    )
-                    own = {name: matrix[: piece.height, :] for name, matrix in staging.items()}
-                    self._store(buffers, piece, sums[:, top : top + piece.height], own)
-
-    def _arguments(self, buffers: Buffers, rows: tl.Span, columns: tl.Span) -> dict[str, tl.Matrix]:
-        return argument_windows(region, buffers, rows, columns) if (region := self.op.epilogue) else {}
-
-    def _store(
-        self, buffers: Buffers, work: WorkTile, sums: tl.Value, staging: Mapping[str, tl.Matrix]
-    ) -> None:
-        arguments = self._arguments(buffers, work.rows, work.columns)
-        for name, window in arguments.items():
-            if name in staging:
-                arguments[name] = staging[name]
-                tl.copy(window, arguments[name])
-        parts = tl.deinterleave(sums, 2, tl.ROWS) if self.parts == 2 else [sums]
-        y = epilogue(self, buffers, work, [part.T for part in parts], loaded(arguments))
-        staging["y"].store(y)
-        for own, place in self.products(buffers, work):
-            tl.copy(staging["y"], self.output(own, place))
+                    piece = sums[:, top : min(top + self.staged_rows, work.height)]
+                    parts = tl.deinterleave(piece, 2, tl.ROWS) if self.parts == 2 else [piece]
+                    output.store(work, top, parts)
 
     def _sums(self, operands: Pipeline, iteration: tl.Value, height: int) -> tl.Value:
         """With a row for each row of weights.

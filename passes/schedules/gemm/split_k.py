@@ -50,7 +50,7 @@ class HopperSplitK(HopperGemm):
             tl.launch_dependents()
         with tl.role("consumer", warps=self.rows // MMA_STEP):
             for number, iteration in round_robin(tiles.count() * self.splits):
-                work, (acc,) = tiles[number // self.splits], self.accumulate(operands, iteration)
+                work, acc = tiles[number // self.splits], self.accumulate(operands, iteration)
                 buffers["y"][work.rows, number % self.splits, tl.Span(work.column, self.columns)].store(acc)
 
 

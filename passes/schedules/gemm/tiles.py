@@ -32,7 +32,9 @@ class Tiles:
     """They are numbered down the columns of each band of row tiles, and no band spans two groups."""
 
     buffers: Buffers
-    height: int
+    height: tl.Operand
+    """From one tile to the next."""
+    most_height: int
     width: int
     band: int
     column_tiles: int | None
@@ -63,7 +65,7 @@ class Tiles:
             latest = tl.maximum(stop - self.height, 0)
             start, stop = tl.unsigned(tl.minimum(start, latest)), tl.where(start < latest, latest, stop)
         stop = tl.where(is_live, stop, 0) if self.may_overrun else stop
-        return WorkTile(group, start, stop, column, self.height, self.width)
+        return WorkTile(group, start, stop, column, self.most_height, self.width)
 
     def _row_tile(self, number: tl.Value) -> Sequence[tl.Value]:
         """A row of the tile table; see `PlanTiles`. Equal groups need none in memory."""

@@ -112,3 +112,11 @@ def test_a_winner_that_is_no_launch_is_refused():
     listed = edited(gemm_graph(), "tg.stage", f"tg.tuned = [{winner}], tg.stage")
     with pytest.raises(tg.CompileError, match="lists occurrence 1 of grouped_gemm, but there is no such"):
         run_pass("apply-tuning", listed)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1280, 256), (640, 128)])
+def test_an_experts_tiles_are_the_cost_models_first(rows, columns):
+    """With the fewer rows, the rules' 256 columns would leave half of the SMs idle."""
+    specs = tg.Spec((rows, 4096), "bf16"), tg.Spec((2, 2560, 4096), "bf16"), tg.Spec((2,), "i32")
+    graph = lower(lambda *arrays: tg.gated_gemm(*arrays, None), *specs, target="sm_90a", stage="graph")
+    assert tilings(run_pass("choose-tilings", graph))["grouped_gemm"]["columns"] == columns

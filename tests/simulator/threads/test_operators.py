@@ -204,7 +204,7 @@ def test_a_fault_names_the_schedules_line_and_the_users(layer):
     text = layer.ir("nvvm").replace("wgmma.wait_group.sync.aligned 0", "wgmma.wait_group.sync.aligned 1")
     lines = r"^tilegate/passes/schedules/.*py:\d+, called from .*test_operators.py:\d+: race"
     with pytest.raises(SimulationError, match=lines):
-        simulate_ir(text, *layer_inputs(30))
+        simulate_ir(text, *layer_inputs(100))
 
 
 def test_bad_arguments_are_named(layer, tmp_path):

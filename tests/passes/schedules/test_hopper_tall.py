@@ -1,0 +1,43 @@
+from dataclasses import replace
+
+import pytest
+
+import tilegate as tg
+from tests.passes.graph.layers import GPUS, Layer, silu
+from tests.support.assemblers import check_ptx
+from tilegate.passes.kernels import specialize_gemms
+from tilegate.passes.kernels.dense_variants import Variant
+
+MERGED = Layer(lambda x, q, k, b: (x @ q.T + b, x @ k.T), "T 136, 200 136, 72 136, 200")
+GATED = Layer(lambda x, gate, up: silu(x @ gate.T) * (x @ up.T), "T 136, 136 136, 136 136")
+RESIDUAL = Layer(lambda x, w, residual: x @ w.T + residual, "T 136, 136 136, T 136")
+SLOW = pytest.mark.slow
+
+
+def use_tall_tiles(monkeypatch, rows, cluster):
+    variant = Variant(16384, "hopper_tall", {"rows": rows, "cluster": cluster}, splits=1)
+    monkeypatch.setattr(specialize_gemms, "dense_variants", lambda *_: [variant])
+
+
+@pytest.mark.parametrize("where", ["simulated sm_90a", GPUS[1]])
+@pytest.mark.parametrize(
+    ("layer", "rows", "cluster"),
+    [(RESIDUAL, 256, 1), pytest.param(MERGED, 192, 1, marks=SLOW), pytest.param(GATED, 128, 2, marks=SLOW)],
+    ids=["residual", "merged", "gated"],
+)
+def test_it_takes_every_fusion_at_any_height(monkeypatch, layer, rows, cluster, where):
+    use_tall_tiles(monkeypatch, rows, cluster)
+    for tokens in [20, 330] if where.startswith("simulated") else range(1, 16384, 1021):
+        layer.check(where, tokens)
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("layer", "rows", "cluster"), [(GATED, 128, 1), (RESIDUAL, 128, 2), (RESIDUAL, 256, 1)]
+)
+def test_the_heights_share_their_accumulators_registers(monkeypatch, tmp_path, layer, rows, cluster):
+    """With 192 columns ptxas may serialise the MMAs, but three warpgroups fill each other's pauses."""
+    use_tall_tiles(monkeypatch, rows, cluster)
+    monkeypatch.setenv("TILEGATE_CACHE_DIR", str(tmp_path))
+    large = replace(layer, shapes=layer.shapes.replace("136", "1536"))
+    check_ptx(tg.compile(large.function, *large.specs, target="sm_90a").asm(), "sm_90a")
