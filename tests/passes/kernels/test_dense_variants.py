@@ -74,7 +74,7 @@ def test_every_variant_is_right(product, where):
 
 
 @pytest.mark.parametrize("run", [Interpreter(), *GPUS])
-@pytest.mark.parametrize("format", [None, "mxfp4"])
+@pytest.mark.parametrize("format", [None, pytest.param("mxfp4", marks=pytest.mark.slow)])
 def test_a_shared_expert_keeps_its_gate_and_its_scales(run, format):
     inputs, shared = Layer(1, 1, 7168, 32, bf16).inputs(20), Layer(1, 1, 7168, 96, bf16).inputs(0, seed=1)
     for name in ("gate_up", "down"):
