@@ -18,7 +18,8 @@ from tilegate.dialect.kernels.gemm import (
     numbered,
 )
 from tilegate.dialect.targets import Chip, Target
-from tilegate.passes.kernels.cost_model import candidates, estimate, ranked_entries
+from tilegate.passes.kernels.cost_model import estimate
+from tilegate.passes.kernels.ranking import candidates, ranked_entries
 from tilegate.passes.schedules.gemm.common import GemmSchedule
 from tilegate.passes.schedules.gemm.hopper import HopperGemm
 from tilegate.passes.schedules.gemm.tiling import FEW_ROWS

@@ -7,8 +7,8 @@ from tilegate.dialect.ir.errors import CompileError
 from tilegate.dialect.ir.ops import error_at
 from tilegate.dialect.kernels import KernelOp
 from tilegate.dialect.targets import Target
-from tilegate.passes.kernels.cost_model import ranking
 from tilegate.passes.kernels.fitting import footprint_of
+from tilegate.passes.kernels.ranking import ranking
 from tilegate.passes.kernels.select_schedules import schedule_of
 from tilegate.passes.layout.footprint import Footprint
 from tilegate.passes.schedules.tiling import Rule, Stages, Tiling

@@ -14,7 +14,7 @@ from tilegate.dialect.kernels import KernelOp, kernel_of
 from tilegate.dialect.targets import Target
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.tiling import Rules, Tiling
-from tilegate.passes.schedules.work import Work
+from tilegate.passes.work import Work
 
 Buffers: TypeAlias = Mapping[str, tl.Buffer]
 OpT = TypeVar("OpT", bound=ArrayOp)

@@ -21,7 +21,7 @@ from tilegate.passes.schedules.fused.functions import tanh
 from tilegate.passes.schedules.pipeline import Stage
 from tilegate.passes.schedules.schedule import LOG2_E, Buffers, Schedule
 from tilegate.passes.schedules.softmax import OnlineSoftmax
-from tilegate.passes.schedules.work import CONTEXT, PROMPT, Work
+from tilegate.passes.work import CONTEXT, PROMPT, Work
 
 NEVER = 2**31 - 1
 """The position of a key that no query sees."""

@@ -11,7 +11,7 @@ from tilegate.passes.schedules.attention.hopper import HopperAttention
 from tilegate.passes.schedules.attention.portable import PortableAttention
 from tilegate.passes.schedules.schedule import Buffers
 from tilegate.passes.schedules.tiling import power_of_two_above
-from tilegate.passes.schedules.work import typical
+from tilegate.passes.work import typical
 
 
 @dataclass(frozen=True, eq=False)

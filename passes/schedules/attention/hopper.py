@@ -20,7 +20,7 @@ from tilegate.passes.schedules.schedule import (
 from tilegate.passes.schedules.softmax import OnlineSoftmax
 from tilegate.passes.schedules.tile_scheduler import persistent_blocks, serpentine
 from tilegate.passes.schedules.tiling import Rule, Rules, Stages, one_of
-from tilegate.passes.schedules.work import Work
+from tilegate.passes.work import Work
 
 TMA_ELEMENTS = 8
 """TMA moves rows in units of 16 bytes."""

@@ -12,7 +12,7 @@ from tilegate.passes.schedules.pipeline import Pipeline
 from tilegate.passes.schedules.schedule import Buffers
 from tilegate.passes.schedules.tile_scheduler import persistent_blocks
 from tilegate.passes.schedules.tiling import Rules, Stages, one_of
-from tilegate.passes.schedules.work import Work
+from tilegate.passes.work import Work
 
 ROWS = tile.TmemAlloc.ROWS
 SWIZZLE_BYTES = 128

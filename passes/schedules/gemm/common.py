@@ -20,7 +20,7 @@ from tilegate.passes.schedules.quantization.operands import Operand, Rows
 from tilegate.passes.schedules.schedule import Buffers, Schedule
 from tilegate.passes.schedules.tile_scheduler import round_robin
 from tilegate.passes.schedules.tiling import Rule
-from tilegate.passes.schedules.work import PROMPT, Work, typical
+from tilegate.passes.work import PROMPT, Work, typical
 
 TYPICAL_SIZE = 1024
 """What tilings are chosen for, in place of an N or K that is known only at run time."""

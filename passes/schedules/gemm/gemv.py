@@ -24,7 +24,7 @@ from tilegate.passes.schedules.routing.combine import shared_term
 from tilegate.passes.schedules.routing.router import Choice
 from tilegate.passes.schedules.schedule import Buffers, table_row
 from tilegate.passes.schedules.tiling import Rule, Rules, halving, power_of_two_above
-from tilegate.passes.schedules.work import Work
+from tilegate.passes.work import Work
 
 LOADS_IN_FLIGHT = 8
 """Vectors of weights that a lane asks for before it needs the first."""

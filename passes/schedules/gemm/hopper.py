@@ -18,7 +18,7 @@ from tilegate.passes.schedules.regions import argument_windows
 from tilegate.passes.schedules.schedule import MMA_STEP, WGMMA_ROWS, Buffers, why_not_hopper
 from tilegate.passes.schedules.tile_scheduler import persistent_blocks, round_robin
 from tilegate.passes.schedules.tiling import Rule, Rules, Stages, one_of
-from tilegate.passes.schedules.work import Work
+from tilegate.passes.work import Work
 
 SWIZZLE_BYTES = 128
 STAGE_BYTES = 32 * 1024

@@ -24,7 +24,7 @@ from tilegate.passes.schedules.quantization.operands import Operand
 from tilegate.passes.schedules.schedule import MMA_STEP, WGMMA_ROWS, Buffers
 from tilegate.passes.schedules.tile_scheduler import round_robin
 from tilegate.passes.schedules.tiling import Rule, Rules, Stages, one_of
-from tilegate.passes.schedules.work import Work
+from tilegate.passes.work import Work
 
 STAGE_BYTES, GATHERED_STAGE_BYTES = 60 * 1024, 72 * 1024
 """A producer that gathers takes long over a stage, whatever its depth."""

@@ -12,7 +12,7 @@ from tilegate.passes.schedules.pipeline import Pipeline
 from tilegate.passes.schedules.schedule import WGMMA_ROWS, Buffers
 from tilegate.passes.schedules.tile_scheduler import round_robin
 from tilegate.passes.schedules.tiling import Rule, Rules, Stages, one_of
-from tilegate.passes.schedules.work import Work
+from tilegate.passes.work import Work
 
 STAGE_BYTES = 40 * 1024
 PIPELINE_BYTES = 128 * 1024

@@ -18,7 +18,7 @@ from tilegate.passes.schedules.quantization.operands import Operand
 from tilegate.passes.schedules.schedule import MMA_STEP, Buffers
 from tilegate.passes.schedules.tile_scheduler import round_robin
 from tilegate.passes.schedules.tiling import Rule
-from tilegate.passes.schedules.work import Work
+from tilegate.passes.work import Work
 
 COLUMNS = {256: 128, 192: 192, 128: 128}
 """By a tile's most rows. Each of two or three warpgroups has 64 columns."""

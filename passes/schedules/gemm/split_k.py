@@ -15,7 +15,7 @@ from tilegate.passes.schedules.pipeline import Pipeline
 from tilegate.passes.schedules.schedule import MMA_STEP, Buffers
 from tilegate.passes.schedules.tile_scheduler import persistent_blocks, round_robin
 from tilegate.passes.schedules.tiling import Rule, Rules
-from tilegate.passes.schedules.work import Work
+from tilegate.passes.work import Work
 
 REDUCE_BLOCKS_PER_SM = 4
 

@@ -17,7 +17,7 @@ from tilegate.passes.schedules.quantization.decoding import Decoder
 from tilegate.passes.schedules.quantization.operands import loaded
 from tilegate.passes.schedules.schedule import MMA_STEP, Buffers
 from tilegate.passes.schedules.tiling import Rule, Rules, Tiling
-from tilegate.passes.schedules.work import Work
+from tilegate.passes.work import Work
 
 DEPTHS = (256, 128, 64)
 DECODED_DEPTH = 64

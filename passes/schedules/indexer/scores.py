@@ -21,7 +21,7 @@ from tilegate.passes.schedules.schedule import (
 from tilegate.passes.schedules.sequences import entry
 from tilegate.passes.schedules.tile_scheduler import persistent_blocks, round_robin
 from tilegate.passes.schedules.tiling import Rules, one_of
-from tilegate.passes.schedules.work import CONTEXT, PROMPT, Work, typical
+from tilegate.passes.work import CONTEXT, PROMPT, Work, typical
 
 BLOCK_KEYS = 2048
 MASKED_TOGETHER = 256

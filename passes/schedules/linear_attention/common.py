@@ -11,7 +11,7 @@ from tilegate.passes.schedules.linear_attention.chunk import Chunk
 from tilegate.passes.schedules.linear_attention.inputs import Head, State, state_of
 from tilegate.passes.schedules.linear_attention.recurrence import advance_token
 from tilegate.passes.schedules.schedule import Buffers, Schedule, table_row, uniform
-from tilegate.passes.schedules.work import PROMPT, Work, typical
+from tilegate.passes.work import PROMPT, Work, typical
 
 DEPENDENT_MMAS = 3
 """Of a chunk. Each, with the work on its result, takes about as long as a load."""

@@ -8,7 +8,7 @@ from tilegate.passes.schedules.linear_attention.recurrence import advance_token
 from tilegate.passes.schedules.schedule import Schedule, register_schedules
 from tilegate.passes.schedules.sequences import Sequences
 from tilegate.passes.schedules.tiling import Rule, Rules, halving, one_of, power_of_two_above
-from tilegate.passes.schedules.work import BATCH, Work, typical
+from tilegate.passes.work import BATCH, Work, typical
 
 ELEMENTS_PER_LANE = {"vk": 16, "kv": 128}
 """With the values last, a block's rows are short runs of memory, so it pays to take more of each."""

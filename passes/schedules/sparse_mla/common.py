@@ -23,7 +23,7 @@ from tilegate.passes.schedules.sparse_mla.caches import Cache, Fp8Cache, PlainCa
 from tilegate.passes.schedules.sparse_mla.formats import FORMATS, Fetched, Views
 from tilegate.passes.schedules.tile_scheduler import persistent_blocks, round_robin
 from tilegate.passes.schedules.tiling import Rules, one_of
-from tilegate.passes.schedules.work import BATCH, CONTEXT, PROMPT, TOP_K, Work, typical
+from tilegate.passes.work import BATCH, CONTEXT, PROMPT, TOP_K, Work, typical
 
 SPLIT_UNIT = 128
 """Lists are split only at multiples of this many slots, and the extra list starts at one."""

@@ -5,7 +5,7 @@ from tests.support.passes import run_pass
 from tilegate.compiling import lower
 from tilegate.dialect.targets import Chip
 from tilegate.passes.kernels.cost_model import estimate
-from tilegate.passes.schedules.work import Work
+from tilegate.passes.work import Work
 
 CHIP = Chip("a toy", 10, 1e12, 1e9, 1e10, core_bandwidth=2e9, load_seconds=1e-6, launch_seconds=0.0)
 IDLE = Work("", tiles=10, memory_bytes=0, loaded_bytes=0, stored_bytes=0, round_trips=0)

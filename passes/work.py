@@ -1,4 +1,4 @@
-"""What a schedule tells the cost model about one launch."""
+"""What the cost model is told about one launch."""
 
 from typing import NamedTuple
 
