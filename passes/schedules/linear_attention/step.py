@@ -10,12 +10,8 @@ from tilegate.passes.schedules.sequences import Sequences
 from tilegate.passes.schedules.tiling import Rule, Rules, halving, one_of, power_of_two_above
 from tilegate.passes.work import BATCH, Work, typical
 
-ELEMENTS_PER_LANE = {"vk": 16, "kv": 128}
+ELEMENTS_PER_LANE = {"vk": 32, "kv": 128}
 """With the values last, a block's rows are short runs of memory, so it pays to take more of each."""
-LEAST_LANE_BYTES = 64
-"""With fewer of a 16-bit state, a warp's work on q, k and the gates takes longer than its loads."""
-MOST_WARPS = {"vk": 4, "kv": 1}
-"""With the values last, further warps would take other keys, and have to share their sums."""
 CPU_COLUMNS = 128
 PREFETCHED_BYTES = 4 << 20
 """Of states, while the launch before still runs. More would hold up the loads that are due first."""
@@ -36,14 +32,15 @@ class PortableStep(Schedule[LinearAttentionStepKernel]):
         return ceil_div(self.types["o"].extent(2), self.columns)
 
     def rules(self) -> Rules:
-        least = LEAST_LANE_BYTES // self.types["pool"].dtype.bytes
-        elements = max(ELEMENTS_PER_LANE[self.op.state_layout], least) * self.target.lanes
+        elements = ELEMENTS_PER_LANE[self.op.state_layout] * self.target.lanes
         everything = power_of_two_above(self.types["o"].extent(2))
         each = max(1, min(elements // self.key_width if self.target.is_gpu else CPU_COLUMNS, everything))
-        warps = min(everything // each, MOST_WARPS[self.op.state_layout]) if self.target.is_gpu else 1
+        # With the values last, further warps would take other keys, and have to share their sums.
+        may_share = self.target.is_gpu and self.op.state_layout == "vk"
+        warps = [count for count in (1, 2, 4) if count == 1 or (may_share and count * each <= everything)]
         because = f"each warp holds at most {each} value channels of a state"
         return {
-            "warps": one_of(halving(warps, warps // 2), "each warp takes value channels of its own"),
+            "warps": one_of(warps, "each takes value channels of its own, and a lone one waits for no other"),
             "columns": lambda warps: Rule([share * warps for share in halving(each, each // 2)], because),
         }
 

@@ -67,6 +67,6 @@ def _recur(
     q, k, v = (tensor[0].to(v.dtype) for tensor in (q, k, v))
     log_gate, beta = (gate if gate is None or gate.ndim == 1 else gate[0] for gate in (log_gate, beta))
     step, heads = batch.current(), max(q.shape[1], v.shape[1])
-    pool = step.states(layer, "states", (heads, k.shape[2], v.shape[2]), torch.float32)
-    options |= {"cu_seqlens": step.cu_seqlens, "pool": pool, "slots": step.slots, "state_layout": "kv"}
+    pool = step.states(layer, "states", (heads, v.shape[2], k.shape[2]), torch.float32)
+    options |= {"cu_seqlens": step.cu_seqlens, "pool": pool, "slots": step.slots, "state_layout": "vk"}
     return linear_attention(q, k, v, log_gate, beta, **options)[0][None], None
