@@ -135,7 +135,7 @@ class Row:
 
 
 class RowSchedule(Schedule[Launch]):
-    MOST_THREADS = 1024
+    MOST_THREADS = 512
     columns: int
 
     def rules(self) -> Rules:

@@ -247,8 +247,7 @@ class PersistentMla(MlaSchedule):
             "heads": one_of([WGMMA_ROWS], "a block's heads are the rows of one wgmma"),
             "slots": one_of([SLOTS], "two blocks of rows and the queries fill shared memory"),
             "prefetches": one_of(
-                [1, 0] if self.dequantizes else [0, 1],
-                "rows may be asked into L2 early, which pays unless cp.async hides their wait already",
+                [0, 1], "rows may be asked into L2 early, but asking twice mostly slows them"
             ),
         }
 
