@@ -127,11 +127,13 @@ class Chunk:
             else:
                 self.smem["inverse"].store(inverse)
 
-    def read_state(self, state: tl.Value, meanwhile: Callable[[], None] = lambda: None) -> Readout:
+    def read_state(
+        self, state: tl.Value, meanwhile: Callable[[], None] = lambda: None, widest: int = WIDEST_ROUNDED
+    ) -> Readout:
         readers, dtype = self._readers(), self.smem["v"].dtype
         used = [reader for reader in readers if reader]
         width = state.shape[tl.COLUMNS]
-        step = width if width <= WIDEST_ROUNDED or width % ROUNDED_PANEL else ROUNDED_PANEL
+        step = width if width <= widest or width % ROUNDED_PANEL else ROUNDED_PANEL
         products: list[tl.Value] = []
         for first in range(0, width, step):
             keys = (slice(None), slice(first, first + step))

@@ -23,7 +23,7 @@ from tilegate.dialect.kernels.linear_attention import (
     why_heads_miss_hopper,
 )
 from tilegate.dialect.tile import language as tl
-from tilegate.passes.schedules.linear_attention.chunk import Chunk, Gates, chunk_in, parts_of
+from tilegate.passes.schedules.linear_attention.chunk import WIDEST_ROUNDED, Chunk, Gates, chunk_in, parts_of
 from tilegate.passes.schedules.linear_attention.common import (
     ChunkedSchedule,
     FiniteCheck,
@@ -44,6 +44,8 @@ INTRA_REGISTERS, PRODUCER_REGISTERS = 64, 32
 """What two warpgroups with states leave to each of two that do the intra-chunk work, and to a fifth."""
 PREFETCHED_CHUNKS = 4
 """Without the delta rule, a chunk can take less time than a load from device memory."""
+SEGMENT_COST = 64
+"""In tokens: what it takes to load and to store a state."""
 REDONE_TOGETHER = 16
 """Value channels. With more, doing a work tile again would take registers from the main loop."""
 
@@ -158,6 +160,8 @@ class HopperPreparedChunks(HopperChunks):
 class Block:
     """Each warpgroup counts the chunks that have passed, over all of the block's work tiles, as `item`."""
 
+    widest_rounded = WIDEST_ROUNDED
+
     def __init__(
         self,
         schedule: HopperChunks,
@@ -178,8 +182,17 @@ class Block:
         """Decayed keys only read the state. Others write it too."""
 
     def is_narrow(self) -> tl.Value:
-        """Where there are blocks to spare, a work tile is one warpgroup's channels, and the other idles."""
-        return self.schedule.segment_head_count(self.buffers) * self.narrow_tiles <= tl.block_count()
+        """Whether a work tile is one warpgroup's channels, which takes a quarter less time. The other idles.
+
+        It pays where there are blocks to spare, or no block then gets much more than the longest segment.
+        """
+        table, count = self.buffers["segments"], self.buffers["segment_count"].read(0)
+        places = tl.block_count() // (self.schedule.heads * self.narrow_tiles)
+        # The first that finds no place follows the shortest that does.
+        longest, *pair = (table.read(row, 2) - table.read(row, 1) for row in (0, places - 1, places))
+        share = tl.unsigned(self.buffers["v"].size(0) + SEGMENT_COST * count) // tl.maximum(places, 1)
+        busiest = tl.maximum(share, pair[0] + pair[1])
+        return (count <= places) | ((places > 0) & (busiest - busiest // 5 <= longest))
 
     def own_tiles(self, warpgroup: tl.Operand = 0) -> Iterator[tuple[SegmentHead, tl.Value]]:
         """This block's work, longest first, with the first value channel that a state warpgroup has of it."""
@@ -243,7 +256,7 @@ class Block:
             decay, send_output = SegmentDecay(work), partial(self.send_output, work, values, staging)
             for index in tl.loop(0, work.chunks):
                 chunk = self.wait_for_keys(item, warpgroup)
-                readout = chunk.read_state(state, meanwhile=partial(send_output, index))
+                readout = chunk.read_state(state, partial(send_output, index), self.widest_rounded)
                 for pipeline in self.released_early:
                     pipeline.release(item)
                 self.values.wait(item)

@@ -14,14 +14,14 @@ from tilegate.dialect.kernels.linear_attention import (
 )
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.linear_attention.channel_gates import Panel, Spans, squares_from
-from tilegate.passes.schedules.linear_attention.chunk import Gates, squares_of
+from tilegate.passes.schedules.linear_attention.chunk import ROUNDED_PANEL, Gates, squares_of
 from tilegate.passes.schedules.linear_attention.common import SegmentHead
 from tilegate.passes.schedules.linear_attention.hopper import Block, HopperChunks
 from tilegate.passes.schedules.pipeline import Pipeline
 from tilegate.passes.schedules.schedule import Buffers
 from tilegate.passes.schedules.tiling import Rule
 
-INTRA_WARPGROUPS, INTRA_REGISTERS = 2, 96
+INTRA_WARPGROUPS, INTRA_REGISTERS = 2, 112
 STAGES = INTRA_WARPGROUPS + 1
 
 
@@ -44,6 +44,9 @@ class HopperKda(HopperChunks):
 
 class _KdaBlock(Block):
     """The launch for uneven batches, which comes before, has zeroed the tokens outside every sequence."""
+
+    widest_rounded = ROUNDED_PANEL
+    """The states have time to spare, and "intra" needs their registers."""
 
     def __init__(self, schedule: HopperKda, buffers: Buffers) -> None:
         size, width, dtype = schedule.chunk, schedule.key_width, buffers["k"].dtype
