@@ -20,8 +20,8 @@ PLANNED_TOGETHER = 64
 """Sequences are ordered in groups of this many."""
 FEWEST_PARTS = {True: 3, False: 2}
 """By `delta`. Under that rule, summarising costs more than the tokens themselves, so halves gain nothing."""
-SHORTEST_SPLIT_SEQUENCE = 2048
-"""Below this, the two further launches take longer than they save."""
+SHORTEST_SPLIT_SEQUENCE = 1024
+"""Below this, the two further launches take longer than they save. The fewest parts need twice as many."""
 CHUNK_STEP, STACKED_CHUNK, LONGEST_CHUNK = 16, 32, 64
 """A stacked chunk's keys and queries are the rows of one wgmma, and its states need fewer registers."""
 WIDEST_FUSED_KEY, WIDEST_HOPPER_KEY = 128, 256
@@ -51,6 +51,8 @@ class PlanSegments(KernelOp, name="kernel.plan_segments"):
 
     takes_slices = ("q",)
     delta = Attribute[bool]()
+    step = Attribute[int](512)
+    """A sequence has at most two segments, and one more for so many tokens."""
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:

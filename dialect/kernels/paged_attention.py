@@ -9,6 +9,8 @@ from tilegate.dialect.ir.types import ArrayType
 from tilegate.dialect.kernels.attention import AttentionKernel
 from tilegate.dialect.kernels.kernel import KernelOp
 
+UNIT = 64
+"""Cached keys are dealt out in runs of this many. A token's new keys count as one more unit, its last."""
 FEW_SPLITS = 8
 
 

@@ -1,6 +1,8 @@
 """The lightning indexer and top-k as launches."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
+from typing import cast
 
 from iree.compiler import ir
 
@@ -12,6 +14,7 @@ from tilegate.dialect.graph.sparse_mla import (
     TopKIndices,
 )
 from tilegate.dialect.ir import sizes
+from tilegate.dialect.ir.dtypes import f32
 from tilegate.dialect.ir.ops import ArrayOp
 from tilegate.dialect.ir.sizes import Size
 from tilegate.dialect.ir.types import ArrayType
@@ -25,14 +28,19 @@ from tilegate.dialect.kernels.indexer import (
     PagedScores,
     ScoreAndSelect,
 )
-from tilegate.dialect.targets import Target
+from tilegate.dialect.targets import Chip, Target
 from tilegate.passes.kernels.decompose.rules import launches
+from tilegate.passes.kernels.splits import best_split
+from tilegate.passes.work import Work
 
 MOST_SCORES = 2**27
 """The indexer stores no more scores than this at once. Beyond it, each block reuses a few rows."""
 LONG_ROW = 32768
 """A block holds this many keys. Any more, it reads again for each trial of its search."""
 BLOCKS_PER_SM, MOST_SLICES = 2, 64
+LONG_ROWS = (40000, 65536, 131072, 163840)
+KEYS_PER_TRIP = 2048
+"""A block searches so many in the time of one load."""
 
 
 @launches.register
@@ -43,15 +51,15 @@ def _top_k_indices(op: TopKIndices, target: Target) -> Sequence[ir.Value]:
 
 
 def _select(given: dict[str, ir.Value], k: int, rows: Size, target: Target, only_if: Size = 1) -> ir.Value:
-    columns, most_slices = ArrayType.of(given["scores"]).shape[1], min(LONG_ROW // k, MOST_SLICES)
+    columns = ArrayType.of(given["scores"]).shape[1]
     is_sliced = 1 - sizes.at_most(columns, LONG_ROW) if target.is_gpu and k <= SHORTEST_SLICE else 0
     slices: Size = 1
+    why = None
     if is_sliced != 0:
-        # As many as fill the device, unless they would be too long to hold.
-        filling = BLOCKS_PER_SM * sizes.CORES // sizes.maximum(rows, 1)
-        wanted = sizes.maximum(filling, sizes.ceil_div(columns, LONG_ROW))
-        most = sizes.minimum(sizes.ceil_div(columns, SHORTEST_SLICE), most_slices)
-        slices = sizes.maximum(is_sliced * sizes.minimum(wanted, most), 1)
+        enough, why = _enough_slices(k, target)
+        slices = sizes.maximum(
+            is_sliced * _slices(enough, k, sizes.maximum(rows, 1), columns, sizes.CORES), 1
+        )
     given = given | {"thresholds": _find_thresholds(given, k, slices, target, only_if)}
     options = {"k": k, "rows": str(rows)}
     positions = CollectPositions.apply(given, **options, only_if=str((1 - is_sliced) * only_if)).result
@@ -59,13 +67,40 @@ def _select(given: dict[str, ir.Value], k: int, rows: Size, target: Target, only
         return positions
     guard = str(is_sliced * only_if)
     keys, origins, counts = CollectCandidates.apply(
-        given, k=k, rows=str(is_sliced * rows), only_if=guard
+        given, k=k, rows=str(is_sliced * rows), only_if=guard, why=why
     ).results
     given = {"scores": keys, "lengths": counts}
-    given["thresholds"] = FindThresholds.apply(given, k=k, longest=most_slices * k, only_if=guard).result
+    given["thresholds"] = FindThresholds.apply(given, k=k, longest=_most_slices(k) * k, only_if=guard).result
     return CollectPositions.apply(
         given | {"origins": origins, "positions": positions}, **options, only_if=guard
     ).result
+
+
+def _most_slices(k: int) -> int:
+    return min(LONG_ROW // k, MOST_SLICES)
+
+
+def _slices(enough: int, k: int, rows: Size, columns: Size, cores: Size) -> Size:
+    """As many as fill the device, up to `enough`, unless they would be too long to hold."""
+    filling = sizes.minimum(BLOCKS_PER_SM * cores // rows, enough)
+    most = sizes.minimum(sizes.ceil_div(columns, SHORTEST_SLICE), _most_slices(k))
+    return sizes.minimum(sizes.maximum(filling, sizes.ceil_div(columns, LONG_ROW)), most)
+
+
+@cache
+def _enough_slices(k: int, target: Target) -> tuple[int, list[str] | None]:
+    """Each further one shortens the first search, and lengthens the second by its candidates."""
+
+    def search(rows: int, length: int) -> Work:
+        trips, size = sizes.ceil_div(length, KEYS_PER_TRIP), length * f32.bytes
+        return Work("", rows, rows * size, size, 0, round_trips=trips, resident=BLOCKS_PER_SM)
+
+    def searches(enough: int, rows: int, columns: int, chip: Chip) -> list[Work]:
+        slices = cast(int, _slices(enough, k, rows, columns, chip.cores))
+        return [search(rows * slices, columns // slices), search(rows, slices * k)]
+
+    choices = [count for count in (MOST_SLICES, 32, 16, 8, 4, 2) if count <= _most_slices(k)]
+    return best_split("blocks to a row", choices, LONG_ROWS, searches, target)
 
 
 def _find_thresholds(

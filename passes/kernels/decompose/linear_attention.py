@@ -1,6 +1,7 @@
 """Linear attention as launches."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from iree.compiler import ir
@@ -34,9 +35,11 @@ from tilegate.dialect.kernels.linear_attention import (
     why_heads_miss_hopper,
     why_not_fused_kda,
 )
-from tilegate.dialect.targets import Target
+from tilegate.dialect.targets import Chip, Target
 from tilegate.passes.kernels.decompose.rules import launches
+from tilegate.passes.kernels.splits import best_split
 from tilegate.passes.kernels.variants import results_of
+from tilegate.passes.work import Work
 
 PER_TOKEN = ("q", "k", "v", "log_gate", "beta")
 GATES = ("log_gate", "beta", "A_log", "dt_bias")
@@ -46,6 +49,7 @@ MOST_SPLIT_SEQUENCES = 1024
 """In a batch that may be split, every block of the plan looks at all sequences."""
 LEAST_FUSED_SHARE = 512
 """Tokens for each SM. With fewer, a launch that may find nothing to do costs more than it could save."""
+SEGMENT_STEPS, PROMPTS = (512, 256, 1024, 2048), (1024, 2048, 4096, 8192, 32768)
 BLOCK_COLUMNS = 128
 """The most value channels that one block takes."""
 WIDEST_SPLIT_KEY = 128
@@ -77,6 +81,8 @@ def _linear_attention(op: LinearAttention, target: Target) -> Sequence[ir.Value]
     can_fuse = target.warpgroup_warps and options["delta"] and not why_not_fused_kda(packed)
     may_fuse = _may_fuse(packed["k"].shape[0], sequences, filling) if can_fuse else 0
     planning = common | {"spare_rows": str(spare_rows), "delta": options["delta"]}
+    if may_split != 0:
+        planning["step"], planning["why"] = _segment_step(blocks, bool(options["delta"]), target)
     if may_fuse != 0:
         planning["filling"] = str(may_fuse * filling)
     plan = PlanSegments.apply(_some(given, "q", "cu_seqlens"), **planning)
@@ -147,7 +153,7 @@ def _may_fuse(tokens: Size, sequences: Size, filling: Size) -> Size:
     It saves the prepared chunks' trip through memory, but takes three times as long over one sequence.
     """
     conditions = [
-        sizes.at_most(2 * filling, 3 * sequences),
+        sizes.at_most(2 * filling * sizes.ceil_div(sequences, filling), 3 * sequences),
         sizes.at_most(LEAST_FUSED_SHARE * filling, tokens),
     ]
     return 0 if 0 in conditions else element_count(conditions)
@@ -159,12 +165,30 @@ def _may_split(given: Mapping[str, ir.Value], sequences: Size, blocks: int, fewe
     The lengths then decide, on the device. Sequences that are equally long are all split, or none is.
     """
     parts = fewest_parts if "cu_seqlens" in given else sizes.maximum(sequences, fewest_parts)
+    tokens, room = ArrayType.of(given["k"]).shape[0], sizes.CORES // (fewest_parts * blocks)
     conditions = [
-        sizes.at_most(SHORTEST_SPLIT_SEQUENCE, ArrayType.of(given["k"]).shape[0]),
+        sizes.at_most(SHORTEST_SPLIT_SEQUENCE, tokens),
+        sizes.at_most(2 * SHORTEST_SPLIT_SEQUENCE, tokens * sizes.minimum(room, 2)),
         sizes.at_most(sequences, MOST_SPLIT_SEQUENCES),
         sizes.at_most(parts * blocks, sizes.CORES),
     ]
     return 0 if 0 in conditions else element_count(conditions)
+
+
+@cache
+def _segment_step(blocks: int, delta: bool, target: Target) -> tuple[int, list[str] | None]:
+    """Each further segment shortens two passes over the tokens, and lengthens the chain between them."""
+
+    def passes(step: int, sequences: int, length: int, chip: Chip) -> list[Work]:
+        tiles = sequences * blocks
+        parts = max(min(chip.cores // (tiles * (1 + delta)) + delta, length // step + 2), 1)
+        chunks = sizes.ceil_div(length, parts * STACKED_CHUNK)
+        tokens, chain = (
+            Work("", tiles, 0, 0, 0, round_trips=trips) for trips in (chunks, parts * (1 + delta))
+        )
+        return [tokens, chain, tokens]
+
+    return best_split("tokens for each further segment", SEGMENT_STEPS, PROMPTS, passes, target)
 
 
 def _packed(op: ArrayOp, names: Sequence[str]) -> dict[str, ir.Value]:

@@ -1,6 +1,7 @@
 """Paged attention as launches."""
 
 from collections.abc import Sequence
+from functools import cache
 
 from iree.compiler import ir
 
@@ -8,22 +9,26 @@ from tilegate.dialect.graph.attention import PagedAttention
 from tilegate.dialect.ir import sizes
 from tilegate.dialect.ir.ops import ArrayOp
 from tilegate.dialect.ir.sizes import Size, ceil_div
-from tilegate.dialect.kernels.attention import GPU_SPLIT_ROWS, WIDEST_PART
+from tilegate.dialect.kernels.attention import GPU_SPLIT_ROWS
 from tilegate.dialect.kernels.paged_attention import (
     FEW_SPLITS,
+    UNIT,
     AppendKv,
     CombinePaged,
     PagedDecode,
     PagedPrefill,
 )
-from tilegate.dialect.targets import Target
+from tilegate.dialect.targets import Chip, Target
+from tilegate.passes.kernels.decompose.attention import CONTEXTS, SplitHeads
 from tilegate.passes.kernels.decompose.rules import launches
+from tilegate.passes.kernels.splits import best_split
+from tilegate.passes.work import Work
 
 TABLES = ("block_table", "cu_seqlens", "seq_lens")
 QUERIES, KEYS, ROPE, CACHES = ("q", "q_norm"), ("k", "k_norm", "v"), ("cos", "sin"), ("k_cache", "v_cache")
 STATES = ("partial_out", "row_max", "row_sum")
-COLUMNS_IN_FLIGHT, MOST_BLOCKS_PER_CORE = 512, 4
-"""A block loads one tile of keys and values at a time, so narrow ones take several to keep memory busy."""
+RESIDENT_KEY_BYTES, MOST_RESIDENT = 1024, 4
+"""An SM has room for the tiles of blocks whose keys and values add up to this, and registers for so many."""
 
 
 @launches.register
@@ -46,9 +51,9 @@ def _paged_attention(op: PagedAttention, target: Target) -> Sequence[ir.Value]:
     if is_decoding != 1:
         launch(PagedPrefill, 1 - is_decoding, *QUERIES, *ROPE, *CACHES, "sinks", "out", **softmax)
     if is_decoding != 0:
-        partitions = _partitions(op)
+        partitions, why = _partitions(op, target)
         room = {"splits": str((partitions + tokens - 1) * is_decoding), "value_width": width}
-        launch(PagedDecode, is_decoding, *QUERIES, *KEYS, *ROPE, *CACHES, **room, **softmax)
+        launch(PagedDecode, is_decoding, *QUERIES, *KEYS, *ROPE, *CACHES, **room, **softmax, why=why)
         plan = reach | {"page_size": types["k_cache"].extent(1)}
         are_few = sizes.at_most(partitions // (FEW_SPLITS + 1) + 1, tokens) if target.is_gpu else 1
         for guard, kind in (1 - are_few, None), (are_few, True):
@@ -59,10 +64,24 @@ def _paged_attention(op: PagedAttention, target: Target) -> Sequence[ir.Value]:
     return [arrays[name] for name in op.output_types]
 
 
-def _partitions(op: PagedAttention) -> Size:
-    """The splits of all tokens that fill the device."""
-    kv_heads, key_width = map(op.input_types["k"].extent, (1, 2))
-    heads, width = map(op.output_types["out"].extent, (1, 2))
-    blocks = kv_heads * ceil_div(heads // kv_heads, GPU_SPLIT_ROWS) * ceil_div(width, WIDEST_PART)
-    per_core = min(max(COLUMNS_IN_FLIGHT // (key_width + width), 1), MOST_BLOCKS_PER_CORE)
-    return sizes.maximum(sizes.CORES * per_core // blocks, 1)
+def _partitions(op: PagedAttention, target: Target) -> tuple[Size, list[str] | None]:
+    """The splits of all tokens that fill the device, and the reason."""
+    k, out = op.input_types["k"], op.output_types["out"]
+    group = out.extent(1) // k.extent(1)
+    heads = SplitHeads.of(
+        k.extent(1) * ceil_div(group, GPU_SPLIT_ROWS), group, k.extent(2), out.extent(2), k.dtype
+    )
+    per_core, why = _blocks_per_core(heads, target)
+    return sizes.maximum(sizes.CORES * per_core // heads.tiles, 1), why
+
+
+@cache
+def _blocks_per_core(heads: SplitHeads, target: Target) -> tuple[int, list[str] | None]:
+    """A block loads one tile of keys and values at a time, so it takes several to keep memory busy."""
+    resident = min(max(RESIDENT_KEY_BYTES // heads.key_bytes, 1), MOST_RESIDENT)
+
+    def decoding(per_core: int, sequences: int, keys: int, chip: Chip) -> list[Work]:
+        splits = min(chip.cores * per_core // (sequences * heads.tiles), ceil_div(keys, UNIT))
+        return heads.launches(sequences, keys, max(splits, 1), UNIT, resident)
+
+    return best_split("blocks to an SM", range(resident, 0, -1), CONTEXTS, decoding, target)

@@ -10,6 +10,7 @@ from functools import partial
 from tilegate.dialect.ir.dtypes import DType
 from tilegate.dialect.ir.sizes import Size, ceil_div
 from tilegate.dialect.kernels.attention import WIDEST_PART
+from tilegate.dialect.kernels.paged_attention import UNIT
 from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.layout import SmemLayout
 from tilegate.passes.schedules.attention.append import new_rows, store_rows
@@ -18,7 +19,7 @@ from tilegate.passes.schedules.attention.pages import PagedQueries
 from tilegate.passes.schedules.attention.portable import PortableAttention, attend
 from tilegate.passes.schedules.attention.prefill import PagedTiles
 from tilegate.passes.schedules.attention.rope import Heads
-from tilegate.passes.schedules.attention.splits import UNIT, Split, SplitPlan
+from tilegate.passes.schedules.attention.splits import Split, SplitPlan
 from tilegate.passes.schedules.schedule import MMA_STEP, WGMMA_ROWS, Buffers, why_not_hopper
 from tilegate.passes.schedules.tiling import Rules, one_of, power_of_two_above
 

@@ -25,6 +25,8 @@ from tilegate.passes.work import Work
 TMA_ELEMENTS = 8
 """TMA moves rows in units of 16 bytes."""
 KEY_TILES = (128, 96, 80, 64, 32)
+SPLIT_KEYS = 64
+"""Splits are whole tiles, so shorter ones make them more even."""
 TILE_REGISTERS = {1: 192, 2: 192, 3: 104}
 """What each of so many consumers can spend on its output, its scores and their probs."""
 
@@ -62,7 +64,8 @@ class HopperAttention(AttentionSchedule):
 
     def _keys(self, rows: int) -> Rule:
         because = "a consumer holds a tile's scores and probs in registers beside its output"
-        return Rule([keys for keys in KEY_TILES if self._spare_registers(rows, keys) >= 0], because)
+        legal = [keys for keys in KEY_TILES if self._spare_registers(rows, keys) >= 0]
+        return Rule(sorted(legal, key=lambda keys: self.is_split and keys != SPLIT_KEYS), because)
 
     def work(self) -> Work:
         return super().work()._replace(round_trips=1)

@@ -7,14 +7,12 @@ from typing import NamedTuple
 from tilegate.dialect.ir.dtypes import i32
 from tilegate.dialect.ir.sizes import ceil_div
 from tilegate.dialect.kernels.attention import AttentionKernel
-from tilegate.dialect.kernels.paged_attention import CombinePaged
+from tilegate.dialect.kernels.paged_attention import UNIT, CombinePaged
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.attention.common import first_seen
 from tilegate.passes.schedules.attention.pages import PagedSequences
 from tilegate.passes.schedules.schedule import Buffers
 
-UNIT = 64
-"""Cached keys are dealt out in runs of this many. A token's new keys count as one more unit, its last."""
 SEQUENCES_AT_ONCE = 32
 
 

@@ -19,7 +19,6 @@ from tilegate.passes.schedules.linear_attention.inputs import State, state_of
 from tilegate.passes.schedules.schedule import MMA_STEP, Buffers, Schedule, register_schedules, table_row
 from tilegate.passes.schedules.tiling import Rules, halving, one_of, power_of_two_above
 
-SHORTEST_SEGMENT = 512
 CHAINING_BLOCKS = 128
 """About as many as a device runs at once. The narrower each is, the sooner its chain ends."""
 ONE_SPLIT = 1 << 20
@@ -30,7 +29,7 @@ LONGEST_KEY = 1 << 30
 class _Group:
     """`PLANNED_TOGETHER` sequences and their parts, as columns."""
 
-    def __init__(self, buffers: Buffers, first: tl.Value, *, delta: bool) -> None:
+    def __init__(self, buffers: Buffers, first: tl.Value, op: PlanSegments) -> None:
         tokens, self.spare_rows = buffers["q"].size(0), tl.unsigned(buffers["splits"].size(0) - 1)
         self.sequences = tl.unsigned(buffers["segments"].size(0) - self.spare_rows)
         self.sequence = sequence = tl.iota(PLANNED_TOGETHER, tl.ROWS) + first
@@ -42,7 +41,7 @@ class _Group:
             each = tokens // tl.maximum(self.sequences, 1)
             self.start, self.stop = sequence * each, (sequence + 1) * each
         length = tl.unsigned(self.stop - self.start)
-        each = _ceil_div(length, _parts(length, tokens, self.spare_rows, delta=delta))
+        each = _ceil_div(length, _parts(length, tokens, self.spare_rows, op))
         self.step = ceil_div(each, CHECKPOINT_UNIT) * CHECKPOINT_UNIT
         parts = tl.maximum(_ceil_div(length, tl.maximum(self.step, 1)), 1)
         self.parts = tl.where(sequence < self.sequences, parts, 0)
@@ -56,10 +55,10 @@ class PortablePlanSegments(Schedule[PlanSegments]):
 
     def program(self, **buffers: tl.Buffer) -> None:
         first = tl.block_id() * PLANNED_TOGETHER
-        group, earlier, others = _Group(buffers, first, delta=self.op.delta), tl.Variable(0), tl.Variable(0)
+        group, earlier, others = _Group(buffers, first, self.op), tl.Variable(0), tl.Variable(0)
         for start in tl.loop(0, tl.where(group.spare_rows > 0, group.sequences, 0), PLANNED_TOGETHER):
             with tl.when(start != first):
-                other = _Group(buffers, start, delta=self.op.delta)
+                other = _Group(buffers, start, self.op)
                 found = tl.scalar(tl.reduce("sum", tl.where(other.is_split, other.tally, 0), tl.ROWS))
                 earlier += tl.where(start < first, found, 0)
                 others += found
@@ -99,7 +98,7 @@ class PortablePlanSegments(Schedule[PlanSegments]):
     def _is_even(self, buffers: Buffers, sequences: tl.Value, filling: tl.Value) -> tl.Value:
         longest = tl.Variable(0)
         for first in tl.loop(0, tl.where(filling > 0, sequences, 0), PLANNED_TOGETHER):
-            group = _Group(buffers, first, delta=self.op.delta)
+            group = _Group(buffers, first, self.op)
             lengths = tl.where(group.parts > 0, group.stop - group.start, 0)
             longest.set(tl.maximum(longest, tl.scalar(tl.reduce("max", lengths, tl.ROWS))))
         share = buffers["q"].size(0) // tl.maximum(filling, 1)
@@ -110,14 +109,15 @@ def _ceil_div(count: tl.Value, step: tl.Value) -> tl.Value:
     return tl.unsigned(count + (step - 1)) // step
 
 
-def _parts(length: tl.Value, tokens: tl.Value, spare_rows: tl.Value, *, delta: bool) -> tl.Value:
+def _parts(length: tl.Value, tokens: tl.Value, spare_rows: tl.Value, op: PlanSegments) -> tl.Value:
     """A sequence gets as much of the device as it has of the tokens."""
     share = length // tl.maximum(tokens // tl.maximum(spare_rows, 1), 1)
-    if delta:  # each summary takes two blocks, so fewer parts need one wave, not two, which can be quicker
+    parts = tl.minimum(share, tl.minimum(length // op.step + 2, spare_rows))
+    if op.delta:  # each summary takes two blocks, so fewer parts need one wave, not two, which can be quicker
         fewer = share // 2 + 1
-        share = tl.where(7 * share < 10 * fewer, fewer, share)
-    parts = tl.minimum(share, tl.minimum(length // SHORTEST_SEGMENT, spare_rows))
-    return tl.where((parts >= FEWEST_PARTS[delta]) & (length >= SHORTEST_SPLIT_SEQUENCE), parts, 1)
+        parts = tl.where(7 * parts < 10 * fewer, tl.minimum(parts, fewer), parts)
+    shortest = tl.where(parts > FEWEST_PARTS[op.delta], SHORTEST_SPLIT_SEQUENCE, 2 * SHORTEST_SPLIT_SEQUENCE)
+    return tl.where((parts >= FEWEST_PARTS[op.delta]) & (length >= shortest), parts, 1)
 
 
 class PortableChainSegments(Schedule[ChainSegments]):

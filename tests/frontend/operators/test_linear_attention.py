@@ -193,6 +193,13 @@ def test_kda_prepares_chunks_beside_the_recurrence_only_for_an_even_batch(run, l
     check(replace(run, cores=2) if is_interpreted else run, inputs)
 
 
+@on_gpu_schedules
+def test_a_sequence_that_outlasts_the_others_has_its_columns_shared_out(run):
+    is_interpreted = isinstance(run, Interpreter)
+    inputs = Heads(1, 1, 1 if is_interpreted else 64, 16, 72, bf16).inputs([3, 600, 0])
+    check(replace(run, cores=2) if is_interpreted else run, inputs)
+
+
 def test_neighbouring_channels_may_forget_at_once_and_never(run):
     inputs = HOPPER.inputs([150], member="KDA")
     inputs["log_gate"][..., ::3], inputs["log_gate"][..., 1::3] = -25, 0
@@ -367,7 +374,7 @@ def planned(lengths, cores):
 def test_the_plan_puts_long_segments_first_and_cuts_only_what_would_leave_cores_idle():
     assert planned([5, 300, 0, 100], cores=8) == [[1, 5, 305], [3, 305, 405], [0, 0, 5], [2, 305, 305]]
     assert planned([2100, 2100, 2100], cores=4) == [[0, 0, 2100], [1, 2100, 4200], [2, 4200, 6300]]
-    cut = [[1, 10 + start, min(10 + start + 640, 3010)] for start in range(0, 3000, 640)]
+    cut = [[1, 10 + start, min(10 + start + 448, 3010)] for start in range(0, 3000, 448)]
     assert planned([10, 3000], cores=8) == [*cut, [0, 0, 10]]
 
 
