@@ -13,19 +13,8 @@ from tilegate.dialect.tile.layout import COLUMNS, ROWS
 from tilegate.lowering.cpu.dequantized import Dequantized, spread
 from tilegate.lowering.cpu.loops import assign, sums_of
 from tilegate.lowering.cpu.pairs import PAIR, Paired, Unpaired, multiply_add, to_pairs
-from tilegate.lowering.cpu.planes import Planes
-from tilegate.lowering.cpu.registers import (
-    Index,
-    Register,
-    choose,
-    chunks,
-    constant,
-    fold,
-    index,
-    intrinsic,
-    loop,
-    when,
-)
+from tilegate.lowering.cpu.planes import Planes, is_nan_among, largest_codes
+from tilegate.lowering.cpu.registers import Index, Register, choose, chunks, constant, fold, index, loop, when
 from tilegate.lowering.cpu.scratch import Stored
 from tilegate.lowering.cpu.tiles import LINE_BYTES, Reader, Tile
 
@@ -203,7 +192,6 @@ class Quantized(DotProducts):
         b, planes = self.b.stored, self.planes
         step, width = planes.bytes, planes.width
         right = [b.reader(COLUMNS, column, {}) for column in columns]
-
         count = len(columns) * len(left)
 
         def multiply(number: Index, carried: list[Register], size: int = step) -> list[Register]:
@@ -226,9 +214,7 @@ class Quantized(DotProducts):
                 sums = [multiply_add(x, term, total) for ((_, term), x), total in pairs]
             factors = [scale for scale in map(of_groups, scales) for _ in left]
             acc = [total.fma(*rest) for total, *rest in zip(sums, factors, carried[:count], strict=True)]
-            return acc + [
-                most.maximum(codes | -128) for most, codes in zip(carried[count:], stored, strict=False)
-            ]
+            return [*acc, *map(largest_codes, carried[count:], stored)]
 
         whole, rest = divmod(b.shape[COLUMNS], step)
         largest = [constant(-128, "i8", step)] * len(columns) if planes.misses_nans else []
@@ -236,7 +222,5 @@ class Quantized(DotProducts):
         carried = multiply(whole, carried, rest) if rest else carried
         if not planes.misses_nans:
             return carried
-        nans = [
-            intrinsic("vector.reduce.smax", [most], "i8", 0).compare("eq", -1) for most in carried[count:]
-        ]
+        nans = list(map(is_nan_among, carried[count:]))
         return [nans[i // len(left)].select(nan, total) for i, total in enumerate(carried[:count])]

@@ -167,5 +167,14 @@ class ByteTables(Planes):
         return intrinsic("x86.avx512.vpermi2var.qi.512", [first, codes, second], "i8", self.bytes)
 
 
+def largest_codes(so_far: Register, stored: Register) -> Register:
+    """With their signs set, the bytes of e4m3 go up from -128 for zero to -1 for NaN."""
+    return so_far.maximum(stored | -128)
+
+
+def is_nan_among(largest: Register) -> Register:
+    return intrinsic("vector.reduce.smax", [largest], "i8", 0).compare("eq", -1)
+
+
 def _bf16_bits(numbers: Sequence[float] | np.ndarray) -> np.ndarray:
     return np.asarray(numbers, np.float32).astype(NUMPY_DTYPES["bf16"]).view(np.int16)
