@@ -111,7 +111,9 @@ class HopperTallGemm(HopperGemm):
             for height in self.by_height(buffers):
                 live = self.at_height(height).accumulate(operands, iteration)
                 runs = [live[:, top : top + step] for top in range(0, height, step)]
-                runs += runs[-1:] * ((self.rows - height) // step)  # these are never stored
+                # It is never stored. This is the filler with which ptxas keeps the MMAs asynchronous.
+                filler = runs[-1] if self.op.epilogue else tl.zeros((weight_rows, step))
+                runs += [filler] * ((self.rows - height) // step)
                 sums.set(tl.concatenate(runs, tl.COLUMNS))
             work = queue.take(iteration)
             work = replace(work, stop=tl.minimum(work.stop, work.start + tiles.height))

@@ -8,6 +8,7 @@ from tests.support.assemblers import check_ptx
 from tilegate.passes.kernels import specialize_gemms
 from tilegate.passes.kernels.dense_variants import Variant
 
+PLAIN = Layer(lambda x, w: x @ w.T, "T 136, 136 136")
 MERGED = Layer(lambda x, q, k, b: (x @ q.T + b, x @ k.T), "T 136, 200 136, 72 136, 200")
 GATED = Layer(lambda x, gate, up: silu(x @ gate.T) * (x @ up.T), "T 136, 136 136, 136 136")
 RESIDUAL = Layer(lambda x, w, residual: x @ w.T + residual, "T 136, 136 136, T 136")
@@ -32,9 +33,7 @@ def test_it_takes_every_fusion_at_any_height(monkeypatch, layer, rows, cluster, 
 
 
 @SLOW
-@pytest.mark.parametrize(
-    ("layer", "rows", "cluster"), [(GATED, 128, 1), (RESIDUAL, 128, 2), (RESIDUAL, 256, 1)]
-)
+@pytest.mark.parametrize(("layer", "rows", "cluster"), [(GATED, 128, 1), (PLAIN, 256, 1), (RESIDUAL, 256, 1)])
 def test_the_heights_share_their_accumulators_registers(monkeypatch, tmp_path, layer, rows, cluster):
     """With 192 columns ptxas may serialise the MMAs, but three warpgroups fill each other's pauses."""
     use_tall_tiles(monkeypatch, rows, cluster)
