@@ -1,7 +1,7 @@
 """The grouped GEMM on Hopper: persistent, warp-specialised blocks, a TMA producer and a wgmma consumer."""
 
 from collections.abc import Iterator
-from math import inf, prod
+from math import gcd, inf, prod
 from typing import ClassVar
 
 from tilegate.dialect.ir.dtypes import DType, i32
@@ -60,7 +60,7 @@ class HopperGemm(GemmSchedule):
     COLUMNS: tuple[int, ...] = (256, 192, 128, 64)
     DENSE_COLUMNS: tuple[int, ...] = (96, 48, 32, 16)
     """More widths, with which a variant for a known number of rows can give each SM one tile."""
-    EXACT_COLUMNS = (240, 224, 208, 176, 160, 144, 112, 80)
+    EXACT_COLUMNS = (224, 176, 160, 144, 112, 80)
     """More still, but these repay a kernel only if they divide every result."""
     STAGED: tuple[int, ...] = (128, 64, 256)
     PRODUCER_REGISTERS: int | None = None
@@ -139,7 +139,7 @@ class HopperGemm(GemmSchedule):
         stored = self.stored_columns(columns)
         legal = [size for size in self.STAGED if stored % size == 0]
         if self.is_small_variant:
-            legal = list(dict.fromkeys([stored] * (stored <= MOST_STAGED) + legal)) or [32]
+            legal = list(dict.fromkeys([stored] * (stored <= MOST_STAGED) + legal)) or [gcd(stored, 32)]
         return Rule(
             legal or [stored], f"a tile's {stored} stored columns leave in equal subtiles of whole panels"
         )

@@ -15,6 +15,7 @@ from tilegate.dialect.targets import TARGETS
 from tilegate.passes.kernels import specialize_gemms
 from tilegate.passes.kernels.dense_variants import BOUNDS, Variant
 from tilegate.passes.kernels.tiling_space import TilingSpace
+from tilegate.passes.schedules.gemm.hopper import HopperGemm
 
 DEEP = Product("Linear", "M 7208, 136 7208, 136", bf16)
 WIDE = Product("Linear", "M 584, 1400 584, 1400", bf16)
@@ -116,3 +117,10 @@ def test_the_last_tile_of_rows_overlaps_the_one_before(monkeypatch, where, split
         specialize_gemms, "dense_variants", lambda *_: [Variant(256, "hopper", tiling, splits)]
     )
     Product("Linear", "130 136, 40 136, 40", bf16).check(where)
+
+
+@pytest.mark.parametrize("columns", [*HopperGemm.EXACT_COLUMNS, *HopperGemm.DENSE_COLUMNS])
+def test_a_tile_of_any_width_stores_all_its_columns(monkeypatch, columns):
+    variant = Variant(64, "hopper", {"rows": 64, "columns": columns, "cluster": 1}, splits=1)
+    monkeypatch.setattr(specialize_gemms, "dense_variants", lambda *_: [variant])
+    Product("Linear", f"20 136, {2 * columns} 136", bf16).check("interpreter")
