@@ -12,7 +12,7 @@ from tilegate.passes.schedules.gemm.blackwell import BlackwellGemm
 from tilegate.passes.schedules.gemm.cpu_gemv import CpuCombiningGemv, CpuGemv
 from tilegate.passes.schedules.gemm.gemv import PortableCombiningGemv, PortableGemv, PortableRoutingGemv
 from tilegate.passes.schedules.gemm.hopper import HopperGemm
-from tilegate.passes.schedules.gemm.hopper_fp8 import HopperFp8Gemm, HopperSwappedFp8Gemm
+from tilegate.passes.schedules.gemm.hopper_fp8 import HopperFp8Gemm
 from tilegate.passes.schedules.gemm.hopper_mixed import HopperMixedGemm
 from tilegate.passes.schedules.gemm.hopper_swapped import HopperSwappedGemm
 from tilegate.passes.schedules.gemm.hopper_tall import HopperTallGemm
@@ -26,7 +26,6 @@ register_schedules(
     GroupedGemm,
     BlackwellGemm,
     HopperGemm,
-    HopperSwappedFp8Gemm,
     HopperFp8Gemm,
     HopperMixedGemm,
     PortableFp8Gemm,

@@ -10,15 +10,13 @@ from tilegate.dialect.ir.dtypes import DType, f32
 from tilegate.dialect.ir.sizes import ceil_div
 from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.layout import Shape
-from tilegate.passes.schedules.gemm.epilogue import DeferredStore, epilogue
+from tilegate.passes.schedules.gemm.epilogue import DeferredStore
 from tilegate.passes.schedules.gemm.hopper import HopperGemm, TileQueue
 from tilegate.passes.schedules.gemm.tiles import WorkTile
 from tilegate.passes.schedules.pipeline import Pipeline, Stage
 from tilegate.passes.schedules.quantization.formats import decode_scales
 from tilegate.passes.schedules.quantization.operands import Operand
-from tilegate.passes.schedules.schedule import MMA_STEP, WGMMA_ROWS, Buffers
-from tilegate.passes.schedules.tile_scheduler import round_robin
-from tilegate.passes.schedules.tiling import Rules, one_of
+from tilegate.passes.schedules.schedule import WGMMA_ROWS, Buffers
 
 WIDEST_MMA = 192
 """Its partial sums and the accumulators fill the registers. A wider tile takes two."""
@@ -26,7 +24,7 @@ WIDEST_MMA = 192
 
 class HopperFp8Gemm(HopperGemm):
     name = "hopper_fp8"
-    COLUMNS: tuple[int, ...] = (256, 192, 128)
+    COLUMNS = (256, 192, 128)
     STAGED = (192, *HopperGemm.STAGED)
     PRODUCER_REGISTERS = 56
     """All that the accumulators and the partial sums leave."""
@@ -127,55 +125,6 @@ class HopperFp8Gemm(HopperGemm):
         of_tokens = x.load() if x else tl.full((self.rows, 1), 1.0)
         runs = range(first // self.scaled_rows, (first + count) // self.scaled_rows)
         return [of_tokens * w[run : run + 1, :].load() for run in runs] if w else [of_tokens]
-
-
-class HopperSwappedFp8Gemm(HopperFp8Gemm):
-    """For experts with few rows. The weights are A, so that two warpgroups multiply and promote by turns.
-
-    A lone one could not outrun device memory, so a last wave of a few tiles would take as long as a full one.
-    """
-
-    name = "hopper_fp8_swapped"
-    COLUMNS = (BLOCK_ROWS,)
-    is_swapped = True
-
-    def why_not_this_shape(self) -> str | None:
-        if not self.streams_experts or self.wanted_rows != WGMMA_ROWS:
-            return "it is for the variant of few rows to an expert"
-        if self.op.interleaved or (self.parts == 2 and self.width % BLOCK_ROWS):
-            return "the gate and the linear part would not each start a block of scales"
-        return super().why_not_this_shape()
-
-    def why_it_should_not_run(self) -> str | None:
-        return None if self.parts == 2 else "without a gate, narrow tiles fill the last wave"
-
-    def rules(self) -> Rules:
-        rules = {key: rule for key, rule in super().rules().items() if key not in ("staged", "cluster")}
-        return rules | {"rows": one_of([WGMMA_ROWS], "each thread holds two sums for every token")}
-
-    @property
-    def consumer_warps(self) -> int:
-        return BLOCK_ROWS // MMA_STEP
-
-    def consume(self, buffers: Buffers, operands: Pipeline, queue: TileQueue) -> None:
-        staging = tl.smem("output", (self.rows, self.stored_columns(self.columns)), buffers["y"].dtype)
-        for _, iteration in round_robin(self.tiles(buffers).count()):
-            work = queue.take(iteration)
-            staging.store(epilogue(self, buffers, work, self._sums(operands, iteration)))
-            tl.copy(staging, self.output(buffers, work))
-
-    def _sums(self, operands: Pipeline, iteration: tl.Value) -> list[tl.Value]:
-        parts = self.slices(self.columns)
-        sums = [tl.Variable(tl.zeros((self.columns, self.rows))) for _ in parts]
-        for item in tl.loop(iteration * self.k_tiles, (iteration + 1) * self.k_tiles):
-            with operands.consume(item) as stage:
-                started = [
-                    tl.mma(stage["weights"][part, :], stage["tokens"].T, is_async=True) for part in parts
-                ]
-                scales = [self._scales(stage, part.start, self.columns)[0].T for part in parts]
-                for acc, partial, scale in zip(sums, tl.mma_wait(*started), scales, strict=True):
-                    acc += partial * scale
-        return [acc.T for acc in sums]
 
 
 def _scaled(partial: tl.Value, scales: list[tl.Value]) -> tl.Value:

@@ -163,17 +163,6 @@ def test_fp8_wgmma_takes_linear_rows_that_start_within_a_block_of_scales(run):
     check_layer(run, inputs, WITH_FP8_ACTIVATIONS)
 
 
-@pytest.mark.parametrize("run", [pytest.param(Simulator("sm_90a", cores=2), marks=pytest.mark.slow), *GPUS])
-@pytest.mark.parametrize("format", ["fp8_block", "fp8_row"])
-def test_fp8_wgmma_swaps_its_operands_for_experts_with_few_rows(run, format, monkeypatch):
-    monkeypatch.setattr(Simulator, "MOST_ELEMENTS", 10**6)
-    inputs = LAYER.inputs(40)
-    inputs["w_gate_up"][:, 128:] *= 8
-    inputs = quantized(inputs, format) | {"activation_format": format}
-    assert 'schedule = "hopper_fp8_swapped"' in str(tile_stage(split_call("moe", inputs)[0]))
-    check_layer(run, inputs, WITH_FP8_ACTIVATIONS)
-
-
 @without_cpu
 def test_activations_with_a_scale_for_each_row(run):
     check_layer(
