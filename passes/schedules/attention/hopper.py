@@ -25,8 +25,8 @@ from tilegate.passes.work import Work
 TMA_ELEMENTS = 8
 """TMA moves rows in units of 16 bytes."""
 KEY_TILES = (128, 96, 80, 64, 32)
-SPLIT_KEYS = 64
-"""Splits are whole tiles, so shorter ones make them more even."""
+SPLIT_ELEMENTS = 16384
+"""Of a tile's keys and values, which keep memory busy. Longer tiles would only make splits less even."""
 TILE_REGISTERS = {1: 192, 2: 192, 3: 104}
 """What each of so many consumers can spend on its output, its scores and their probs."""
 
@@ -65,7 +65,8 @@ class HopperAttention(AttentionSchedule):
     def _keys(self, rows: int) -> Rule:
         because = "a consumer holds a tile's scores and probs in registers beside its output"
         legal = [keys for keys in KEY_TILES if self._spare_registers(rows, keys) >= 0]
-        return Rule(sorted(legal, key=lambda keys: self.is_split and keys != SPLIT_KEYS), because)
+        most = SPLIT_ELEMENTS // (self.qk_width + self.v_width) if self.is_split else legal[0]
+        return Rule(sorted(legal, key=lambda keys: keys > max(most, WGMMA_ROWS)), because)
 
     def work(self) -> Work:
         return super().work()._replace(round_trips=1)

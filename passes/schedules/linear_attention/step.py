@@ -13,6 +13,8 @@ from tilegate.passes.work import BATCH, Work, typical
 ELEMENTS_PER_LANE = {"vk": 32, "kv": 128}
 """With the values last, a block's rows are short runs of memory, so it pays to take more of each."""
 CPU_COLUMNS = 128
+SM_WARPS, CROWDED_KEY = 32, 128
+"""With keys of that width, an SM has the registers for so many. Others would spill."""
 PREFETCHED_BYTES = 4 << 20
 """Of states, while the launch before still runs. More would hold up the loads that are due first."""
 
@@ -39,10 +41,14 @@ class PortableStep(Schedule[LinearAttentionStepKernel]):
         may_share = self.target.is_gpu and self.op.state_layout == "vk"
         warps = [count for count in (1, 2, 4) if count == 1 or (may_share and count * each <= everything)]
         because = f"each warp holds at most {each} value channels of a state"
-        return {
+        rules: Rules = {
             "warps": one_of(warps, "each takes value channels of its own, and a lone one waits for no other"),
             "columns": lambda warps: Rule([share * warps for share in halving(each, each // 2)], because),
         }
+        if may_share and self.target.has_dependent_launch and self.key_width == CROWDED_KEY:
+            because = "ptxas would otherwise take registers that leave room for fewer blocks"
+            return {**rules, "per_sm": lambda warps, **_: Rule([SM_WARPS // warps], because)}
+        return rules
 
     def blocks(self) -> Size:
         o = self.types["o"]
