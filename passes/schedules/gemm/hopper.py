@@ -94,7 +94,7 @@ class HopperGemm(GemmSchedule):
             "depth": self._depth,
             "staged": self._staged,
             "cluster": one_of(
-                [1, 2] if self.streams_experts or (self.is_routed and not self.quantised) else [2, 1],
+                [1, 2] if self.streams_experts else [2, 1],
                 "a block works alone, or shares weights with one other by multicast",
             ),
             "band": one_of(
