@@ -27,6 +27,8 @@ MOST_STAGED = 192
 """A variant stages so many columns at once, as it has too few tiles to hide the waits between subtiles."""
 WITHOUT_MULTICAST = 1.12
 """Weights come from memory so much more slowly if several blocks each ask for them."""
+FREE_PANELS, PANEL_ROW_SECONDS = 3, 5e-9
+"""What TMA loses on each row that it stores to a part of a cache line."""
 FEW_TILES_ROWS = 256
 """Up to so many rows, prefetching what the epilogue reads would only hold up the first loads."""
 
@@ -177,6 +179,13 @@ class HopperGemm(GemmSchedule):
         stage_bytes = sum(prod(shape) * dtype.bytes for shape, dtype in self.stage_buffers().values())
         return self.k_tiles / ((self.target.smem_bytes - staging) // stage_bytes)
 
+    @property
+    def slow_panels(self) -> int:
+        """A tile that is no whole cache lines wide leaves in narrow panels, of which a few cost nothing."""
+        row_bytes = self.columns * self.types["y"].dtype.bytes
+        is_narrow = row_bytes % SWIZZLE_BYTES and self.splits == 1
+        return max(row_bytes // gcd(row_bytes, SWIZZLE_BYTES) - FREE_PANELS, 0) if is_narrow else 0
+
     def work_at(self, rows: int) -> Work:
         work, weight_rows = self.pipelined_work(rows), self.parts * self.columns
         live_rows, read = min(rows, self.rows), self.rows_read(weight_rows)
@@ -190,6 +199,7 @@ class HopperGemm(GemmSchedule):
             memory_bytes=int(work.memory_bytes * (WITHOUT_MULTICAST if is_read_apart else 1)),
             zero_bytes=int(work.loaded_bytes * spare_rows / (weight_rows + live_rows)),
             round_trips=self.round_trips,
+            pause_seconds=live_rows * self.slow_panels * PANEL_ROW_SECONDS,
         )
 
     def blocks(self) -> Size:

@@ -57,7 +57,7 @@ def test_the_legal_tilings_agree_with_the_pins_and_the_best_comes_first():
     module = run_pass("select-schedules", gemm_graph())
     with module.context:
         legal = list(TilingSpace(*find(module, GroupedGemm), SM_90A).legal({"columns": 64, "rows": 128}))
-    assert legal[0] == chosen({"columns": 64})
+    assert legal[0] == chosen({"columns": 64, "cluster": 2})
     assert {tiling["columns"] for tiling in legal} == {64}
     assert {tiling["stages"] for tiling in legal} == {2, 3, 4, 5, 6}
 
