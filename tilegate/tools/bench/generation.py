@@ -22,8 +22,6 @@ from tilegate.tools.bench.limits import BYTES_PER_MS
 from tilegate.tools.bench.timing import launch_times
 
 _PROMPT, _SHORT, _LONG, _PREFILL = 1024, 16, 144, 8192
-_LOGPROB_LIMIT = 0.25
-"""For the median difference from Transformers. In bf16, a random router's near ties fall either way."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +31,8 @@ class Generation:
     batches: tuple[int, ...] = (1, 8, 32)
     long_context: int | None = None
     quantize: str | dict[str, str] | None = None
+    logprob_limit: float = 0.25
+    """For the median difference from Transformers. In bf16, a random router's near ties fall either way."""
 
     def model(self, device: str) -> Any:
         from transformers import AutoConfig, AutoModelForCausalLM
@@ -72,13 +72,14 @@ class Row:
 class Result:
     rows: list[Row]
     logprob_error: float
+    logprob_limit: float
     weight_bytes: int
     """What the launch plan binds on the device."""
     checkpoint_bytes: int
 
     @property
     def is_right(self) -> bool:
-        return self.logprob_error < _LOGPROB_LIMIT
+        return self.logprob_error < self.logprob_limit
 
     def lines(self, name: str) -> Iterator[str]:
         for row in self.rows:
@@ -121,7 +122,7 @@ def measure(
         row.limit_ms = _bytes_read(lm, model, hits, batch, context) / BYTES_PER_MS
         row.experts_hit = statistics.mean(hits.values()) if hits else None
     bound = sum(int(weight.bytes) for weight in lm.module._program.plan.weights)
-    return Result(rows, error, bound, sum(stored.values()))
+    return Result(rows, error, case.logprob_limit, bound, sum(stored.values()))
 
 
 class Timer:
@@ -258,13 +259,13 @@ _LLAMA_8B = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 131072,
 }
+_GPT_OSS_20B = {"num_hidden_layers": 24, "num_local_experts": 32, "initializer_range": 0.01}
+"""At the default's 0.02, its few wide experts make each near tie of a router change the whole result."""
 GPU_CASES = {
     "T1": Generation("qwen3_moe", _QWEN3_30B, long_context=32768),
     "T2": Generation("qwen3_5_moe_text", {}),  # its defaults are Qwen3.5-35B-A3B
     "T3": Generation("llama", _LLAMA_8B),
-    "T4": Generation(
-        "gpt_oss", {"num_hidden_layers": 24, "num_local_experts": 32}, quantize={"*.experts": "mxfp4"}
-    ),
+    "T4": Generation("gpt_oss", _GPT_OSS_20B, quantize={"*.experts": "mxfp4"}, logprob_limit=0.025),
     "T5": Generation("qwen3_moe", _QWEN3_30B, quantize="fp8_block"),
     "T6": Generation("llama", _LLAMA_8B, quantize="int4"),
 }
