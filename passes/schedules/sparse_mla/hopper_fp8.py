@@ -17,8 +17,8 @@ from tilegate.passes.schedules.softmax import OnlineSoftmax
 from tilegate.passes.schedules.sparse_mla.caches import DEQUANTIZING_WARPS, Gather, Masks
 from tilegate.passes.schedules.sparse_mla.common import HALF, PersistentMla
 
-PRODUCER_REGISTERS = 80
-"""All that the other two roles can spare."""
+PRODUCER_REGISTERS = 72
+"""With more, the softmax would spill on strided pages, or on two caches."""
 
 
 @dataclass(frozen=True, eq=False)
