@@ -27,12 +27,14 @@ def on_device(call: Callable[[], object]) -> Stopwatch:
     import torch
 
     graph = torch.cuda.CUDAGraph()
+    was_collecting = gc.isenabled()
     gc.disable()  # freeing an earlier graph would spoil the capture
     try:
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # IREE's threads call CUDA too
             call()
     finally:
-        gc.enable()
+        if was_collecting:
+            gc.enable()
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
     def once() -> float:
