@@ -317,6 +317,10 @@ def users(value: ir.Value) -> list[ir.OpView]:
     return [use.owner.opview for use in value.uses]
 
 
+def is_before(first: ir.OpView, second: ir.OpView) -> bool:
+    return bool(first.operation.is_before_in_block(second))
+
+
 def replace(op: ir.OpView, values: Sequence[ir.Value]) -> None:
     for result, value in zip(op.results, values, strict=True):
         result.replace_all_uses_with(value)

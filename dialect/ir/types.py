@@ -93,6 +93,11 @@ class ArrayType:
         """The type by which a kernel receives this array."""
         return spell_type("memref", self.shape, self.dtype, "")
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it has elements, and their number is known when compiling."""
+        return all(isinstance(size, int) and size for size in self.shape)
+
     def extent(self, axis: int) -> int:
         """A size that must be known when compiling."""
         size = self.shape[axis]

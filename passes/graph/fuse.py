@@ -4,7 +4,7 @@ from iree.compiler import ir
 
 from tilegate.dialect.graph.arrays import Reshape, is_plain_reshape
 from tilegate.dialect.graph.ordinary import Constant, Elementwise, OrdinaryOp, Reduce, Update, View
-from tilegate.dialect.ir.ops import MAIN, ArrayOp, body_of, producer, symbol, users
+from tilegate.dialect.ir.ops import MAIN, ArrayOp, body_of, is_before, producer, symbol, users
 from tilegate.dialect.kernels.fused import Fused
 from tilegate.dialect.targets import Target
 from tilegate.passes.dead_code import erase_unused
@@ -50,7 +50,7 @@ def hand_over(old: ir.Value, result: ir.Value) -> None:
 
     def move_readers(array: ir.Value) -> None:
         for reader in users(array):
-            if isinstance(reader, Reshape) and reader.operation.is_before_in_block(array.owner):
+            if isinstance(reader, Reshape) and is_before(reader, array.owner):
                 reader.move_after(array.owner)
                 move_readers(reader.result)
 

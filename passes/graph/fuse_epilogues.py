@@ -8,7 +8,7 @@ from iree.compiler import ir
 from tilegate.dialect.graph.arrays import storage_of
 from tilegate.dialect.graph.builders import reshape, shape_of
 from tilegate.dialect.graph.ordinary import Constant, Elementwise, OrdinaryOp, View
-from tilegate.dialect.ir.ops import find, producer, users
+from tilegate.dialect.ir.ops import find, is_before, producer, users
 from tilegate.dialect.ir.types import dtype_of
 from tilegate.dialect.kernels.gemm import GroupedGemm, numbered
 from tilegate.dialect.kernels.regions import PRODUCT, KernelWithRegions, Region, as_matrix
@@ -16,7 +16,7 @@ from tilegate.dialect.kernels.routing import Combine
 from tilegate.dialect.targets import Target
 from tilegate.passes.dead_code import erase_unused
 from tilegate.passes.graph import tracing
-from tilegate.passes.graph.tracing import is_before, is_updated_before, keeps_matrix
+from tilegate.passes.graph.tracing import is_updated_before, keeps_matrix
 from tilegate.passes.kernels.experts import Experts
 from tilegate.passes.kernels.winners import keeps_old_launches
 from tilegate.passes.manager import compiler_pass

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from iree.compiler import ir
 
 from tilegate.dialect.graph.arrays import Reshape, storage_of
-from tilegate.dialect.ir.ops import find, producer, replace
+from tilegate.dialect.ir.ops import find, is_before, producer, replace
 from tilegate.dialect.kernels.gemm import PRODUCT_ARRAYS, GroupedGemm, numbered
 from tilegate.dialect.targets import Target
 from tilegate.passes.dead_code import erase_unused
@@ -33,7 +33,7 @@ def merge_products(module: ir.OpView, target: Target) -> None:
 
 
 def _can_merge(op: GroupedGemm) -> bool:
-    is_fixed = all(isinstance(size, int) and size for size in op.input_types["w"].shape)
+    is_fixed = op.input_types["w"].is_fixed
     return is_plain_product(op) and is_fixed and op.group_rows is None and not op.tiling
 
 
@@ -63,7 +63,7 @@ def _merge_all(ops: list[GroupedGemm]) -> None:
 
 def _can_run_at(op: GroupedGemm, place: GroupedGemm) -> bool:
     sources = (producer(storage_of(array)) for array in op.operands)
-    return all(source is None or tracing.is_before(source, place) for source in sources)
+    return all(source is None or is_before(source, place) for source in sources)
 
 
 def _merge(ops: Sequence[GroupedGemm]) -> None:
@@ -78,7 +78,7 @@ def _merge(ops: Sequence[GroupedGemm]) -> None:
 
 
 def _hoist(array: ir.Value, place: ir.OpView) -> None:
-    if isinstance(op := producer(array), Reshape) and tracing.is_before(place, op):
+    if isinstance(op := producer(array), Reshape) and is_before(place, op):
         _hoist(op.source, place)
         op.move_before(place)
 

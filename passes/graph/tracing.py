@@ -7,7 +7,7 @@ from iree.compiler import ir
 from tilegate.dialect.graph.arguments import FLOATS
 from tilegate.dialect.graph.arrays import Reshape, is_plain_reshape, memory_of
 from tilegate.dialect.graph.ordinary import DIVISIONS, Elementwise
-from tilegate.dialect.ir.ops import ArrayOp, users
+from tilegate.dialect.ir.ops import ArrayOp, is_before, users
 from tilegate.dialect.ir.symbolic import are_equal
 from tilegate.dialect.ir.types import ArrayType, dtype_of
 from tilegate.dialect.kernels.regions import as_matrix, is_elementwise
@@ -23,10 +23,6 @@ def readers(array: ir.Value) -> Iterator[ir.OpView]:
     """Under any shape or type."""
     for user in users(array):
         yield from readers(user.result) if isinstance(user, Reshape) else [user]
-
-
-def is_before(first: ir.OpView, second: ir.OpView) -> bool:
-    return bool(first.operation.is_before_in_block(second))
 
 
 def keeps_matrix(op: ir.OpView | None) -> bool:

@@ -9,7 +9,7 @@ from tilegate.dialect.graph import builders
 from tilegate.dialect.graph.arrays import Reshape, memory_of, storage_of
 from tilegate.dialect.graph.builders import elementwise
 from tilegate.dialect.graph.ordinary import Assign, Scatter, Update, View
-from tilegate.dialect.ir.ops import ArrayOp, find, producer, replace
+from tilegate.dialect.ir.ops import ArrayOp, find, is_before, producer, replace
 from tilegate.dialect.ir.types import ArrayType
 from tilegate.dialect.targets import Target
 from tilegate.passes.dead_code import erase_unused
@@ -112,7 +112,7 @@ def _reads_from(update: Update, array: ir.Value) -> Iterator[tuple[ir.OpView, in
         reader = use.owner.opview
         if isinstance(reader, Reshape):
             yield from _reads_from(update, reader.result)
-        elif update.operation.is_before_in_block(reader) or (reader == update and use.operand_number):
+        elif is_before(update, reader) or (reader == update and use.operand_number):
             yield reader, use.operand_number
 
 

@@ -4,8 +4,7 @@ from typing import Any, NamedTuple
 
 from iree.compiler import ir
 
-from tilegate.dialect.graph.builders import shape_of
-from tilegate.dialect.ir.ops import error_at, find, producer, replace
+from tilegate.dialect.ir.ops import error_at, find, is_before, producer, replace
 from tilegate.dialect.kernels import KernelOp
 from tilegate.dialect.kernels.gemm import GroupedGemm
 from tilegate.dialect.kernels.routing import (
@@ -73,9 +72,8 @@ def route_experts(module: ir.OpView, target: Target) -> None:
 def _to_prefetch(first: GroupedGemm, sort: SortByExpert, target: Target) -> Arrays:
     """The first GEMM's weights, if they are there when the sort starts."""
     w = first.inputs["w"]
-    is_ready = (source := producer(w)) is None or source.operation.is_before_in_block(sort)
-    is_fixed = all(isinstance(size, int) and size for size in shape_of(w))
-    return {"w": w} if target.has_tma and is_ready and is_fixed else {}
+    is_ready = (source := producer(w)) is None or is_before(source, sort)
+    return {"w": w} if target.has_tma and is_ready and first.input_types["w"].is_fixed else {}
 
 
 def _sort(sort: SortByExpert, table: Table, maps: Arrays, weights: Arrays) -> tuple[Arrays, Arrays]:

@@ -167,7 +167,7 @@ class GemmSchedule(Schedule[GroupedGemm]):
     def work(self) -> Work | None:
         """At the most rows that it takes."""
         w, y = self.types["w"], self.types["y"]
-        if not all(isinstance(size, int) and size for size in w.shape):
+        if not w.is_fixed:
             return None
         return self.work_of_groups(
             typical(y.shape[0], self.op.most_rows or max(PROMPT, GROUPS[-2] * w.extent(0)))
@@ -175,9 +175,10 @@ class GemmSchedule(Schedule[GroupedGemm]):
 
     def workloads(self) -> list[Work]:
         """Of experts, whose tiles' rows their tables have settled. `dense_variants` ranks a dense GEMM's."""
-        if not (self.is_routed and self.work()) or self.quantised or self.rows != self.wanted_rows:
+        w = self.types["w"]
+        if not (self.is_routed and w.is_fixed) or self.quantised or self.rows != self.wanted_rows:
             return []
-        rows, most, groups = self.types["y"].shape[0], self.op.most_rows, self.types["w"].extent(0)
+        rows, most, groups = self.types["y"].shape[0], self.op.most_rows, w.extent(0)
         usual = [most // share for share in (1, 4, 16)] if most else [each * groups for each in GROUPS]
         return [self.work_of_groups(count) for count in ([rows] if isinstance(rows, int) else usual)]
 
