@@ -40,7 +40,10 @@ class FindThresholds(KernelOp, name="kernel.find_thresholds"):
 
 
 class CollectCandidates(KernelOp, name="kernel.collect_candidates"):
-    """Each slice's best k, one slice after another: their keys, their positions, and each row's count."""
+    """Each slice's best k, one slice after another: their keys, their positions, and each row's count.
+
+    A range that fills only one slice gets its `positions` at once, and no candidates.
+    """
 
     k = Attribute[int]()
 
@@ -51,6 +54,7 @@ class CollectCandidates(KernelOp, name="kernel.collect_candidates"):
             "keys": ArrayType((*shape, 1), i32),
             "origins": ArrayType((*shape, 1), i32),
             "counts": ArrayType(shape[:1], i32),
+            "positions": inputs["positions"],
         }
 
 

@@ -66,8 +66,8 @@ def _select(given: dict[str, ir.Value], k: int, rows: Size, target: Target, only
     if is_sliced == 0:
         return positions
     guard = str(is_sliced * only_if)
-    keys, origins, counts = CollectCandidates.apply(
-        given, k=k, rows=str(is_sliced * rows), only_if=guard, why=why
+    keys, origins, counts, positions = CollectCandidates.apply(
+        given | {"positions": positions}, k=k, rows=str(is_sliced * rows), only_if=guard, why=why
     ).results
     given = {"scores": keys, "lengths": counts}
     given["thresholds"] = FindThresholds.apply(given, k=k, longest=_most_slices(k) * k, only_if=guard).result

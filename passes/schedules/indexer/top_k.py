@@ -267,14 +267,15 @@ class PortableFindThresholds(Schedule[FindThresholds]):
         token, part = tl.block_id() // slices, tl.block_id() % slices
         row = Row(scores, token, *slice_of(*range_of(ranges, token, scores.size(1)), part, slices), self)
         held = min(self.op.longest or self.held, self.held)
-        row.hold(held, is_all=held == self.op.longest)
-        threshold, ties_taken = row.threshold(self.op.k)
-        larger, ties = tl.Variable(0), tl.Variable(0)
-        for segment, tally in row.tallies(threshold):
-            for index, field in enumerate(Threshold(threshold, ties_taken, larger, ties)):
-                thresholds[token, part, segment, index].store(field)
-            larger += tally % TIE
-            ties += tally // TIE
+        with tl.when(row.start < row.stop):
+            row.hold(held, is_all=held == self.op.longest)
+            threshold, ties_taken = row.threshold(self.op.k)
+            larger, ties = tl.Variable(0), tl.Variable(0)
+            for segment, tally in row.tallies(threshold):
+                for index, field in enumerate(Threshold(threshold, ties_taken, larger, ties)):
+                    thresholds[token, part, segment, index].store(field)
+                larger += tally % TIE
+                ties += tally // TIE
         tl.launch_dependents()  # any earlier, and the next launch's blocks would pile up on a few SMs
 
 
@@ -309,28 +310,38 @@ class _Collecting(Schedule[OpT]):
             )
             yield from row.chosen(first, tl.minimum(first + SEGMENT, row.stop), found, origins)
 
+    def collect_positions(self, buffers: Buffers, origins: tl.Buffer | None = None) -> None:
+        token, *_ = self.place(buffers)
+        for places, positions, _ in self.chosen(buffers, origins):
+            buffers["positions"][token, places].store(positions)
+
 
 class PortableCollectCandidates(_Collecting[CollectCandidates]):
     def program(self, **buffers: tl.Buffer) -> None:
         k, (token, part, segment) = self.op.k, self.place(buffers)
-        for places, positions, keys in self.chosen(buffers):
-            columns = tl.where(places < 0, -1, places + part * k)
-            buffers["keys"][token, columns, 0].store(keys)
-            buffers["origins"][token, columns, 0].store(positions)
-        row, (_, stop) = self.own_slice(buffers), range_of(buffers, token, buffers["scores"].size(1))
-        is_last = (row.stop == stop) & ((row.start < stop) | (part == 0))
-        with tl.when(is_last & (segment == 0)):
-            buffers["counts"][token].store(part * k + tl.minimum(row.stop - row.start, k))
+        row, (start, stop) = self.own_slice(buffers), range_of(buffers, token, buffers["scores"].size(1))
+        with tl.when(stop - start <= SHORTEST_SLICE):
+            self.collect_positions(buffers)
+            with tl.when((part == 0) & (segment == 0)):
+                row.fill_up(buffers["positions"], token)
+                buffers["counts"][token].store(tl.as_value(0))
+        with tl.when(stop - start > SHORTEST_SLICE):
+            for places, positions, keys in self.chosen(buffers):
+                columns = tl.where(places < 0, -1, places + part * k)
+                buffers["keys"][token, columns, 0].store(keys)
+                buffers["origins"][token, columns, 0].store(positions)
+            with tl.when((row.stop == stop) & (row.start < stop) & (segment == 0)):
+                buffers["counts"][token].store(part * k + tl.minimum(row.stop - row.start, k))
         tl.launch_dependents()
 
 
 class PortableCollectPositions(_Collecting[CollectPositions]):
     def program(self, **buffers: tl.Buffer) -> None:
         token, _, segment = self.place(buffers)
-        for places, positions, _ in self.chosen(buffers, buffers.get("origins")):
-            buffers["positions"][token, places].store(positions)
-        with tl.when(segment == 0):
-            self.own_slice(buffers).fill_up(buffers["positions"], token)
+        self.collect_positions(buffers, buffers.get("origins"))
+        if "origins" not in buffers:  # a row with candidates has at least k
+            with tl.when(segment == 0):
+                self.own_slice(buffers).fill_up(buffers["positions"], token)
 
 
 register_schedules(FindThresholds, PortableFindThresholds)

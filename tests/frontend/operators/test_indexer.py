@@ -73,9 +73,9 @@ def test_a_long_row_is_shared_among_blocks(run):
 
 
 def test_long_rows_with_ranges_of_any_length(run):
-    scores = normal(np.random.default_rng(0), (6, 140000), f32).round(2)
+    scores = normal(np.random.default_rng(0), (7, 140000), f32).round(2)
     scores[1].sort()
-    lengths, starts = integers(140000, 140000, 0, 100, 16384, 9000), integers(0, 7, 0, 0, 0, 3)
+    lengths, starts = integers(140000, 140000, 0, 100, 16384, 8196, 8195), integers(0, 7, 0, 0, 0, 3, 3)
     check_top_k(run, scores, lengths, starts)
 
 
