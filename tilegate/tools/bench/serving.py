@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,9 @@ import torch
 from tilegate.compat.vllm import SWITCH
 from tilegate.tools.bench import generation
 
-_BATCHES, _SHORT_PROMPT = (1, 32, 128), 1024
+_SHORT_PROMPT = 1024
+_CONTEXTS = {1: _SHORT_PROMPT, 32: _SHORT_PROMPT, 128: 400}
+"""By the number of sequences. With longer ones, 80 GB would not hold 128 beside Qwen3.5."""
 _CACHES = "TILEGATE_CACHE_DIR VLLM_CACHE_ROOT TRITON_CACHE_DIR FLASHINFER_WORKSPACE_BASE CUDA_CACHE_PATH"
 
 
@@ -28,6 +31,7 @@ class Serving:
     architecture: str
     model_type: str
     config: Mapping[str, Any]
+    max_model_len: int = generation.Timer.LONGEST
 
     def save(self, folder: str) -> None:
         from transformers import AutoConfig
@@ -59,27 +63,26 @@ def _in_a_process(case: Serving, rounds: int, switch: str) -> dict[str, float]:
         case.save(folder)
         settings = {name: f"{folder}/{name}" for name in _CACHES.split()} | {SWITCH: switch}
         settings |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
-        command = [sys.executable, "-m", __name__, folder, str(rounds)]
+        command = [sys.executable, "-m", __name__, folder, str(case.max_model_len), str(rounds)]
         subprocess.run(command, env=os.environ | settings, stdout=sys.stderr, check=True)
         return json.loads(Path(folder, "times.json").read_text())
 
 
-def _times(folder: str, rounds: int) -> dict[str, float]:
+def _times(folder: str, max_model_len: int, rounds: int) -> dict[str, float]:
     began = time.perf_counter()
-    llm = _engine(folder)
+    llm = _engine(folder, max_model_len=max_model_len)
     timer = _timer(llm, rounds)
     timer.ms(1, 1, 1)
     first = generation.Row("the first answer, from empty caches", 1e3 * (time.perf_counter() - began))
     llm.apply_model(_spread_routing)
-    rows = [first, timer.prefill(_SHORT_PROMPT), timer.prefill(), *map(timer.decoding, _BATCHES)]
+    rows = [first, timer.prefill(_SHORT_PROMPT), timer.prefill(), *starmap(timer.decoding, _CONTEXTS.items())]
     return {row.work: row.ms for row in rows}
 
 
 def _engine(folder: str, **options: Any) -> Any:
     from vllm import LLM
 
-    limits = {"max_model_len": generation.Timer.LONGEST, "max_num_seqs": max(_BATCHES)}
-    limits["max_num_batched_tokens"] = 8192  # as in vLLM's server
+    limits = {"max_num_seqs": max(_CONTEXTS), "max_num_batched_tokens": 8192}  # the second is its server's
     without = {"load_format": "dummy", "skip_tokenizer_init": True, "enable_prefix_caching": False}
     return LLM(folder, dtype="bfloat16", **limits | without | {"gpu_memory_utilization": 0.95} | options)
 
@@ -107,8 +110,8 @@ _DEEPSEEK = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "quantization
 GPU_CASES = {
     "V1": Serving("Qwen3MoeForCausalLM", "qwen3_moe", generation.GPU_CASES["T1"].config),
     "V2": Serving("Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", {}),
-    "V3": Serving("DeepseekV32ForCausalLM", "deepseek_v32", _DEEPSEEK | {"num_hidden_layers": 8}),
+    "V3": Serving("DeepseekV32ForCausalLM", "deepseek_v32", _DEEPSEEK | {"num_hidden_layers": 8}, 163840),
 }
 
 if __name__ == "__main__":
-    Path(sys.argv[1], "times.json").write_text(json.dumps(_times(sys.argv[1], int(sys.argv[2]))))
+    Path(sys.argv[1], "times.json").write_text(json.dumps(_times(sys.argv[1], *map(int, sys.argv[2:]))))
