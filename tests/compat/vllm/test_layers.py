@@ -8,7 +8,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from tests.compat.vllm import layers
 from tests.compat.vllm.serving import DEVICE, LONGEST, loaded
-from tilegate.compat.vllm import pages
+from tilegate.compat.vllm import compiled, pages
 from tilegate.compiler import building
 
 ROUNDED_TO_FP8 = 6e-2
@@ -88,4 +88,5 @@ def test_sparse_attention(saved, forbid_compiling, monkeypatch, name, cache, lim
     folder, original = saved(name)
     with loaded(folder, kv_cache_dtype=cache) as served:
         served.has_strided_pages = longest_sparse_chunk > 4  # vLLM's dense attention cannot gather from them
+        monkeypatch.setattr(compiled, "ThreadPoolExecutor", lambda _: pytest.fail("it was not prepared"))
         layers.check_sparse(served, original, limit, after_warm_up=forbid_compiling)

@@ -1,8 +1,9 @@
-"""Functions of tg operators that compile at their first call on torch tensors."""
+"""Functions of tg operators that compile for the torch tensors that they are given."""
 
 import inspect
 import math
 from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -31,7 +32,7 @@ class Compiled:
     ) -> None:
         self._function, self._strided, self._dynamic = function, strided, dynamic
         self._names = list(inspect.signature(function).parameters)
-        self._modules: dict[object, Module] = {}
+        self._modules: dict[object, Future[Module]] = {}
         self._repeats: dict[object, Callable[..., Any] | None] = {}
 
     def __call__(self, *arguments: Tensor | None, **constants: Any) -> Any:
@@ -41,31 +42,34 @@ class Compiled:
         key = tensors[0].device, *layouts, *constants.items()
         if (repeat := self._repeats.get(key)) and (returned := repeat(tensors)) is not None:
             return returned
-        named, gpu = dict(zip(self._names, arguments, strict=False)), tensors[0].device.index
-        module = self._module(named, constants, target_for(self._names[0], gpu))
+        module = self.prepare(*arguments, **constants).result()
         returned = module(*tensors)
         if len(self._repeats) >= _MOST_REPEATS:
             self._repeats.clear()
-        self._repeats[key] = module._program.repeat_of(tensors, gpu, returned)
+        self._repeats[key] = module._program.repeat_of(tensors, tensors[0].device.index, returned)
         return returned
 
-    def _module(
-        self, arguments: Mapping[str, Tensor | None], constants: Mapping[str, Any], target: str
-    ) -> Module:
-        specs = {name: self._spec(name, tensor) for name, tensor in arguments.items() if tensor is not None}
-        if (key := (target, *specs.items(), *constants.items())) not in self._modules:
-
-            def traced(*arrays: Any) -> Any:
-                return self._function(
-                    **dict.fromkeys(arguments) | dict(zip(specs, arrays, strict=True)), **constants
-                )
-
-            parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in specs]
-            vars(traced)["__signature__"] = inspect.Signature(parameters)  # errors then name the arguments
-            self._modules[key] = compile(
-                update_wrapper(traced, self._function), *specs.values(), target=target
-            )
+    def prepare(self, *arguments: Tensor | None, **constants: Any) -> Future[Module]:
+        """Compiles such a call in a thread. Half the work is IREE's and the driver's, without the GIL."""
+        named = {name: each for name, each in zip(self._names, arguments, strict=False) if each is not None}
+        specs = {name: self._spec(name, tensor) for name, tensor in named.items()}
+        gpu = named[self._names[0]].device.index
+        if (key := (gpu, *specs.items(), *constants.items())) not in self._modules:
+            function = partial(self._function, **dict.fromkeys(self._names[: len(arguments)]), **constants)
+            self._modules[key] = ThreadPoolExecutor(1).submit(self._load, function, specs, gpu)
         return self._modules[key]
+
+    def _load(self, function: Callable[..., Any], specs: Mapping[str, Spec], gpu: int | None) -> Module:
+        def traced(*arrays: Any) -> Any:
+            return function(**dict(zip(specs, arrays, strict=True)))
+
+        parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in specs]
+        vars(traced)["__signature__"] = inspect.Signature(parameters)  # errors then name the arguments
+        target = target_for(self._names[0], gpu)
+        module = compile(update_wrapper(traced, self._function), *specs.values(), target=target)
+        if gpu is not None:
+            module._program.stream_executor(gpu)
+        return module
 
     def _spec(self, name: str, tensor: Tensor) -> Spec:
         symbols = self._dynamic.get(name, "").split()

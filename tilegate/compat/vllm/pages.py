@@ -63,7 +63,6 @@ class PagesBuilder(SparseMLACommonMetadataBuilder[Any]):
         # A CUDA graph reads them where it was captured.
         self._owners = self.req_id_per_token_buffer
         self._lengths = torch.empty_like(self._owners)
-        latent.locate(self._owners, self._lengths, self._owners.new_zeros(2), self._owners.new_zeros(1))
 
     def build(self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, **_: Any) -> Pages:
         batch, own = common_attn_metadata, super().build(common_prefix_len, common_attn_metadata)

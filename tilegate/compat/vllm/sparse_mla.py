@@ -1,6 +1,7 @@
 """The attention of DeepSeek-V3.2 and GLM-5. The projections and dense prefill remain vLLM's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from tilegate.compat.vllm import latent
 from tilegate.compat.vllm.choices import log_others, takes
 from tilegate.compat.vllm.latent import PAGE_SIZE
 from tilegate.compat.vllm.pages import IndexerBackend, Pages, SparseBackend
+from tilegate.module import Module
 
 FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_ds_mla")
 """As with FlashMLA, all mean the last."""
@@ -54,6 +56,31 @@ class TilegateSparseMla(DeepseekV32Attention):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self._events = [torch.Event() for _ in range(2)]
+        self._programs = list(self._prepare())
+
+    def _prepare(self) -> Iterator[Future[Module]]:
+        """The programs of one token, which serve any number, compile while vLLM loads the weights."""
+        chosen, cos_sin, indexer = self.topk_indices_buffer[:1], self.rotary_emb.cos_sin_cache, self.indexer
+        token = partial(chosen.new_empty, 1, dtype=self._vllm_config.model_config.dtype)
+        heads, count, position = partial(token, self.num_heads), chosen[0, :1], token(dtype=torch.int64)
+        q, query, tables = heads(self.qk_head_dim), heads(self.head_size), (chosen, chosen, count)
+        pools, rope = self._pools(q), {"is_interleaved": self._index_rope_interleave}
+        of_indexer: tuple[Any, ...] = None, None, None
+        if indexer is None:
+            yield latent.rows_of.prepare(*tables)
+        else:
+            of_indexer = token(indexer.head_dim + indexer.n_head), indexer.k_norm.weight, indexer.k_norm.bias
+            queries = token(indexer.n_head, indexer.head_dim), of_indexer[0]
+            yield latent.choose.prepare(*tables, count, *pools[1:], position, cos_sin, *queries, **rope)
+        yield latent.attend.prepare(query, pools[0], chosen, count, scale=self.scale, rank=self.kv_lora_rank)
+        norm, projected = self.kv_a_layernorm, token(self.q_lora_rank + self.head_size)
+        inputs = position, position, cos_sin, projected, norm.weight, *of_indexer
+        yield latent.write_caches.prepare(*pools, *inputs, eps=norm.variance_epsilon, **rope)
+        yield latent.end_with_rotary.prepare(query, q, position, cos_sin)
+        yield latent.locate.prepare(count, count, count, count)
+        yield latent.dense_queries.prepare(q, position, cos_sin)
+        keys = heads(self.qk_nope_head_dim + self.v_head_dim), token(1, self.qk_rope_head_dim)
+        yield latent.dense_keys.prepare(*keys, width=self.qk_nope_head_dim)
 
     def forward(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
         if self.sequence_parallel_moe or len(hidden_states) < len(positions):
@@ -129,12 +156,11 @@ class TilegateSparseMla(DeepseekV32Attention):
             self._attend_densely(tokens.within(slice(pages.dense.num_actual_tokens)), pages.dense)
 
     def _rehearsal(self, tokens: Tokens) -> Pages:
-        """While vLLM measures memory, a batch of padding shows ours. Both kinds of attention compile."""
-        q = tokens.out.new_empty(1, self.num_heads, self.qk_head_dim)
-        latent.dense_queries(q, tokens.positions[:1], self.rotary_emb.cos_sin_cache)
-        expanded = q.new_empty(1, self.num_heads, self.qk_nope_head_dim + self.v_head_dim)
-        latent.dense_keys(expanded, q.new_empty(1, 1, self.qk_rope_head_dim), width=self.qk_nope_head_dim)
-        return Pages.of_padding(len(tokens.out), self._vllm_config.model_config.max_model_len, q.device)
+        """While vLLM measures memory, a batch of padding shows ours."""
+        for program in self._programs:
+            program.result()
+        longest = self._vllm_config.model_config.max_model_len
+        return Pages.of_padding(len(tokens.out), longest, tokens.out.device)
 
     def _attend_densely(self, tokens: Tokens, metadata: Any) -> None:
         q = latent.dense_queries(
