@@ -95,10 +95,8 @@ def read_program(program: Any, arguments: Sequence[Any]) -> ir.OpView:
 def _sparing_the_collector() -> Iterator[None]:
     """A compile makes many objects, and Python would search all of torch's for garbage again and again."""
     with ExitStack() as cleanup:
-        threshold, *_ = gc.get_threshold()
-        if 0 < threshold < _OBJECTS_BETWEEN_COLLECTIONS:  # another thread's compile may have raised it
-            cleanup.callback(gc.set_threshold, threshold)
-            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        cleanup.callback(gc.set_threshold, *(thresholds := gc.get_threshold()))
+        gc.set_threshold(thresholds[0] and _OBJECTS_BETWEEN_COLLECTIONS)
         if not gc.get_freeze_count():
             gc.freeze()
             cleanup.callback(gc.unfreeze)

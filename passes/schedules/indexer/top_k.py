@@ -263,8 +263,8 @@ class PortableFindThresholds(Schedule[FindThresholds]):
         return element_count(self.types["thresholds"].shape[:2])
 
     def program(self, scores: tl.Buffer, thresholds: tl.Buffer, **ranges: tl.Buffer) -> None:
-        slices = thresholds.size(1)
-        token, part = tl.block_id() // slices, tl.block_id() % slices
+        tokens, slices = thresholds.size(0), thresholds.size(1)
+        token, part = tl.block_id() % tokens, tl.block_id() // tokens  # empty slices come last
         row = Row(scores, token, *slice_of(*range_of(ranges, token, scores.size(1)), part, slices), self)
         held = min(self.op.longest or self.held, self.held)
         with tl.when(row.start < row.stop):
