@@ -20,6 +20,7 @@ def forbid_compiling(monkeypatch):
     def forbid():
         for name in ("build", "build_call"):
             monkeypatch.setattr(building, name, lambda *_: pytest.fail("it compiled under traffic"))
+        monkeypatch.setattr(compiled, "open_pipeline", lambda *_: pytest.fail("it compiled under traffic"))
 
     return forbid
 
@@ -88,5 +89,5 @@ def test_sparse_attention(saved, forbid_compiling, monkeypatch, name, cache, lim
     folder, original = saved(name)
     with loaded(folder, kv_cache_dtype=cache) as served:
         served.has_strided_pages = longest_sparse_chunk > 4  # vLLM's dense attention cannot gather from them
-        monkeypatch.setattr(compiled, "ThreadPoolExecutor", lambda _: pytest.fail("it was not prepared"))
+        forbid_compiling()  # all began as the layers were built
         layers.check_sparse(served, original, limit, after_warm_up=forbid_compiling)

@@ -2,16 +2,25 @@
 
 import inspect
 import math
+import subprocess
+import sys
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial, update_wrapper
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from torch import Tensor
 
-from tilegate.compiling import compile
+from tilegate.compiler import cache
+from tilegate.compiler.driver import Pipeline
+from tilegate.compiling import open_pipeline
+from tilegate.dialect.ir.errors import CompileError
 from tilegate.frontend.eager import target_for
 from tilegate.module import Module
+from tilegate.runtime.program import Program
+from tilegate.runtime.saved import ptx_in
 from tilegate.runtime.spec import VECTOR_BYTES, Spec
 
 _MOST_REPEATS = 4096
@@ -50,26 +59,22 @@ class Compiled:
         return returned
 
     def prepare(self, *arguments: Tensor | None, **constants: Any) -> Future[Module]:
-        """Compiles such a call in a thread. Half the work is IREE's and the driver's, without the GIL."""
-        named = {name: each for name, each in zip(self._names, arguments, strict=False) if each is not None}
-        specs = {name: self._spec(name, tensor) for name, tensor in named.items()}
-        gpu = named[self._names[0]].device.index
+        """Traces such a call, and compiles it in the background."""
+        named = dict(zip(self._names, arguments, strict=False))
+        specs = {name: self._spec(name, tensor) for name, tensor in named.items() if tensor is not None}
+        gpu = next(each for each in arguments if each is not None).device.index
         if (key := (gpu, *specs.items(), *constants.items())) not in self._modules:
-            function = partial(self._function, **dict.fromkeys(self._names[: len(arguments)]), **constants)
-            self._modules[key] = ThreadPoolExecutor(1).submit(self._load, function, specs, gpu)
+
+            def traced(*arrays: Any) -> Any:
+                given = dict.fromkeys(named) | dict(zip(specs, arrays, strict=True))
+                return self._function(**given, **constants)
+
+            parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in specs]
+            vars(traced)["__signature__"] = inspect.Signature(parameters)  # errors then name the arguments
+            target = target_for(self._names[0], gpu)
+            pipeline = open_pipeline(update_wrapper(traced, self._function), [*specs.values()], target)
+            self._modules[key] = ThreadPoolExecutor(1).submit(_load, pipeline, gpu)
         return self._modules[key]
-
-    def _load(self, function: Callable[..., Any], specs: Mapping[str, Spec], gpu: int | None) -> Module:
-        def traced(*arrays: Any) -> Any:
-            return function(**dict(zip(specs, arrays, strict=True)))
-
-        parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in specs]
-        vars(traced)["__signature__"] = inspect.Signature(parameters)  # errors then name the arguments
-        target = target_for(self._names[0], gpu)
-        module = compile(update_wrapper(traced, self._function), *specs.values(), target=target)
-        if gpu is not None:
-            module._program.stream_executor(gpu)
-        return module
 
     def _spec(self, name: str, tensor: Tensor) -> Spec:
         symbols = self._dynamic.get(name, "").split()
@@ -82,3 +87,21 @@ class Compiled:
             [0],
             math.gcd(VECTOR_BYTES, tensor.data_ptr(), tensor.stride(0) * tensor.itemsize),
         )
+
+
+def _load(pipeline: Pipeline, gpu: int | None) -> Module:
+    program = cache.fetch(pipeline.identity, pipeline.target.name, partial(_build_apart, pipeline))
+    if gpu is not None:
+        program.stream_executor(gpu)  # the driver compiles too
+    return Module(program, pipeline)
+
+
+def _build_apart(pipeline: Pipeline) -> Program:
+    """Passes hold the GIL, so they get a process. One from `multiprocessing` would import vLLM again."""
+    with TemporaryDirectory(prefix="tilegate-") as folder:
+        graph, built = Path(folder, f"{pipeline.name}.mlir"), Path(folder, "module.vmfb")
+        graph.write_text(pipeline.text_at("graph"))
+        command: list[str | Path] = [sys.executable, "-m", "tilegate", "compile", graph, "-o", built]
+        if (process := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
+            raise CompileError(f"compiling {pipeline.name} failed", note=process.stderr)
+        return Program(vmfb := built.read_bytes(), pipeline.name, ptx_in(vmfb))
