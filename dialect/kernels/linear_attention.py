@@ -44,9 +44,8 @@ class PlanSegments(KernelOp, name="kernel.plan_segments"):
     those sequences. Without cu_seqlens, the `sequences` are equally long. `spare_rows` is the number
     of segments that would fill the device, or 0 to split nothing.
 
-    With `filling`, which is that number too, the rows of an even batch are counted by the first entry
-    of `even_count` instead, and so go to another launch. A batch is even if no sequence has more than
-    one and a half such shares of the tokens, so that none is split. With 0, none is.
+    With a `filling` above 0, which is that number too, a second launch may take the last rows. `fused_rows`
+    starts with their count and the first of them, and `first_rows` has each sequence's first row.
     """
 
     takes_slices = ("q",)
@@ -64,7 +63,8 @@ class PlanSegments(KernelOp, name="kernel.plan_segments"):
             "split_counts": ArrayType((2,), i32),
         }
         if "filling" in options:
-            results["even_count"] = ArrayType((sizes.parse(options["filling"]) + 1,), i32)
+            results["fused_rows"] = ArrayType((sizes.parse(options["filling"]) + 2,), i32)
+            results["first_rows"] = ArrayType((sequences,), i32)
         return results
 
 
@@ -181,6 +181,6 @@ def why_heads_miss_hopper(types: Inputs, widest_key: int) -> str | None:
 
 def why_not_fused_kda(types: Inputs) -> str | None:
     """Whether Hopper can decay a chunk's keys and queries beside the recurrence."""
-    if not has_channel_gates(types) or types["k"].dtype != bf16:
-        return "it is for gates on each channel, in bf16"
+    if not has_channel_gates(types) or types["k"].dtype != bf16 or types["k"].extent(2) != WIDEST_FUSED_KEY:
+        return f"it is for gates on each channel, and keys of {WIDEST_FUSED_KEY} in bf16"
     return why_heads_miss_hopper(types, WIDEST_FUSED_KEY)

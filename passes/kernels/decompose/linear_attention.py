@@ -9,6 +9,7 @@ from iree.compiler import ir
 from tilegate.dialect.graph.builders import reshape
 from tilegate.dialect.graph.linear_attention import RECURRENCE_DEFAULTS, LinearAttention, LinearAttentionStep
 from tilegate.dialect.ir import sizes
+from tilegate.dialect.ir.dtypes import bf16, f32
 from tilegate.dialect.ir.ops import ArrayOp
 from tilegate.dialect.ir.sizes import Size
 from tilegate.dialect.ir.symbolic import element_count, simplify
@@ -52,6 +53,8 @@ LEAST_FUSED_SHARE = 512
 SEGMENT_STEPS, PROMPTS = (512, 256, 1024, 2048), (1024, 2048, 4096, 8192, 32768)
 BLOCK_COLUMNS = 128
 """The most value channels that one block takes."""
+SHORTEST_BF16_KDA_KEY = 64
+"""Shorter keys overlap so much that KDA needs operands in f32 to keep its accuracy."""
 WIDEST_SPLIT_KEY = 128
 """Under the delta rule, chaining segments keeps a dk x dk matrix in registers."""
 
@@ -69,7 +72,7 @@ def _linear_attention(op: LinearAttention, target: Target) -> Sequence[ir.Value]
         return LinearAttentionStepKernel.apply(given, **options, drafts=1).results
     is_prefill = 1 - is_decoding
     packed = {name: ArrayType.of(value) for name, value in given.items()}
-    preparation = _preparation(packed, target)
+    preparation = _preparation(packed, bool(options["delta"]), target)
     blocks = heads * sizes.ceil_div(types["v"].extent(-1), BLOCK_COLUMNS)
     fewest_parts = FEWEST_PREPARED_PARTS if preparation else FEWEST_PARTS[bool(options["delta"])]
     can_split = target.is_gpu and not (options["delta"] and types["k"].extent(-1) > WIDEST_SPLIT_KEY)
@@ -90,13 +93,14 @@ def _linear_attention(op: LinearAttention, target: Target) -> Sequence[ir.Value]
     given |= _some(results_of(plan), "segments", "segment_count")
     if preparation:
         read = _some(given, "q", "k", *GATES, "cu_seqlens", "segment_count")
+        read |= _some(results_of(plan), "first_rows")
         given |= results_of(PrepareChunks.apply(read, **options | preparation | common, heads=heads))
     if may_split != 0:
         summary = options | {"heads": heads, "rows": str(spare_rows), "only_if": str(may_split)}
         given["entry_states"] = _entry_states(given | results_of(plan), summary)
     launch: KernelOp = LinearAttentionKernel.apply(given, **options | common)
     if may_fuse != 0:
-        raw |= {"segment_count": results_of(plan)["even_count"]} | results_of(launch)
+        raw |= {"segment_count": results_of(plan)["fused_rows"]} | results_of(launch)
         guard = {"only_if": str(may_fuse * is_prefill)}
         launch = LinearAttentionKernel.apply(raw, **options | common | guard)
     if is_decoding != 0:
@@ -130,9 +134,11 @@ def _is_decoding(op: LinearAttention, sequences: Size) -> Size:
     return sizes.at_most(types["q"].shape[0], sequences)
 
 
-def _preparation(types: Mapping[str, ArrayType], target: Target) -> dict[str, int | str]:
+def _preparation(types: Mapping[str, ArrayType], delta: bool, target: Target) -> dict[str, int | str]:
     """The options of `PrepareChunks`, if the launch that holds the states has no room for that work."""
     dtype, width = target.operand_dtype(types["k"].dtype), types["k"].extent(2)
+    if delta and has_channel_gates(types) and dtype == bf16 and width < SHORTEST_BF16_KDA_KEY:
+        dtype = f32
     has_wgmma = bool(target.warpgroup_warps) and dtype.bits == 16
     if has_channel_gates(types):
         chunk = STACKED_CHUNK
@@ -153,7 +159,7 @@ def _may_fuse(tokens: Size, sequences: Size, filling: Size) -> Size:
     It saves the prepared chunks' trip through memory, but takes three times as long over one sequence.
     """
     conditions = [
-        sizes.at_most(2 * filling * sizes.ceil_div(sequences, filling), 3 * sequences),
+        sizes.at_most(2 * filling, 3 * sequences),
         sizes.at_most(LEAST_FUSED_SHARE * filling, tokens),
     ]
     return 0 if 0 in conditions else element_count(conditions)

@@ -83,6 +83,9 @@ class Readout(NamedTuple):
 class Chunk:
     """With one gate for each token. Without `q`, it only advances the state."""
 
+    SHORT_KEY = 31
+    """Short keys overlap much, and so the delta rule spreads each rounding among the tokens."""
+
     def __init__(self, op: Recurrence, smem: Mapping[str, tl.Matrix]) -> None:
         """In `smem`, the scores are tril(Q K' * D), and the inverse is (I + tril(K K' * D, -1))^-1 - I.
 
@@ -130,7 +133,7 @@ class Chunk:
     def read_state(
         self, state: tl.Value, meanwhile: Callable[[], None] = lambda: None, widest: int = WIDEST_ROUNDED
     ) -> Readout:
-        readers, dtype = self._readers(), self.smem["v"].dtype
+        readers = self._readers()
         used = [reader for reader in readers if reader]
         width = state.shape[tl.COLUMNS]
         step = width if width <= widest or width % ROUNDED_PANEL else ROUNDED_PANEL
@@ -138,10 +141,8 @@ class Chunk:
         for first in range(0, width, step):
             keys = (slice(None), slice(first, first + step))
             sums: Sequence[tl.Value | None] = tl.mma_wait(*products) if products else [None] * len(used)
-            rounded = state[keys].to(dtype)
-            products = [
-                tl.mma(rounded, x[keys].T, total, is_async=True) for x, total in zip(used, sums, strict=True)
-            ]
+            terms = self._terms(state[keys])
+            products = [_add_products(terms, x[keys].T, total) for x, total in zip(used, sums, strict=True)]
         decay_from_start = self._decay_from_start()
         meanwhile()
         found = iter(tl.mma_wait(*products) if products else [])
@@ -160,18 +161,26 @@ class Chunk:
         """Starts the MMAs for the output, less its scale, and for the next state."""
         v_new = residual
         if self.op.delta:
-            v_new = tl.mma(residual, self.smem["inverse"].T, residual, is_async=True)
+            v_new = _add_products(self._terms(residual), self.smem["inverse"].T, residual)
         output = None if readout.q_state is None else readout.q_state * readout.decay_from_start
         decayed_state = readout.state * self.whole_decay()
         decay_to_end = self._with_keys(self.gates.decay_to_end)
         if self.op.delta:
             (v_new,) = tl.mma_wait(v_new)
         if output is not None:
-            output = tl.mma(v_new, self.smem["scores"].T, output, is_async=True)
+            output = _add_products(self._terms(v_new), self.smem["scores"].T, output)
         return output, self._write(v_new * decay_to_end, decayed_state)
 
     def scaled(self, output: tl.Value) -> tl.Value:
         return output * (self.gates.output_scale.load() if self.op.l2norm else self.op.scale)
+
+    def _terms(self, left: tl.Value, *, always: bool = False) -> list[tl.Value]:
+        """The left operand of an MMA, rounded; and then its next digits, where bf16 has too few."""
+        rounded = left.to(self.smem["v"].dtype)
+        is_short = self.op.input_types["k"].extent(2) <= self.SHORT_KEY
+        if self.op.delta and rounded.dtype == bf16 and (is_short or always):
+            return [rounded, (left - rounded.to(f32)).to(bf16)]
+        return [rounded]
 
     def _key_squares(self, products: list[tl.Value]) -> tl.Value:
         """Each row sums to a key's squared length."""
@@ -192,11 +201,16 @@ class Chunk:
         return self.gates.decay_from_start[:, -1:].load()
 
     def _write(self, updates: tl.Value, state: tl.Value) -> tl.Value:
-        return tl.mma(updates, self.k, state, is_async=True)
+        return _add_products(self._terms(updates), self.k, state)
 
 
 class ChannelGatedChunk(Chunk):
-    """With a gate for each key channel. The decays are already in its keys and queries."""
+    """With a gate for each key channel. The decays are already in its keys and queries.
+
+    That rounds them once more, and the updates' next digits make up for it at any length of keys.
+    """
+
+    SHORT_KEY = 127
 
     def _readers(self) -> tuple[tl.Matrix | None, tl.Matrix | None]:
         return self.smem.get("decayed_k"), self.smem.get("decayed_q")
@@ -208,12 +222,14 @@ class ChannelGatedChunk(Chunk):
         return self.smem["chunk_decay"].load()
 
     def _write(self, updates: tl.Value, state: tl.Value) -> tl.Value:
-        """Decayed keys are rounded once more. KDA in bf16 makes up for it with its updates' next digits."""
-        keys = self.smem["keys_to_end"]
-        state = tl.mma(rounded := updates.to(keys.dtype), keys, state, is_async=True)
-        if self.op.delta and keys.dtype == bf16:
-            state = tl.mma(updates - rounded.to(f32), keys, state, is_async=True)
-        return state
+        return _add_products(self._terms(updates, always=True), self.smem["keys_to_end"], state)
+
+
+def _add_products(terms: Sequence[tl.Value], right: tl.Matrix, total: tl.Value | None) -> tl.Value:
+    for term in terms:
+        total = tl.mma(term, right, total, is_async=True)
+    assert total is not None
+    return total
 
 
 def chunk_in(op: Recurrence, smem: Mapping[str, tl.Matrix]) -> Chunk:

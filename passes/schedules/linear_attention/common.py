@@ -152,9 +152,14 @@ class ChunkedSchedule(Schedule[Recurrence]):
         return "gates" in self.types
 
     @property
+    def operand_dtype(self) -> DType:
+        """`PrepareChunks` may have chosen a wider one than that of the keys."""
+        return self.target.operand_dtype(self.types.get("inverse", self.types["k"]).dtype)
+
+    @property
     def loaded(self) -> dict[str, tuple[Shape, DType]]:
         """What a chunk copies into shared memory, but for its values."""
-        dtype = self.target.operand_dtype(self.types["k"].dtype)
+        dtype = self.operand_dtype
         vectors, square = ((self.chunk, self.key_width), dtype), ((self.chunk, self.chunk), dtype)
         names = ("decayed_k", "decayed_q", "keys_to_end") if "chunk_decay" in self.types else ("k", "q")
         matrices = dict.fromkeys(names, vectors) | {"scores": square, "inverse": square}

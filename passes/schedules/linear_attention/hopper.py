@@ -67,7 +67,7 @@ class HopperChunks(ChunkedSchedule):
     def why_it_cannot_run(self) -> str | None:
         if self.is_prepared != self.takes_prepared:
             return f"{'another' if self.is_prepared else 'no'} launch prepares the chunks"
-        return why_not_hopper(self.target, self.types["k"].dtype.bits) or self.why_not_these_heads()
+        return why_not_hopper(self.target, self.operand_dtype.bits) or self.why_not_these_heads()
 
     @abstractmethod
     def chunks(self) -> Rule: ...
@@ -181,6 +181,11 @@ class Block:
         self.released_early = self.pipelines[: has_channel_gates(schedule.types)]
         """Decayed keys only read the state. Others write it too."""
 
+    @property
+    def first_row(self) -> tl.Value:
+        """Of the segments that are this launch's."""
+        return tl.as_value(0)
+
     def is_narrow(self) -> tl.Value:
         """Whether a work tile is one warpgroup's channels, which takes a quarter less time. The other idles.
 
@@ -189,7 +194,8 @@ class Block:
         table, count = self.buffers["segments"], self.buffers["segment_count"].read(0)
         places = tl.block_count() // (self.schedule.heads * self.narrow_tiles)
         # The first that finds no place follows the shortest that does.
-        longest, *pair = (table.read(row, 2) - table.read(row, 1) for row in (0, places - 1, places))
+        rows = (self.first_row + row for row in (0, places - 1, places))
+        longest, *pair = (table.read(row, 2) - table.read(row, 1) for row in rows)
         share = tl.unsigned(self.buffers["v"].size(0) + SEGMENT_COST * count) // tl.maximum(places, 1)
         busiest = tl.maximum(share, pair[0] + pair[1])
         return (count <= places) | ((places > 0) & (busiest - busiest // 5 <= longest))
@@ -202,6 +208,7 @@ class Block:
         for tile in serpentine(schedule.segment_head_count(self.buffers) * per_head):
             number = tl.where(is_narrow, tile // narrow, tile // wide)
             across = tl.where(is_narrow, tile % narrow, tile % wide * schedule.state_warpgroups + warpgroup)
+            number += self.first_row * schedule.heads
             yield SegmentHead(schedule, self.buffers, number), across * WARPGROUP_COLUMNS
 
     def item_count(self) -> tl.Value:

@@ -43,7 +43,7 @@ class HopperKda(HopperChunks):
 
 
 class _KdaBlock(Block):
-    """The launch for uneven batches, which comes before, has zeroed the tokens outside every sequence."""
+    """The launch for prepared chunks, which comes before, has zeroed the tokens outside every sequence."""
 
     widest_rounded = ROUNDED_PANEL
     """The states have time to spare, and "intra" needs their registers."""
@@ -58,6 +58,10 @@ class _KdaBlock(Block):
         raw_gates = {"log_gate": ((size, width), buffers["log_gate"].dtype)}
         self.raw_gates = pipeline("raw gates", INTRA_WARPGROUPS, raw_gates)
         self.vectors = pipeline("vectors", INTRA_WARPGROUPS, dict.fromkeys("kq", vectors))
+
+    @property
+    def first_row(self) -> tl.Value:
+        return tl.unsigned(self.buffers["segment_count"].read(1))
 
     def prepare_chunks(self, warpgroup: tl.Value) -> None:
         """`first` is the item of a work tile's first chunk."""

@@ -61,7 +61,7 @@ class PortableLinearAttention(ChunkedSchedule):
                 tl.Span(value_tile * self.columns, self.columns),
             )
             state, decay = work.load_state(values), SegmentDecay(work)
-            check = FiniteCheck(values, self.target.operand_dtype(buffers["k"].dtype))
+            check = FiniteCheck(values, self.operand_dtype)
             for index in tl.loop(0, work.chunks):
                 tokens = work.tokens(index)
                 chunk = self._load(work, tokens, values)
@@ -80,7 +80,7 @@ class PortableLinearAttention(ChunkedSchedule):
             work.store_state(state, values)
 
     def _load(self, work: SegmentHead, tokens: tl.Span, values: tl.Span) -> Chunk:
-        head, keys, dtype = work.head, work.keys, self.target.operand_dtype(self.types["k"].dtype)
+        head, keys, dtype = work.head, work.keys, self.operand_dtype
         smem = {
             name: tl.staged(name, work.window(name, tokens), kind) for name, (_, kind) in self.loaded.items()
         }

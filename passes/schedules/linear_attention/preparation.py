@@ -44,12 +44,14 @@ class PortablePreparation(Schedule[PrepareChunks]):
         return persistent_blocks(tiles, per_sm=self.per_sm) if self.per_sm else tiles
 
     def program(self, **buffers: tl.Buffer) -> None:
-        heads, has_work = buffers["gates"].extent(1), buffers["segment_count"].read(0) > 0
+        heads, rows = buffers["gates"].extent(1), buffers["segment_count"].read(0)
         prepare = self._with_token_gates
         if "chunk_decay" in buffers:
             prepare = partial(self._with_channel_gates, Spans(self.chunk, self.types["scores"].dtype))
-        for number, _ in round_robin(tl.where(has_work, buffers["gates"].size(0) * heads, 0)):
+        for number, _ in round_robin(tl.where(rows > 0, buffers["gates"].size(0) * heads, 0)):
             sequence, start, stop = self._find_chunk(buffers, number // heads)
+            if first_rows := buffers.get("first_rows"):
+                stop = tl.where(first_rows.read(sequence) < rows, stop, 0)
             with tl.when(start < stop):
                 head, tokens = Head(self.op, buffers, number % heads, heads), tl.Span(start, self.chunk, stop)
                 for name, matrix in prepare(head, sequence, tokens).items():

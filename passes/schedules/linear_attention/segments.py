@@ -1,5 +1,6 @@
 """Splits sequences into segments and orders them, and later finds the state on entry to each."""
 
+from collections.abc import Iterator
 from math import prod
 
 from tilegate.dialect.graph.linear_attention import CHECKPOINT_UNIT
@@ -24,6 +25,8 @@ CHAINING_BLOCKS = 128
 ONE_SPLIT = 1 << 20
 """Rows of the table and split sequences are counted in the two parts of one word."""
 LONGEST_KEY = 1 << 30
+LAUNCH_TOKENS = 128
+"""What `HopperKda` does of a sequence in the time that it takes the other launches to start."""
 
 
 class _Group:
@@ -83,26 +86,50 @@ class PortablePlanSegments(Schedule[PlanSegments]):
             end = begin + tl.minimum(group.step, group.stop - begin)
             for column, field in enumerate((group.sequence, begin, end, group.start, group.stop)):
                 buffers["segments"][place, column].store(field)
+        if first_rows := buffers.get("first_rows"):
+            first_rows[group.sequence].store(row)
         with tl.when(tl.block_id() == tl.block_count() - 1):
             own = tallies.load()
             count = first_whole + tl.reduce("sum", own, tl.COLUMNS) % ONE_SPLIT
-            if even_count := buffers.get("even_count"):
-                is_even = self._is_even(buffers, group.sequences, even_count.size(0) - 1)
-                even_count[0].store(tl.where(is_even, count, 0))
-                count = tl.where(is_even, 0, count)
+            if fused_rows := buffers.get("fused_rows"):
+                prepared = self._prepared_rows(buffers, count, group.sequences, fused_rows.size(0) - 2)
+                fused_rows[0].store(count - prepared)
+                fused_rows[1].store(count := prepared)
             buffers["segment_count"][0].store(count)
             split = others + tl.reduce("sum", tl.where(own > ONE_SPLIT, own, 0), tl.COLUMNS)
             buffers["split_counts"][0].store(split % ONE_SPLIT)
             buffers["split_counts"][1].store(split // ONE_SPLIT)
 
-    def _is_even(self, buffers: Buffers, sequences: tl.Value, filling: tl.Value) -> tl.Value:
-        longest = tl.Variable(0)
-        for first in tl.loop(0, tl.where(filling > 0, sequences, 0), PLANNED_TOGETHER):
-            group = _Group(buffers, first, self.op)
-            lengths = tl.where(group.parts > 0, group.stop - group.start, 0)
-            longest.set(tl.maximum(longest, tl.scalar(tl.reduce("max", lengths, tl.ROWS))))
-        share = buffers["q"].size(0) // tl.maximum(filling, 1)
-        return (filling > 0) & (longest - share <= share // 2)
+    def _prepared_rows(
+        self, buffers: Buffers, rows: tl.Value, sequences: tl.Value, filling: tl.Value
+    ) -> tl.Value:
+        """Those that `HopperKda` leaves to prepared chunks: all, none, or what would half fill its last wave.
+
+        Times are counted in its tokens, and waves in `long` sequences. It is never faster where one is split.
+        """
+
+        def lengths() -> Iterator[tl.Value]:
+            for first in tl.loop(0, tl.where(filling > 0, sequences, 0), PLANNED_TOGETHER):
+                group = _Group(buffers, first, self.op)
+                yield tl.where(group.parts > 0, group.stop - group.start, 0)
+
+        longest, long, long_tokens = (tl.Variable(0) for _ in range(3))
+        for some in lengths():
+            longest.set(tl.maximum(longest, tl.scalar(tl.reduce("max", some, tl.ROWS))))
+        for some in lengths():
+            is_long = some > longest - (longest >> 2)
+            long += tl.scalar(tl.reduce("sum", is_long.to(i32), tl.ROWS))
+            long_tokens += tl.scalar(tl.reduce("sum", tl.where(is_long, some, 0), tl.ROWS))
+        wave, each = (
+            tl.unsigned(tl.maximum(filling, 1)),
+            tl.unsigned(long_tokens) // tl.unsigned(tl.maximum(long, 1)),
+        )
+        share, left_over = buffers["q"].size(0) // wave, tl.unsigned(long) % wave
+        fused = tl.maximum(tl.maximum(longest, share), _ceil_div(long, wave) * each)
+        both = tl.maximum(share + each // 4 + LAUNCH_TOKENS, longest)
+        gains = (long > wave) & (both < fused)
+        is_even = (filling > 0) & (tl.where(gains, both, fused) - share <= share // 2)
+        return tl.where(is_even, tl.where(gains, left_over, 0), rows)
 
 
 def _ceil_div(count: tl.Value, step: tl.Value) -> tl.Value:

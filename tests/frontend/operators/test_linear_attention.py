@@ -177,17 +177,20 @@ def test_no_decay_is_the_ungated_delta_rule(run):
 
 
 @on_gpu_schedules
-def test_channel_gates_that_hardly_decay_let_no_rounding_build_up(run):
-    inputs = Heads(1, 1, 1, 128, 64, bf16).inputs([1000], member="KDA", decay=(0.999, 1))
+@pytest.mark.parametrize(("member", "dk"), [("KDA", 128), ("KDA", 64), ("KDA", 16), ("gated delta rule", 16)])
+def test_gates_that_hardly_decay_let_no_rounding_build_up(run, member, dk):
+    inputs = Heads(1, 1, 1, dk, 64, bf16).inputs([1000], member=member, decay=(0.999, 1))
     check(run, without(inputs, "beta"))
 
 
 @on_gpu_schedules
-@pytest.mark.parametrize("lengths", [[390, 0, 333, 350], [30, 1050]], ids=["even", "uneven"])
+@pytest.mark.parametrize(
+    "lengths", [[390, 0, 333, 350], [30, 1050], [600, 610, 590]], ids=["even", "uneven", "one left over"]
+)
 def test_kda_prepares_chunks_beside_the_recurrence_only_for_an_even_batch(run, lengths):
     """The bounds leave out the first three tokens, and one channel is steep for a while."""
     is_interpreted = isinstance(run, Interpreter)
-    heads = Heads(1, 1, 1 if is_interpreted else 66, 40, 16, bf16)
+    heads = Heads(1, 1, 1 if is_interpreted else 66, 128, 16, bf16)
     inputs = served(heads, lengths, [4, 1, -1, 0][: len(lengths)], member="KDA") | {"l2norm": True}
     inputs["cu_seqlens"][0], inputs["log_gate"][100:170, :, 7] = 3, -9
     check(replace(run, cores=2) if is_interpreted else run, inputs)
