@@ -9,17 +9,28 @@ from tilegate.dialect.kernels.kernel import KernelOp
 
 CHUNK = 16384
 """Tokens of the vocabulary."""
+LIST_COLUMNS, LISTED = 1024, 2
+"""A chunk's tokens stand in rows of so many, and the best few of each column are on its shortlist."""
+
+
+def list_columns(vocabulary: int) -> int:
+    return min(LIST_COLUMNS, 1 << (vocabulary // 16).bit_length())
 
 
 class SummarizeLogits(KernelOp, name="kernel.summarize_logits"):
-    """Each chunk's best score after the repetition penalty, its token, and the softmax's maximum and sum."""
+    """Each chunk's best score after the repetition penalty, its token, and the softmax's maximum and sum.
+
+    A row that is drawn from gets its chunks' shortlists too, and the best score that each leaves out.
+    """
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
         logits = inputs["logits"]
         shape = (logits.shape[0], ceil_div(logits.extent(1), CHUNK))
-        dtypes = {"best_scores": f32, "best_tokens": i32, "maxima": f32, "sums": f32}
-        return {name: ArrayType(shape, dtype) for name, dtype in dtypes.items()}
+        dtypes = {"best_scores": f32, "best_tokens": i32, "maxima": f32, "sums": f32, "best_unlisted": f32}
+        lists = shape[0], shape[1] * LISTED * list_columns(logits.extent(1))
+        results = {"listed_scores": ArrayType(lists, f32), "listed_tokens": ArrayType(lists, i32)}
+        return {name: ArrayType(shape, dtype) for name, dtype in dtypes.items()} | results
 
 
 class SampleKernel(KernelOp, name="kernel.sample"):

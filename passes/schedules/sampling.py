@@ -1,7 +1,7 @@
 """Sampling without a sort. Greedy rows need only the summaries of their chunks.
 
 For the others, top-k and top-p each find their threshold by bisection, and the draw is the Gumbel-max trick.
-A pass over a row skips the chunks whose best score is already out.
+A pass over a row reads only its shortlist, where that has all the scores that still count.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +12,7 @@ from tilegate.dialect.graph.sampling import SETTINGS
 from tilegate.dialect.ir.dtypes import f32
 from tilegate.dialect.ir.sizes import Size, ceil_div
 from tilegate.dialect.kernels import KernelOp
-from tilegate.dialect.kernels.sampling import CHUNK, SampleKernel, SummarizeLogits
+from tilegate.dialect.kernels.sampling import CHUNK, LISTED, SampleKernel, SummarizeLogits, list_columns
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.fused.reductions import within_block, within_warp
 from tilegate.passes.schedules.schedule import LOG2_E, Buffers, Schedule, register_schedules
@@ -43,8 +43,10 @@ class Part:
 
 
 class Row:
-    def __init__(self, buffers: Buffers, number: tl.Value, schedule: "RowSchedule[Any]") -> None:
-        self.buffers, self.number, self.columns = buffers, number, schedule.columns
+    def __init__(
+        self, buffers: Buffers, number: tl.Value, schedule: "RowSchedule[Any]", columns: int
+    ) -> None:
+        self.buffers, self.number, self.columns = buffers, number, columns
         self.threads = schedule.warps * schedule.target.lanes if schedule.target.is_gpu else 0
         self.vocabulary, self.slot = buffers["logits"].extent(1), buffers["slots"].read(number)
         self.penalty = self.setting("repetition_penalty")
@@ -54,12 +56,8 @@ class Row:
 
     def chunk(self, chunk: tl.Value) -> Iterator[Part]:
         logits, seen = self.buffers["logits"], self.buffers["seen"]
-        loads = min(LOADS_IN_FLIGHT, ceil_div(self.vocabulary, self.columns)) if self.threads else 1
         penalised_slot = tl.where(self.penalty != 1, self.slot, -1)
-        for first in tl.loop(0, min(CHUNK, self.vocabulary), loads * self.columns):
-            spans = [
-                tl.Span(chunk * CHUNK + first + load * self.columns, self.columns) for load in range(loads)
-            ]
+        for spans in self._spans(chunk * CHUNK, min(CHUNK, self.vocabulary)):
             loaded = [(logits[self.number, s].load(), seen[penalised_slot, s].load()) for s in spans]
             for span, (raw, is_seen) in zip(spans, loaded, strict=True):
                 tokens = tl.iota(self.columns, tl.COLUMNS) + span.start
@@ -67,14 +65,56 @@ class Row:
                 penalised = own * tl.where(own < 0, self.penalty, 1.0 / self.penalty)
                 yield Part(tokens, own, tl.where((is_seen != 0) & (own > LOWEST), penalised, own))
 
+    def shortlist(self) -> Iterator[Part]:
+        scores, tokens = self.buffers["listed_scores"], self.buffers["listed_tokens"]
+        for spans in self._spans(0, scores.extent(1)):
+            loaded = [(scores[self.number, s].load(), tokens[self.number, s].load()) for s in spans]
+            for span, (own, own_tokens) in zip(spans, loaded, strict=True):
+                own = tl.where(tl.iota(self.columns, tl.COLUMNS) + span.start < scores.extent(1), own, LOWEST)
+                yield Part(own_tokens, own, own)
+
     def reaching(self, least: tl.Value) -> Iterator[Part]:
-        """One pass over the chunks that have a score of at least `least`."""
-        for chunk in tl.loop(0, ceil_div(self.vocabulary, CHUNK)):
+        """One pass over at least the scores from `least` on."""
+        with tl.when(is_listed := least > self.best_unlisted):
+            yield from self.shortlist()
+        for chunk in tl.loop(0, tl.where(is_listed, 0, ceil_div(self.vocabulary, CHUNK))):
             with tl.when(self.buffers["best_scores"].read(self.number, chunk) >= least):
                 yield from self.chunk(chunk)
 
+    def store_shortlist(self, chunk: tl.Value) -> None:
+        kept = [(self.variable(LOWEST), self.variable(0)) for _ in range(LISTED)]
+        unlisted = self.variable(LOWEST)
+        for part in self.chunk(chunk):
+            loser, losing_token = part.scores, part.tokens
+            for best, token in kept:
+                wins, old, old_token = loser > best, best.get(), token.get()
+                best.set(tl.where(wins, loser, old))
+                token.set(tl.where(wins, losing_token, old_token))
+                loser, losing_token = tl.where(wins, old, loser), tl.where(wins, old_token, losing_token)
+            unlisted.set(tl.maximum(unlisted, loser))
+        self.buffers["best_unlisted"][self.number, tl.Span(chunk, 1)].store(self.across("max", unlisted))
+        for place, (best, token) in enumerate(kept):
+            span = tl.Span((chunk * LISTED + place) * self.columns, self.columns)
+            self.buffers["listed_scores"][self.number, span].store(best)
+            self.buffers["listed_tokens"][self.number, span].store(token)
+
+    def of_chunks(self, name: str, beyond: float) -> tl.Value:
+        count = self.buffers[name].extent(1)
+        loaded = self.buffers[name][self.number, tl.Span(0, power_of_two_above(count))].load()
+        return tl.where(tl.iota(loaded.shape[1], tl.COLUMNS) < count, loaded, beyond)
+
+    @property
+    def best_unlisted(self) -> tl.Value:
+        return self.across("max", self.of_chunks("best_unlisted", LOWEST))
+
+    def _spans(self, start: tl.Operand, length: int) -> Iterator[list[tl.Span]]:
+        """A loop over those that are loaded together."""
+        loads = min(LOADS_IN_FLIGHT, ceil_div(length, self.columns)) if self.threads else 1
+        for first in tl.loop(0, length, loads * self.columns):
+            yield [tl.Span(start + first + load * self.columns, self.columns) for load in range(loads)]
+
     def across(self, kind: str, tile: tl.Value) -> tl.Value:
-        is_long = self.threads and tile.shape[tl.COLUMNS] == self.columns
+        is_long = self.threads and tile.shape[tl.COLUMNS] % (self.threads * LANE_COLUMNS) == 0
         return tl.scalar(
             within_block(self.threads, LANE_COLUMNS, kind, tile) if is_long else within_warp(kind, tile)
         )
@@ -103,12 +143,12 @@ class Row:
     def candidates(self) -> tuple[list[tl.Value], tl.Value]:
         """The best few scores of each column, and the best of all the others."""
         *kept, dropped = (self.variable(LOWEST) for _ in range(CANDIDATES + 1))
-        for part in self.reaching(tl.as_value(LOWEST)):
+        for part in self.shortlist():
             loser = part.scores
             for best in (*kept, dropped):
                 loser, winner = tl.minimum(best, loser), tl.maximum(best, loser)
                 best.set(winner)
-        return [best.get() for best in kept], self.across("max", dropped)
+        return [best.get() for best in kept], tl.maximum(self.across("max", dropped), self.best_unlisted)
 
     def bisect(
         self, scores: Scores, weight: Weight, wanted: tl.Value, least: tl.Value, most: tl.Value
@@ -162,14 +202,17 @@ class PortableSummary(RowSchedule[SummarizeLogits]):
 
     def program(self, **buffers: tl.Buffer) -> None:
         chunks = buffers["sums"].extent(1)
-        row, chunk = Row(buffers, tl.block_id() // chunks, self), tl.block_id() % chunks
+        row, chunk = Row(buffers, tl.block_id() // chunks, self, self.columns), tl.block_id() % chunks
         token, best = row.argmax(row.chunk(chunk), lambda part: part.scores)
         largest = tl.Variable(best)
         with tl.when(row.penalty != 1):
             largest.set(row.argmax(row.chunk(chunk), lambda part: part.logits)[1])
         total = row.sum(row.chunk(chunk), lambda part: tl.exp2((part.logits - largest) * LOG2_E))
-        for name, value in zip(self.op.output_types, (best, token, largest.get(), total), strict=True):
+        summary = {"best_scores": best, "best_tokens": token, "maxima": largest.get(), "sums": total}
+        for name, value in summary.items():
             buffers[name][row.number, tl.Span(chunk, 1)].store(value)
+        with tl.when(row.setting("temperature") > 0):
+            Row(buffers, row.number, self, list_columns(row.vocabulary)).store_shortlist(chunk)
 
 
 class PortableSample(RowSchedule[SampleKernel]):
@@ -177,16 +220,13 @@ class PortableSample(RowSchedule[SampleKernel]):
         return self.types["logits"].shape[0]
 
     def program(self, **buffers: tl.Buffer) -> None:
-        row, count = Row(buffers, tl.block_id(), self), buffers["sums"].extent(1)
-
-        def of_chunks(name: str, beyond: float) -> tl.Value:
-            loaded = buffers[name][row.number, tl.Span(0, power_of_two_above(count))].load()
-            return tl.where(tl.iota(loaded.shape[1], tl.COLUMNS) < count, loaded, beyond)
-
-        greedy, best = row.first_highest(of_chunks("best_scores", LOWEST), of_chunks("best_tokens", 0))
-        maxima = of_chunks("maxima", LOWEST)
+        row = Row(buffers, tl.block_id(), self, self.columns)
+        greedy, best = row.first_highest(
+            row.of_chunks("best_scores", LOWEST), row.of_chunks("best_tokens", 0)
+        )
+        maxima = row.of_chunks("maxima", LOWEST)
         row_max = row.across("max", maxima)
-        row_sum = row.across("sum", of_chunks("sums", 0.0) * tl.exp2((maxima - row_max) * LOG2_E))
+        row_sum = row.across("sum", row.of_chunks("sums", 0.0) * tl.exp2((maxima - row_max) * LOG2_E))
         token = tl.Variable(greedy)
         with tl.when(row.setting("temperature") > 0):
             token.set(_drawn(row, best))

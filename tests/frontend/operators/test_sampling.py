@@ -4,7 +4,7 @@ import torch
 import transformers
 
 import tilegate as tg
-from tilegate.dialect.kernels.sampling import CHUNK
+from tilegate.dialect.kernels.sampling import CHUNK, LIST_COLUMNS
 from tilegate.frontend.operators.sampling import sample
 
 
@@ -75,8 +75,8 @@ def test_greedy_takes_the_first_best_and_updates_only_its_own_slots():
 def test_a_vocabulary_of_several_chunks(settings):
     logits = np.random.default_rng(0).standard_normal(3 * CHUNK + 100)
     logits[CHUNK : 2 * CHUNK] = -np.inf
-    best = [40, CHUNK - 1, 2 * CHUNK + 40, 2 * CHUNK + 296, 3 * CHUNK + 40, 552, 9]  # five share a column
-    logits[best] = [15, 15, 15, 14.9, 14.8, 14.7, 14.6]
+    best = [40, CHUNK - 1, 2 * CHUNK + 40, *(2 * CHUNK + 40 + LIST_COLUMNS * row for row in (1, 2)), 552, 9]
+    logits[best] = [15, 15, 15, 14.9, 14.8, 14.7, 14.6]  # five share a column, and one is on no shortlist
     given = arguments(np.tile(logits, (100, 1)), 1.0, **settings)
     given[1][0, 0] = 0
     tokens, logprobs, *_ = sample(*given)
