@@ -23,7 +23,7 @@ from tilegate.passes.schedules.schedule import WGMMA_ROWS
 
 MOST_FEW_ROWS = 8192
 """Of all groups together."""
-SMALL, STREAMED, IN_FP8 = (FEW_ROWS, FEW_ROWS), (2 * FEW_ROWS, 24), (WGMMA_ROWS, 32)
+SMALL, STREAMED, IN_FP8 = (FEW_ROWS, FEW_ROWS), (2 * FEW_ROWS, 24), (WGMMA_ROWS, 56)
 """The rows of a tile for few rows, and the most that groups may average. On Hopper, padding costs less than
 a busy expert's second tile, and in FP8 less than decoding."""
 

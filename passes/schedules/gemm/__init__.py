@@ -15,6 +15,7 @@ from tilegate.passes.schedules.gemm.hopper import HopperGemm
 from tilegate.passes.schedules.gemm.hopper_fp8 import HopperFp8Gemm
 from tilegate.passes.schedules.gemm.hopper_mixed import HopperMixedGemm
 from tilegate.passes.schedules.gemm.hopper_swapped import HopperSwappedGemm
+from tilegate.passes.schedules.gemm.hopper_swapped_fp8 import HopperSwappedFp8Gemm
 from tilegate.passes.schedules.gemm.hopper_tall import HopperTallGemm
 from tilegate.passes.schedules.gemm.portable import PortableGemm
 from tilegate.passes.schedules.gemm.portable_fp8 import PortableFp8Gemm
@@ -26,6 +27,7 @@ register_schedules(
     GroupedGemm,
     BlackwellGemm,
     HopperGemm,
+    HopperSwappedFp8Gemm,
     HopperFp8Gemm,
     HopperMixedGemm,
     PortableFp8Gemm,

@@ -62,13 +62,14 @@ class HopperFp8Gemm(HopperGemm):
         """A K tile's scales go with it."""
         super().fill(stage, buffers, work, x, k_tile, multicast)
         if (window := x.scale_window(k_tile, self.depth)) is not None:
-            _load_scales(window, stage, "x_scales")
+            _load_scales(window, stage, stage["x_scales"][: work.height, :])
         if "w_scales" in buffers:
             rows = tl.iota(len(self.slices(self.scaled_rows)), tl.ROWS) * self.scaled_rows
             if self.parts == 2 and not self.op.interleaved:
                 rows = tl.where(rows < self.columns, rows, rows + (self.width - self.columns))
             blocks = (rows + work.column * (2 if self.op.interleaved else 1)) // BLOCK_ROWS
-            _load_scales(buffers["w_scales"][work.group, blocks, tl.Span(k_tile, 1)], stage, "w_scales")
+            window = buffers["w_scales"][work.group, blocks, tl.Span(k_tile, 1)]
+            _load_scales(window, stage, stage["w_scales"])
 
     def mainloop(
         self, operands: Pipeline, queue: TileQueue, iteration: tl.Value, output: DeferredStore
@@ -132,8 +133,8 @@ def _scaled(partial: tl.Value, scales: list[tl.Value]) -> tl.Value:
     return tl.concatenate([partial[:, i * run : (i + 1) * run] * s for i, s in enumerate(scales)], tl.COLUMNS)
 
 
-def _load_scales(scales: tl.Matrix, stage: Stage, name: str) -> None:
+def _load_scales(scales: tl.Matrix, stage: Stage, destination: tl.Matrix) -> None:
     if scales.dtype == f32:
-        stage.copy(scales, name)
+        stage.copy(scales, destination)
     else:
-        stage[name].store(decode_scales(scales.load()))
+        destination.store(decode_scales(scales.load()))

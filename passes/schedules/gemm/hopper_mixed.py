@@ -161,13 +161,8 @@ class HopperMixedGemm(HopperGemm):
 
     def shortened(self, work: WorkTile) -> Iterator[WorkTile]:
         """A branch for each height of MMA, so that a group's last tile multiplies little padding."""
-        if self.is_dense or self.rows <= WGMMA_ROWS:
-            yield work
-            return
-        needed = ceil_div(tl.unsigned(tl.clamp(work.stop - work.start, 1, self.rows)), WGMMA_ROWS)
-        for height in range(WGMMA_ROWS, self.rows + 1, WGMMA_ROWS):
-            with tl.when(needed == height // WGMMA_ROWS):
-                yield replace(work, height=height)
+        lower = () if self.is_dense else range(WGMMA_ROWS, self.rows, WGMMA_ROWS)
+        return work.shortened([*lower, self.rows])
 
     def load(
         self,

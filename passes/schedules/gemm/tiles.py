@@ -1,7 +1,8 @@
 """The tiles of a grouped GEMM's output, and the order in which they are numbered."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from tilegate.dialect.ir.sizes import ceil_div
 from tilegate.dialect.tile import language as tl
@@ -25,6 +26,16 @@ class WorkTile:
     @property
     def columns(self) -> tl.Span:
         return tl.Span(self.column, self.width)
+
+    def shortened(self, heights: Sequence[int]) -> Iterator["WorkTile"]:
+        """A branch for each of the rising `heights`. The first that holds all its rows runs."""
+        if len(heights) == 1:
+            yield self
+            return
+        rows = tl.clamp(self.stop - self.start, 1, heights[-1])
+        for lower, height in pairwise([0, *heights]):
+            with tl.when((rows > lower) & (rows <= height)):
+                yield replace(self, height=height)
 
 
 @dataclass(frozen=True, eq=False)

@@ -83,10 +83,11 @@ class Decoder:
         if narrow == f16:
             words = [pair << shift & sizes | pair << 12 & SIGNS for pair in self._pairs(stored)]
             return self._halves(words, narrow), factor
-        if self.is_shuffled:  # one product makes both copies of a code, as they do not overlap
-            copies = 1 << shift | 1 << 12
-            pairs = self._pairs(stored)[::2]
-            words = [(pair & (0xF << low) * BOTH) * (copies >> low) for pair in pairs for low in (0, 4)]
+        if self.is_shuffled:  # a byte's two signs move away from its two sizes, and the four do not collide
+            word = tl.unsigned(tl.repack(stored, i32))
+            moved = (word << 8, word << 2), (word, word >> 6)
+            spread = [(signs ^ rest) & (SIGNS | SIGNS >> 4) ^ rest for signs, rest in moved]
+            words = [codes << bits for codes in spread for bits in (4, 0)]
         else:  # a signed byte extends the upper sign, and the sums keep it out of other fields
             byte = stored.to(i32)
             words = [byte * (1 << shift | 1 << shift + 12) + (128 << shift) | (byte << 12) + (128 << 12)]

@@ -155,11 +155,14 @@ def test_fp8_activations_are_right_repeat_and_ignore_other_tokens(run):
 
 
 @pytest.mark.parametrize("run", [Interpreter(), *GPUS])
-def test_fp8_wgmma_takes_linear_rows_that_start_within_a_block_of_scales(run):
-    inputs = Layer(2, 2, 128, 160, bf16).inputs(70)
+@pytest.mark.parametrize(("tokens", "schedule"), [(80, "hopper_swapped_fp8"), (140, "hopper_fp8")])
+def test_fp8_wgmma_takes_linear_rows_that_start_within_a_block_of_scales(run, tokens, schedule):
+    """One expert has a few rows, and the other more than a tile's."""
+    inputs = Layer(2, 1, 128, 160, bf16).inputs(tokens)
+    inputs["ids"][:, 0] = np.arange(tokens) % 16 == 0
     inputs["w_gate_up"][:, 256:] *= 8
     inputs = quantized(inputs, "fp8_block") | {"activation_format": "fp8_block"}
-    assert str(tile_stage(split_call("moe", inputs)[0])).count('schedule = "hopper_fp8"') == 4
+    assert str(tile_stage(split_call("moe", inputs)[0])).count(f'schedule = "{schedule}"') == 2
     check_layer(run, inputs, WITH_FP8_ACTIVATIONS)
 
 

@@ -59,7 +59,7 @@ def quantize(source: Tensor, index: Tensor | None = None) -> tuple[Tensor, Tenso
     """The rows at `index`, or else the SwiGLU of all rows, in FP8. Scales lie as DeepGEMM reads them."""
     rows, width = (len(source), source.shape[1] // 2) if index is None else (len(index), source.shape[1])
     values = source.new_empty(rows, width, dtype=torch.float8_e4m3fn)
-    scales = source.new_empty(width // 128, rows, dtype=torch.float32)
+    scales = source.new_empty(triton.cdiv(width, 128), rows, dtype=torch.float32)
     _quantize[rows, triton.cdiv(width, _COLUMNS)](source, index, values, scales, width)
     return values, scales.T
 
