@@ -400,14 +400,15 @@ def mma(
     *,
     blocks: int = 1,
     is_async: bool = False,
+    run: int | None = None,
 ) -> Value:
     """See `tile.Mma`. A tile on the left is rounded to the type of the right operand."""
     if isinstance(lhs, Value):
         lhs = lhs.to(rhs.dtype)
     operands = [lhs.ir, rhs.ir] + ([] if acc is None else [acc.ir])
     result = TileType((lhs.shape[ROWS], rhs.shape[COLUMNS]), f32).mlir
-    op = tile.Mma.build(operands, [result], blocks=blocks if blocks > 1 else None, is_async=is_async or None)
-    return Value(op.result)
+    options = {"blocks": blocks if blocks > 1 else None, "is_async": is_async or None, "run": run}
+    return Value(tile.Mma.build(operands, [result], **options).result)
 
 
 def mma_wait(*products: Value, pending: int = 0) -> list[Value]:

@@ -1,6 +1,7 @@
 """Lowers an MMA to the matrix instructions that each warp issues by itself."""
 
 from collections.abc import Sequence
+from functools import cache
 
 from iree.compiler import ir
 
@@ -13,13 +14,14 @@ from tilegate.dialect.tile.types import is_tile, layout_of, shape_of
 from tilegate.dialect.tile.values import Value, constant
 from tilegate.lowering.gpu.backend import Registers
 from tilegate.lowering.gpu.load_store import SmemLoad, load_smem
-from tilegate.lowering.gpu.thread import Thread
+from tilegate.lowering.gpu.thread import Thread, positions
+from tilegate.passes.layout.mma import instruction_of
 
 
 def warp_mma(op: tile.Mma, thread: Thread, from_smem: SmemLoad = load_smem) -> Registers:
     dtype, layout, shape = dtype_of(op.lhs), layout_of(op.result), shape_of(op.result)
     depth, is_stack = shape_of(op.lhs)[COLUMNS], op.blocks > 1
-    unit = thread.target.mma_instruction(dtype, depth)
+    unit = instruction_of(op, thread.target, depth)
     lhs_offsets, rhs_offsets = unit.lhs.registers((unit.m, unit.k)), unit.rhs.registers((unit.k, unit.n))
     acc_offsets = unit.accumulator.registers((unit.m, unit.n))
     zeros = dict.fromkeys(layout.registers(shape), constant(0.0, f32).ir)
@@ -30,7 +32,14 @@ def warp_mma(op: tile.Mma, thread: Thread, from_smem: SmemLoad = load_smem) -> R
         if not is_tile(operand):
             return from_smem(SmemView.of(operand).part(origin, size), held, dtype, thread)
         offsets = held.registers(size)
-        return dict(zip(offsets, pick(thread.registers(operand), origin, offsets), strict=True))
+        return dict(zip(offsets, pick(renamed(operand, held), origin, offsets), strict=True))
+
+    @cache
+    def renamed(operand: ir.Value, held: Layout) -> Registers:
+        """Longer runs are dealt to the instructions in order."""
+        own = thread.registers(operand)
+        pairs = zip(held.registers(shape_of(operand)), positions(operand), strict=True)
+        return {usual: own[at] for usual, at in pairs} if op.run else own
 
     stack = part(op.rhs, (0, 0), shape_of(op.rhs), unit.rhs_layout(layout, depth)) if is_stack else {}
     for k in range(0, depth, unit.k):

@@ -34,12 +34,12 @@ STREAMING_LEAD = 2
 """Weights that need no decoding stream so well in tiles that sorting pays at so many times fewer pairs."""
 MOST_STAGED = 24 * 1024
 """The elements of x that a GEMV of quantised weights keeps in shared memory; half as many, if quantised."""
-DECODED_PAIRS = 32
+DECODED_PAIRS = 24
 """Each pair decodes its own weights. With more, or half as many of nibbles, sorting them pays."""
-WIDENED_BYTES = 56 * 2**20
-"""What they may read beside quantised activations, where they decode to f32 what tiles need not decode."""
 DECODED_ROWS = 256
 """Unless the sorted tiles would leave each SM fewer rows of weights, which are too few warps to decode."""
+WIDENED_PAIRS, WIDENED_BYTES = 32, 56 * 2**20
+"""The limits beside quantised activations, where GEMVs decode to f32 and tiles need not decode."""
 MOST_ROWS = 16
 MOST_RANKED = 512
 """The logits of a token that every block of a GEMV can afford to rank."""
@@ -118,8 +118,12 @@ def _most_tokens(experts: Experts, cores: int) -> int:
     read = sum(map(_weight_bytes if format else _read_bytes, (up, down)))
     pairs = max(sort.options["experts"] // EXPERTS_TO_A_PAIR, PAIR_BYTES // read)
     filling = cores * DECODED_ROWS // up.input_types["w"].extent(1)
-    most_decoded = min(DECODED_PAIRS, WIDENED_BYTES // read) if up.x_format else max(DECODED_PAIRS, filling)
-    pairs = min(pairs, most_decoded) // format.per_byte if format else pairs // STREAMING_LEAD
+    if up.x_format:
+        pairs = min(pairs, WIDENED_PAIRS, WIDENED_BYTES // read)
+    elif format:
+        pairs = min(pairs, max(DECODED_PAIRS // format.per_byte, filling))
+    else:
+        pairs //= STREAMING_LEAD
     pairs = max(pairs, up.top_k)
     return min([min(pairs, cores) // up.top_k, MOST_ROWS, *map(_most_rows, shared)])
 

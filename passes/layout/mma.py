@@ -36,7 +36,8 @@ def choose_instructions(module: ir.OpView, target: Target) -> None:
                     mma, f"each matrix of a batch needs {instruction.m} rows, not {m // mma.blocks}"
                 )
             mma.instruction = WGMMA if _suits_wgmma(mma, scope, target) else instruction.name
-            if mma.instruction == WGMMA and _interleaves_two_rows(producer(mma.lhs)):
+            has_two_rows = len(instruction.lhs.offsets(ROWS, instruction.m)) == 2
+            if has_two_rows and _interleaves_two_rows(producer(mma.lhs)):
                 mma.pairs_rows = True
 
 
@@ -71,9 +72,9 @@ def has_descriptor(view: SmemView, k_axis: int) -> bool:
     )
 
 
-def instruction_of(mma: tile.Mma, target: Target) -> MmaInstruction:
+def instruction_of(mma: tile.Mma, target: Target, depth: int = 0) -> MmaInstruction:
     """Rows that come from registers may be numbered in any way, if those of the result are too."""
-    unit = target.mma_instruction(dtype_of(mma.lhs))
+    unit = target.mma_instruction(dtype_of(mma.lhs), depth)
     if not mma.pairs_rows:
         return unit
     return replace(unit, lhs=unit.lhs.stretched(ROWS, 2), accumulator=unit.accumulator.stretched(ROWS, 2))

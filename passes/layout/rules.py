@@ -96,7 +96,9 @@ class Rules:
             case tile.Mma():
                 instruction = instruction_of(op, self.target)
                 block_k = shape_of(op.lhs)[COLUMNS] if op.blocks > 1 else 0
-                operands = [instruction.lhs_layout(working), instruction.rhs_layout(working, block_k)]
+                lhs, rhs = instruction.lhs_layout(working), instruction.rhs_layout(working, block_k)
+                longer = max(op.run // lhs.run(COLUMNS, instruction.k), 1)
+                operands = [lhs.stretched(COLUMNS, longer), rhs.stretched(ROWS, longer)]
                 return [*operands, working][: len(op.operands)]
             case tile.Dot():
                 return [working, working.collapsed(ROWS)]

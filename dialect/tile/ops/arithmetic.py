@@ -116,6 +116,8 @@ class Mma(Op, name="tile.mma"):
     acc = Operand(2)
     blocks = Attribute[int](1)
     is_async = Attribute[bool](False)
+    run = Attribute[int](0)
+    """If given, the neighbours along K that each thread holds of both tiles. A sum's order is free."""
     # derived
     instruction = Attribute[str]("")
     pairs_rows = Attribute[bool](False)
@@ -125,6 +127,8 @@ class Mma(Op, name="tile.mma"):
         require(is_matrix(self.lhs) and is_matrix(self.rhs), "multiplies tiles or shared matrices")
         (m, k), (stacked_k, n) = shape_of(self.lhs), shape_of(self.rhs)
         require(k * self.blocks == stacked_k, f"cannot multiply {m}x{k} by {stacked_k}x{n}")
+        are_tiles = is_tile(self.lhs) and is_tile(self.rhs) and self.blocks == 1
+        require(not self.run or (are_tiles and k % (4 * self.run) == 0), "runs need tiles four of them deep")
         left, right = dtype_of(self.lhs), dtype_of(self.rhs)
         require(left == right and left.is_float, f"operands are {left} and {right}; they need one float type")
         for acc in filter(None, (self.acc, self.result)):

@@ -16,6 +16,7 @@ from tilegate.passes.schedules.gemm.hopper_fp8 import HopperFp8Gemm
 from tilegate.passes.schedules.gemm.hopper_mixed import HopperMixedGemm
 from tilegate.passes.schedules.gemm.hopper_swapped import HopperSwappedGemm
 from tilegate.passes.schedules.gemm.hopper_swapped_fp8 import HopperSwappedFp8Gemm
+from tilegate.passes.schedules.gemm.hopper_swapped_mixed import HopperSwappedMixedGemm
 from tilegate.passes.schedules.gemm.hopper_tall import HopperTallGemm
 from tilegate.passes.schedules.gemm.portable import PortableGemm
 from tilegate.passes.schedules.gemm.portable_fp8 import PortableFp8Gemm
@@ -30,6 +31,7 @@ register_schedules(
     HopperSwappedFp8Gemm,
     HopperFp8Gemm,
     HopperMixedGemm,
+    HopperSwappedMixedGemm,
     PortableFp8Gemm,
     HopperSwappedGemm,
     SwappedGemm,

@@ -1,6 +1,7 @@
 """Matrix-vector products, for decoding: each warp streams whole rows of weights through its registers."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial, reduce
 from operator import or_
 
@@ -18,7 +19,7 @@ from tilegate.passes.schedules.gemm.prologue import Prologue, folded_views
 from tilegate.passes.schedules.gemm.tiles import WorkTile
 from tilegate.passes.schedules.gemm.tiling import SM_THREADS
 from tilegate.passes.schedules.quantization.decoding import Decoder
-from tilegate.passes.schedules.quantization.operands import Operand, loaded
+from tilegate.passes.schedules.quantization.operands import Operand
 from tilegate.passes.schedules.regions import apply_epilogue
 from tilegate.passes.schedules.routing.combine import shared_term
 from tilegate.passes.schedules.routing.router import Choice
@@ -37,6 +38,8 @@ KTiles = Callable[[tl.Value], tl.Value]
 """Gives a K tile of the row of x, by its number."""
 RowsOfX = Callable[[tl.Operand, tl.Operand], tl.Value]
 """The same for one of a block's rows."""
+Loads = tuple[tl.Value, dict[str, tl.Value]]
+"""A K tile of weights as it is stored, and its scales."""
 
 
 class PortableGemv(GemmSchedule):
@@ -96,17 +99,26 @@ class PortableGemv(GemmSchedule):
         return Decoder(format, x, is_shuffled=True) if format and x.bits == 16 else None
 
     @property
+    def run(self) -> int:
+        """The columns that a lane loads with one instruction."""
+        return self.step // self.target.lanes
+
+    @property
     def step(self) -> int:
-        """The columns that a warp loads with one instruction; fewer, if it would decode much padding."""
+        """Those of one row that a warp does; fewer than it could, if it would decode much padding."""
         lanes, vector = self.target.lanes, self.target.vector_bytes
         if self.decoder is None:
             return lanes * vector // self.dtype.bytes
-        steps = halving(lanes * vector * self.decoder.format.per_byte, LEAST_RUN * lanes)
+        steps = halving(lanes * vector * self.decoder.format.per_byte, self.least_step)
         return next((step for step in steps if -self.full_depth % step <= self.full_depth // 8), steps[-1])
+
+    @property
+    def least_step(self) -> int:
+        return LEAST_RUN * self.target.lanes
 
     def _depth(self, warps: int, columns: int) -> Rule:
         step = self.step
-        most = LOADS_IN_FLIGHT * step * warps // (columns * self.parts)
+        most = LOADS_IN_FLIGHT * self.run * self.target.lanes * warps // (columns * self.parts)
         best = round_up(ceil_div(self.full_depth, ceil_div(self.full_depth, most)), step)
         if any(best % block for block in self.scale_blocks if block < self.full_depth):
             best = power_of_two_above(best)
@@ -183,27 +195,36 @@ class PortableGemv(GemmSchedule):
             with tl.when(is_last & (k_tile == self.k_tiles - 1)):
                 tl.launch_dependents()
             values = {x: x(k_tile) for x in dict.fromkeys(rows)}
-            parts = [self.numbers(w, k_tile, *load) for w, load in zip(weights, loads, strict=True)]
-            for total, product in zip(sums, self.dots(parts, [values[x] for x in rows]), strict=True):
-                total += product
+            parts, units = zip(*map(partial(self.numbers, k_tile), weights, loads), strict=True)
+            products = self.dots(parts, [values[x] for x in rows])
+            for total, product, unit in zip(sums, products, units, strict=True):
+                total += product if unit is None else product * unit
         return [total.T for total in sums]
 
-    def start_loads(self, w: Operand, k_tile: tl.Value) -> tuple[tl.Value, dict[str, tl.Value]]:
-        """A K tile as it is stored, and its scales."""
+    def start_loads(self, w: Operand, k_tile: tl.Value) -> Loads:
         window = w.window(k_tile, self.depth)
         if w.format is None:
             return window.load().to(f32), {}
-        stored = window.load(run=self.step // self.target.lanes * window.shape[tl.COLUMNS] // self.depth)
-        return stored, loaded(w.block_windows(k_tile, self.depth))
+        stored = window.load(run=self.run * window.shape[tl.COLUMNS] // self.depth)
+        blocks, run = w.block_windows(k_tile, self.depth), 1 if self.folder else None
+        return stored, {name: each.load(run=run) for name, each in blocks.items()}
 
-    def numbers(
-        self, w: Operand, k_tile: tl.Value, stored: tl.Value, blocks: dict[str, tl.Value]
-    ) -> tl.Value:
-        return (
-            w.decoded(stored, k_tile, self.decoder or Decoder(w.format, f32), blocks) if w.format else stored
-        )
+    @cached_property
+    def folder(self) -> Decoder | None:
+        """One that folds scales, if it can, and each lane loads a block."""
+        decoder = self.decoder and replace(self.decoder, may_fold=self.scale_blocks[:1] == [self.run])
+        return decoder if decoder and decoder.is_folded else None
 
-    def dots(self, parts: list[tl.Value], vectors: list[tl.Value]) -> list[tl.Value]:
+    def numbers(self, k_tile: tl.Value, w: Operand, loads: Loads) -> tuple[tl.Value, tl.Value | None]:
+        """And each row's unit, if they lack one."""
+        stored, blocks = loads
+        if w.format is None:
+            return stored, None
+        blocks = self.folder.folded(blocks["scales"]) if self.folder else blocks
+        units, decoder = blocks.pop("units", None), self.folder or self.decoder or Decoder(w.format, f32)
+        return w.decoded(stored, k_tile, decoder, blocks), units
+
+    def dots(self, parts: Sequence[tl.Value], vectors: list[tl.Value]) -> list[tl.Value]:
         pairs = zip(parts, vectors, strict=True)
         if not self.decoder:
             return [tl.reduce("sum", part * x.to(f32), tl.COLUMNS) for part, x in pairs]
@@ -257,10 +278,42 @@ class PortableCombiningGemv(PortableGemv):
     def _warps(self) -> Rule:
         """One token's rows are all that there is to share out, so a block may be smaller than usual."""
         rule = super()._warps()
+        if (rows := self.rows_of_warp) > 1:
+            needed = ceil_div(self.width, self.cores * rows)
+            warps = ceil_div(needed, ceil_div(needed, min(rule.values[0], SM_THREADS // self.target.lanes)))
+            return rule._replace(values=list(dict.fromkeys([round_up(warps, 2), *rule.values])))
         most, fewer = rule.values[0], rule.values[0] * 3 // 4
         if self.pairs_rows and self.rows_of_sm(2 * fewer) < min(map(self.rows_of_sm, (most, 2 * most))):
             return rule._replace(values=[fewer, *rule.values])
         return rule
+
+    @property
+    def has_nibbles(self) -> bool:
+        """Their rows are short, so lanes keep to whole vectors by taking several rows side by side."""
+        decoder, is_dense = self.decoder, "w_metadata" not in self.types
+        return decoder is not None and decoder.is_shuffled and decoder.format.per_byte == 2 and is_dense
+
+    @property
+    def run(self) -> int:
+        return 2 * self.target.vector_bytes if self.has_nibbles else super().run
+
+    @property
+    def least_step(self) -> int:
+        return 4 * self.run if self.has_nibbles else super().least_step
+
+    @property
+    def rows_of_warp(self) -> int:
+        return self.run * self.target.lanes // self.step
+
+    def _columns(self, warps: int) -> Rule:
+        if (rows := self.rows_of_warp) > 1:
+            return Rule([rows * warps], f"a warp takes {rows} rows side by side")
+        return super()._columns(warps)
+
+    def _per_sm(self, warps: int, **_: int) -> Rule:
+        """Small blocks would pile up on the SMs that the launch before leaves first."""
+        rule = super()._per_sm(warps)
+        return rule._replace(values=[1]) if self.rows_of_warp > 1 and "overflows" not in self.types else rule
 
     @cached_property
     def choices(self) -> int:
@@ -270,7 +323,7 @@ class PortableCombiningGemv(PortableGemv):
         return {**super().rules(), "together": self._together}
 
     def _together(self, warps: int, columns: int, depth: int, **_: int) -> Rule:
-        loads = depth * columns // (warps * self.step)
+        loads = depth * columns // (warps * self.run * self.target.lanes)
         counts = [count for count in (1, 2, 3, 4, 5) if self.choices % count == 0]
         counts.sort(key=lambda count: abs(count * loads - BATCH_LOADS))
         return Rule(counts, "a token's choices are loaded in equal batches")

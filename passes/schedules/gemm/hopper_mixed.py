@@ -3,7 +3,7 @@
 Only wgmma's A operand may lie in registers, so the weights are that, and the tokens the columns of B.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, cached_property
 
@@ -32,7 +32,7 @@ PIPELINE_BYTES = 144 * 1024
 """The stages that keep device memory busy, or hide L2's latency."""
 STAGES_AND_STAGING_BYTES = 222 * 1024
 """The rest of an SM's shared memory holds scales, barriers and tensor maps."""
-TALLEST = 256
+TALLEST, SHORT_DEPTH = 256, 1536
 MOST_SUMS = 192 * 192
 """What the warpgroups' registers hold beside the weights that they decode."""
 DECODED_FROM = ("weights", "scales", "zero_points")
@@ -99,10 +99,15 @@ class HopperMixedGemm(HopperGemm):
         return depth * (rows * self.dtype.bytes + self.parts * columns // self.decoder.format.per_byte)
 
     def _depth(self, rows: int, columns: int) -> Rule:
-        """MMAs pause between stages, so those should be as deep as one swizzled row of weights."""
+        """MMAs pause between stages, so those should be as deep as one swizzled row of weights.
+
+        Short tiles of nibbles gain more from many stages, which carry the producer over to the next tile.
+        """
         most = GATHERED_STAGE_BYTES if "route_map" in self.types else STAGE_BYTES
         legal = [depth for depth in (256, 128, 64) if self._stage_bytes(rows, columns, depth) <= most]
-        legal.sort(key=lambda depth: depth > SWIZZLE_BYTES * self.decoder.format.per_byte)
+        per_byte, is_down = self.decoder.format.per_byte, self.is_routed and "route_map" not in self.types
+        is_short = is_down and per_byte == 2 and rows > 128 and self.full_depth <= SHORT_DEPTH
+        legal.sort(key=lambda depth: depth > (64 if is_short else SWIZZLE_BYTES * per_byte))
         return Rule(legal, f"a K tile is 64, 128 or 256 deep, and a stage at most {most} B")
 
     def _cluster(self, columns: int, **_: int) -> Rule:
@@ -175,30 +180,26 @@ class HopperMixedGemm(HopperGemm):
     ) -> None:
         for short in self.shortened(work):
             for own, place in self.products(buffers, short):
-                self._load_tile(own, place, operands, iteration, multicast)
+                self.load_tile(own, place, operands, iteration, multicast)
 
-    def _load_tile(
+    def load_tile(
         self, buffers: Buffers, work: WorkTile, operands: Pipeline, iteration: tl.Value, multicast: bool
     ) -> None:
-        """Scales narrower than a word pass through registers, and are loaded while a stage is awaited."""
+        """Scales are loaded while a stage is awaited."""
         x, weights = self.tokens(buffers, work), self.weights(buffers, work)
         for w in weights:
             if w.scales and w.scales.dtype != f32:
                 tl.prefetch(w.scales[work.group, w.rows, tl.Span(0, w.scales.extent(2))])
         for k_tile in tl.loop(0, self.k_tiles):
             blocks = [
-                (name, rows, window if window.dtype == f32 else window.load())
+                (name, rows, source_of(window))
                 for w, rows in zip(weights, self.slices(self.columns), strict=True)
                 for name, window in w.block_windows(k_tile, self.depth).items()
             ]
             with operands.produce(iteration * self.k_tiles + k_tile) as stage:
                 self.fill(stage, buffers, work, x, k_tile, multicast)
                 for name, rows, source in blocks:
-                    if isinstance(source, tl.Matrix):
-                        stage.copy(source, stage[name][rows, :])
-                    else:
-                        is_widened = source.dtype != stage[name].dtype
-                        stage[name][rows, :].store(decode_scales(source) if is_widened else source)
+                    fill_blocks(stage, source, stage[name][rows, :])
 
     def fill(
         self, stage: Stage, buffers: Buffers, work: WorkTile, x: Operand, k_tile: tl.Value, multicast: bool
@@ -208,8 +209,9 @@ class HopperMixedGemm(HopperGemm):
             stored = windows[0].shape[tl.COLUMNS]
             windows = [pairs[work.group, work.columns, i, tl.Span(k_tile * stored, stored)] for i in (0, 1)]
         for window, rows in zip(windows, self.slices(self.columns), strict=True):
-            stage.copy(window, stage["weights"][rows, :])
-        stage.copy(x.window(k_tile, self.depth), stage["tokens"][: work.height, :], multicast=multicast)
+            stage.copy(window, stage["weights"][rows, :], evict_first=self.streams_experts)
+        hints = {"multicast": multicast, "without_tma": self.streams_experts}
+        stage.copy(x.window(k_tile, self.depth), stage["tokens"][: work.height, :], **hints)
 
     def consume(self, buffers: Buffers, operands: Pipeline, queue: TileQueue) -> None:
         output = TransposedStore(self, buffers, self.staged_rows)
@@ -218,8 +220,28 @@ class HopperMixedGemm(HopperGemm):
                 sums = self._sums(operands, iteration, work.height)
                 for top in range(0, work.height, self.staged_rows):
                     piece = sums[:, top : min(top + self.staged_rows, work.height)]
-                    parts = tl.deinterleave(piece, 2, tl.ROWS) if self.parts == 2 else [piece]
-                    output.store(work, top, parts)
+                    output.store(work, top, self.parted(piece))
+
+    def joined(self, parts: list[tl.Value]) -> tl.Value:
+        """The parts' rows alternate, so that a thread has the gate for its linear sums."""
+        return tl.interleave(parts, tl.ROWS) if self.parts == 2 else parts[0]
+
+    def parted(self, sums: tl.Value) -> list[tl.Value]:
+        return tl.deinterleave(sums, 2, tl.ROWS) if self.parts == 2 else [sums]
+
+    def stored_parts(self, stage: Stage, step: int) -> Callable[[int], list[list[tl.Value]]]:
+        """Loads the decoder's arguments for each part's `step` columns from the given one on."""
+        matrices, parts = list(filter(None, map(stage.get, DECODED_FROM))), self.slices(self.columns)
+
+        @cache
+        def columns(matrix: tl.Matrix, start: int, size: int) -> list[tl.Value]:
+            return [matrix[rows, start : start + size].load() for rows in parts]
+
+        def load(first: int) -> list[list[tl.Value]]:
+            counts = ((matrix, matrix.shape[tl.COLUMNS]) for matrix in matrices)
+            return [columns(m, first * n // self.depth, max(1, step * n // self.depth)) for m, n in counts]
+
+        return load
 
     def _sums(self, operands: Pipeline, iteration: tl.Value, height: int) -> tl.Value:
         """With a row for each row of weights.
@@ -244,25 +266,27 @@ class HopperMixedGemm(HopperGemm):
     def _multiply(
         self, stage: Stage, height: int, acc: tl.Value | None, *, releases_previous: bool = False
     ) -> tl.Value:
-        """Adds one stage. The parts' rows alternate, so that a thread has the gate for its linear sums."""
+        """Adds one stage."""
         step = MMA_STEP * (1 if height == self.rows > WGMMA_ROWS else 2)
-        matrices = list(filter(None, map(stage.get, DECODED_FROM)))
-
-        @cache
-        def columns(matrix: tl.Matrix, start: int, size: int) -> list[tl.Value]:
-            return [matrix[rows, start : start + size].load() for rows in self.slices(self.columns)]
-
-        def load(first: int) -> list[list[tl.Value]]:
-            counts = ((matrix, matrix.shape[tl.COLUMNS]) for matrix in matrices)
-            return [columns(m, first * n // self.depth, max(1, step * n // self.depth)) for m, n in counts]
-
+        load = self.stored_parts(stage, step)
         for first in range(0, self.depth, step):
             stored, _ahead = load(first), load(min(first + step, self.depth - step))
-            parts = list(map(self.decoder, *stored))
-            weights = tl.interleave(parts, tl.ROWS) if self.parts == 2 else parts[0]
+            weights = self.joined(list(map(self.decoder, *stored)))
             acc = tl.mma(weights, stage["tokens"][:height, first : first + step].T, acc, is_async=True)
             tl.mma_wait(pending=1)
             if releases_previous and first == 0:
                 stage.pipeline.release(stage.item - 1)
         assert acc is not None
         return acc
+
+
+def source_of(blocks: tl.Matrix) -> tl.Matrix | tl.Value:
+    """Scales or zero points narrower than a word pass through registers."""
+    return blocks if blocks.dtype == f32 else blocks.load()
+
+
+def fill_blocks(stage: Stage, source: tl.Matrix | tl.Value, destination: tl.Matrix) -> None:
+    if isinstance(source, tl.Matrix):
+        stage.copy(source, destination)
+    else:
+        destination.store(source if source.dtype == destination.dtype else decode_scales(source))

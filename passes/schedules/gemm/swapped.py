@@ -155,17 +155,7 @@ class SwappedGemm(GemmSchedule):
     ) -> None:
         for first in range(0, self.depth, DECODED_DEPTH):
             some = slice(first, first + DECODED_DEPTH)
-            x = (
-                self._dealt(decoder.ordered(tokens[:, some].load()))
-                if decoder.is_shuffled
-                else tokens[:, some]
-            )
+            x, run = tokens[:, some], LANE_RUN if decoder.is_shuffled else None
+            rhs = decoder.ordered(x.load()) if run else x
             for acc, w in zip(accumulators, weights, strict=True):
-                acc.set(tl.mma(self._dealt(w[:, some]) if decoder.is_shuffled else w[:, some], x.T, acc))
-
-    def _dealt(self, operand: tl.Value) -> tl.Value:
-        """A sum's order is free, so a lane loads one run of each operand, and deals it to several MMAs."""
-        held = self.target.mma_instruction(self.dtype).lhs.run(tl.COLUMNS, MMA_STEP)
-        columns = tl.deinterleave(operand, LANE_RUN, tl.COLUMNS)
-        runs = [tl.interleave(columns[i : i + held], tl.COLUMNS) for i in range(0, LANE_RUN, held)]
-        return tl.concatenate(runs, tl.COLUMNS)
+                acc.set(tl.mma(w[:, some], rhs.T, acc, run=run))

@@ -6,6 +6,7 @@ from tilegate.dialect.formats import Format
 from tilegate.dialect.ir.dtypes import DType, bf16, f16, f32, i16, i32
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.quantization.formats import (
+    MANTISSA_BITS,
     UNITS,
     decode_scales,
     unpack_nibbles,
@@ -25,6 +26,24 @@ class Decoder:
     dtype: DType
     is_shuffled: bool = False
     """Whether the columns may come in the order of `ordered`, which takes the fewest instructions."""
+    may_fold: bool = False
+    """Whether the caller can give it `folded` scales."""
+
+    @property
+    def is_folded(self) -> bool:
+        return self.may_fold and self.format.name == "mxfp4" and self.dtype == bf16
+
+    def folded(self, scales: tl.Value) -> dict[str, tl.Value]:
+        """Scales that include the factor of `_e2m1`, which saves a product for each weight.
+
+        Only scales up to 2 have room for it, so larger ones are in "units", by which to multiply a row's sum.
+        """
+        exponents = unsigned_bytes(scales)
+        excess = tl.maximum(tl.reduce("max", exponents, tl.COLUMNS), 128) - 128
+        return {
+            "scales": (exponents + (126 - excess) << 7).to(i16).bitcast(bf16),
+            "units": (excess + 127 << MANTISSA_BITS).bitcast(f32),
+        }
 
     def __call__(
         self, stored: tl.Value, scales: tl.Value | None = None, zero_points: tl.Value | None = None
@@ -38,7 +57,7 @@ class Decoder:
         else:
             assert scales is not None
             numbers, factor = self._e2m1(stored)
-            numbers = numbers.to(scales.dtype) * factor  # a large scale has no room for the factor
+            numbers = numbers if self.is_folded else numbers.to(scales.dtype) * factor
         if scales is None:
             return numbers.to(self.dtype)
         exact = numbers.dtype if numbers.dtype == scales.dtype else f32

@@ -50,7 +50,7 @@ def run_at(where, module, arguments):
     if where == "interpreter":
         return as_tuple(interpret(module, *arrays_in(arguments)))
     if where == "sm_90a":
-        tensors = gather(dict(zip("xabr", arguments, strict=False)), map(_to_gpu, arrays_in(arguments)))
+        tensors = gather(dict(zip("abcde", arguments, strict=False)), map(_to_gpu, arrays_in(arguments)))
         return tuple(map(_from_gpu, as_tuple(tg.compile(module)(*tensors))))
     return as_tuple(
         simulate_ir(lower(module, stage="rocdl" if "gfx" in where else "nvvm"), *arrays_in(arguments))
@@ -62,7 +62,8 @@ def cases():
     for (place, format), (number, way) in product(enumerate(FORMATS), enumerate(WAYS)):
         case, is_portable = (format, way, list(PRODUCTS)[(place + number) % 3]), "wgmma" not in way
         if is_portable or "sparse" not in FORMATS[format][1]:
-            yield pytest.param("simulated sm_90a", *case, marks=[pytest.mark.slow] * (place != number % 2))
+            is_quick = (place, number) in [(0, 0), (0, 2), (1, 3)]
+            yield pytest.param("simulated sm_90a", *case, marks=[pytest.mark.slow] * (not is_quick))
             yield pytest.param("sm_90a", *case, marks=pytest.mark.gpu(target="sm_90a"))
         for target in ("sm_80", "gfx942") if place < 3 and way != "narrow wgmma" else ():
             yield pytest.param(f"simulated {target}", *case, marks=pytest.mark.slow)
@@ -95,6 +96,27 @@ def test_interleaved_experts_whose_widths_fill_no_tile(run):
         check_layer(run, layer.inputs(tokens) | given, interleaved=True, alpha=1.702, beta=1.0, limit=7.0)
 
 
+@pytest.mark.parametrize("tokens", [pytest.param(2, marks=pytest.mark.slow), 40])
+@pytest.mark.parametrize("where", ["simulated sm_90a", ON_HOPPER])
+@pytest.mark.parametrize(
+    "format", ["mxfp4", *(pytest.param(f, marks=pytest.mark.slow) for f in [*FORMATS][1:])]
+)
+def test_experts_with_few_tokens(format, where, tokens):
+    """GEMVs; or experts with half a tile, a whole one and more than one. Rows of weights differ in size."""
+    (dtype, options), rng = FORMATS[format], np.random.default_rng(0)
+    inputs = Layer(4, 1, 640, 96, dtype).inputs(tokens)
+    inputs["ids"][:, 0] = np.searchsorted([1, 13], np.arange(tokens), "right")
+    for name in "w_gate_up", "w_down":
+        inputs[name] *= (
+            2.0 ** rng.integers(0, 12 if dtype == bf16 else 2, (*inputs[name].shape[:2], 1))
+        ).astype(dtype)
+    inputs = quantized(inputs, format, **options | ({"sparse": False} if "sparse" in options else {}))
+    module = lower(tg.moe, *inputs.values(), target="sm_90a", stage="tile")
+    assert ("hopper_swapped_mixed" in str(module)) == (tokens == 40)
+    (y,) = run_at(where, module, list(inputs.values()))
+    assert_close(y, reference.moe(**inputs), RMS_LIMIT[dtype])
+
+
 @pytest.mark.parametrize(("format", "depth"), [("mxfp4", 32), ("int4", 64)])
 def test_rows_of_one_block_are_shorter_than_a_stage(format, depth):
     rng = np.random.default_rng(0)
@@ -116,9 +138,9 @@ def test_every_exponent_whose_weights_are_finite_is_a_scale(where, way, monkeypa
     """Blocks take turns at two scales, and small or large tokens make up for them."""
     rng, (rows, variant) = np.random.default_rng(0), WAYS[way]
     monkeypatch.setattr(specialize_gemms, "dense_variants", lambda *_: [variant] if variant else [])
-    exponents = np.tile(np.stack([np.arange(128), np.arange(125, 253)], 1), 2).astype(np.uint8)
-    w = tg.Quantized("mxfp4", rng.integers(-128, 128, (128, 64), np.int8), exponents.view(np.int8))
-    x = (rng.standard_normal((rows, 128)) * np.tile([2.0**62, 2.0**-63], 2).repeat(32)).astype(bf16)
+    exponents = np.tile(np.stack([np.arange(128), np.arange(125, 253)], 1), 16).astype(np.uint8)
+    w = tg.Quantized("mxfp4", rng.integers(-128, 128, (128, 512), np.int8), exponents.view(np.int8))
+    x = (rng.standard_normal((rows, 1024)) * np.tile([2.0**62, 2.0**-63], 16).repeat(32)).astype(bf16)
     (y,) = run_at(where, lower(lambda x, w: x @ w.T, x, w, target="sm_90a", stage="tile"), [x, w])
     units = 2.0 ** (np.arange(128) - 65)
     assert_close(y / units, x.astype(np.float64) @ reference.dequantize(w).T / units, RMS_LIMIT[bf16])
