@@ -44,8 +44,9 @@ class PlanSegments(KernelOp, name="kernel.plan_segments"):
     those sequences. Without cu_seqlens, the `sequences` are equally long. `spare_rows` is the number
     of segments that would fill the device, or 0 to split nothing.
 
-    With a `filling` above 0, which is that number too, a second launch may take the last rows. `fused_rows`
-    starts with their count and the first of them, and `first_rows` has each sequence's first row.
+    With a `filling` above 0, which is that number too, a second launch may take part of the work, from the
+    table `fused_segments`. `fused_rows` starts with the count of its rows there and the first of them, and
+    `first_rows` has each sequence's row. One that it takes over part-way ends there in `segments`.
     """
 
     takes_slices = ("q",)
@@ -64,6 +65,7 @@ class PlanSegments(KernelOp, name="kernel.plan_segments"):
         }
         if "filling" in options:
             results["fused_rows"] = ArrayType((sizes.parse(options["filling"]) + 2,), i32)
+            results["fused_segments"] = results["segments"]
             results["first_rows"] = ArrayType((sequences,), i32)
         return results
 
@@ -138,6 +140,8 @@ class ChainDecays(ChainSegments, name="kernel.chain_decays"):
 
 
 class LinearAttentionKernel(Recurrence, name="kernel.linear_attention"):
+    """With the option `exits`, it also returns the states at the ends of so many first segments, in f32."""
+
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
         results = {"o": _output(inputs)}
@@ -147,6 +151,9 @@ class LinearAttentionKernel(Recurrence, name="kernel.linear_attention"):
             results["state"] = ArrayType(
                 (sizes.parse(options["sequences"]), *state), BY_NAME[options["state_dtype"]]
             )
+        if "exits" in options:
+            shape = results["o"].extent(1), inputs["k"].extent(2), inputs["v"].extent(2)
+            results["exit_states"] = ArrayType((sizes.parse(options["exits"]), *shape), f32)
         return results | _updated(inputs)
 
 

@@ -89,18 +89,20 @@ def _linear_attention(op: LinearAttention, target: Target) -> Sequence[ir.Value]
     if may_fuse != 0:
         planning["filling"] = str(may_fuse * filling)
     plan = PlanSegments.apply(_some(given, "q", "cu_seqlens"), **planning)
-    raw = given | _some(results_of(plan), "segments")
+    raw = dict(given)
     given |= _some(results_of(plan), "segments", "segment_count")
     if preparation:
         read = _some(given, "q", "k", *GATES, "cu_seqlens", "segment_count")
-        read |= _some(results_of(plan), "first_rows")
+        read |= _some(results_of(plan), "segments", "first_rows") if may_fuse != 0 else {}
         given |= results_of(PrepareChunks.apply(read, **options | preparation | common, heads=heads))
     if may_split != 0:
         summary = options | {"heads": heads, "rows": str(spare_rows), "only_if": str(may_split)}
         given["entry_states"] = _entry_states(given | results_of(plan), summary)
-    launch: KernelOp = LinearAttentionKernel.apply(given, **options | common)
+    launch: KernelOp = LinearAttentionKernel.apply(given, **options | common, exits=planning.get("filling"))
     if may_fuse != 0:
-        raw |= {"segment_count": results_of(plan)["fused_rows"]} | results_of(launch)
+        tables, started = results_of(plan), results_of(launch)
+        raw |= {"segments": tables["fused_segments"], "segment_count": tables["fused_rows"]}
+        raw |= {"entry_states": started.pop("exit_states")} | started
         guard = {"only_if": str(may_fuse * is_prefill)}
         launch = LinearAttentionKernel.apply(raw, **options | common | guard)
     if is_decoding != 0:

@@ -59,6 +59,9 @@ class SegmentHead:
 
     def store_state(self, state: tl.Value, values: tl.Span) -> None:
         summaries = self.buffers.get("summaries")
+        if exits := self.buffers.get("exit_states"):
+            with tl.when(self.row < exits.size(0)):
+                State(exits, self.row, self.head.number).store(state, self.keys, values)
         with tl.when(~self.is_last if summaries else self.is_last):
             place = State(summaries, self.row, self.head.number) if summaries else self._own("state")
             assert place

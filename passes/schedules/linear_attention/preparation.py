@@ -10,7 +10,7 @@ from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.linear_attention.channel_gates import Panel, Spans, squares_from
 from tilegate.passes.schedules.linear_attention.chunk import Gates, parts_of, prepared_chunk, squares_of
 from tilegate.passes.schedules.linear_attention.inputs import Head
-from tilegate.passes.schedules.schedule import MMA_STEP, Buffers, Schedule, register_schedules
+from tilegate.passes.schedules.schedule import MMA_STEP, Buffers, Schedule, register_schedules, table_row
 from tilegate.passes.schedules.sequences import Sequences
 from tilegate.passes.schedules.tile_scheduler import persistent_blocks, round_robin
 from tilegate.passes.schedules.tiling import Rules, halving, one_of
@@ -51,7 +51,8 @@ class PortablePreparation(Schedule[PrepareChunks]):
         for number, _ in round_robin(tl.where(rows > 0, buffers["gates"].size(0) * heads, 0)):
             sequence, start, stop = self._find_chunk(buffers, number // heads)
             if first_rows := buffers.get("first_rows"):
-                stop = tl.where(first_rows.read(sequence) < rows, stop, 0)
+                row = first_rows.read(sequence)
+                stop = tl.where(row < rows, tl.minimum(stop, table_row(buffers["segments"], row)[-1]), 0)
             with tl.when(start < stop):
                 head, tokens = Head(self.op, buffers, number % heads, heads), tl.Span(start, self.chunk, stop)
                 for name, matrix in prepare(head, sequence, tokens).items():

@@ -1,6 +1,5 @@
 """Splits sequences into segments and orders them, and later finds the state on entry to each."""
 
-from collections.abc import Iterator
 from math import prod
 
 from tilegate.dialect.graph.linear_attention import CHECKPOINT_UNIT
@@ -16,6 +15,7 @@ from tilegate.dialect.kernels.linear_attention import (
     PlanSegments,
 )
 from tilegate.dialect.tile import language as tl
+from tilegate.passes.schedules.linear_attention.handover import Handover
 from tilegate.passes.schedules.linear_attention.inputs import State, state_of
 from tilegate.passes.schedules.schedule import MMA_STEP, Buffers, Schedule, register_schedules, table_row
 from tilegate.passes.schedules.tiling import Rules, halving, one_of, power_of_two_above
@@ -25,8 +25,6 @@ CHAINING_BLOCKS = 128
 ONE_SPLIT = 1 << 20
 """Rows of the table and split sequences are counted in the two parts of one word."""
 LONGEST_KEY = 1 << 30
-LAUNCH_TOKENS = 128
-"""What `HopperKda` does of a sequence in the time that it takes the other launches to start."""
 
 
 class _Group:
@@ -48,6 +46,7 @@ class _Group:
         self.step = ceil_div(each, CHECKPOINT_UNIT) * CHECKPOINT_UNIT
         parts = tl.maximum(_ceil_div(length, tl.maximum(self.step, 1)), 1)
         self.parts = tl.where(sequence < self.sequences, parts, 0)
+        self.length = tl.where(sequence < self.sequences, length, 0)
         self.is_split = self.parts > 1
         self.tally = self.parts + tl.where(self.is_split, ONE_SPLIT, 0)
 
@@ -81,55 +80,52 @@ class PortablePlanSegments(Schedule[PlanSegments]):
         place = tl.where(group.is_split, (ahead.load() + earlier) // ONE_SPLIT, -1)
         for column, field in enumerate((group.sequence, row, group.parts)):
             buffers["splits"][place, column].store(field)
+        own, stop = tallies.load(), group.stop
+        count = first_whole + tl.reduce("sum", own, tl.COLUMNS) % ONE_SPLIT
+        if "fused_rows" in buffers:
+            buffers["first_rows"][group.sequence].store(row)
+            count, stop = self._hand_over(buffers, group, row, tl.scalar(count))
         for part in tl.loop(0, tl.maximum(group.spare_rows, 1)):
             begin, place = group.start + part * group.step, tl.where(part < group.parts, row + part, -1)
-            end = begin + tl.minimum(group.step, group.stop - begin)
-            for column, field in enumerate((group.sequence, begin, end, group.start, group.stop)):
+            end = begin + tl.minimum(group.step, stop - begin)
+            for column, field in enumerate((group.sequence, begin, end, group.start, stop)):
                 buffers["segments"][place, column].store(field)
-        if first_rows := buffers.get("first_rows"):
-            first_rows[group.sequence].store(row)
         with tl.when(tl.block_id() == tl.block_count() - 1):
-            own = tallies.load()
-            count = first_whole + tl.reduce("sum", own, tl.COLUMNS) % ONE_SPLIT
-            if fused_rows := buffers.get("fused_rows"):
-                prepared = self._prepared_rows(buffers, count, group.sequences, fused_rows.size(0) - 2)
-                fused_rows[0].store(count - prepared)
-                fused_rows[1].store(count := prepared)
-            buffers["segment_count"][0].store(count)
+            buffers["segment_count"][tl.Span(0, 1)].store(count)
             split = others + tl.reduce("sum", tl.where(own > ONE_SPLIT, own, 0), tl.COLUMNS)
             buffers["split_counts"][0].store(split % ONE_SPLIT)
             buffers["split_counts"][1].store(split // ONE_SPLIT)
 
-    def _prepared_rows(
-        self, buffers: Buffers, rows: tl.Value, sequences: tl.Value, filling: tl.Value
-    ) -> tl.Value:
-        """Those that `HopperKda` leaves to prepared chunks: all, none, or what would half fill its last wave.
+    def _hand_over(
+        self, buffers: Buffers, group: _Group, row: tl.Value, rows: tl.Value
+    ) -> tuple[tl.Value, tl.Value]:
+        """Writes the table of `HopperKda`. Returns the rows left to prepared chunks, and where those stop.
 
-        Times are counted in its tokens, and waves in `long` sequences. It is never faster where one is split.
+        It takes all or none of several groups, and none where a sequence is split, as that is too long.
         """
-
-        def lengths() -> Iterator[tl.Value]:
-            for first in tl.loop(0, tl.where(filling > 0, sequences, 0), PLANNED_TOGETHER):
-                group = _Group(buffers, first, self.op)
-                yield tl.where(group.parts > 0, group.stop - group.start, 0)
-
-        longest, long, long_tokens = (tl.Variable(0) for _ in range(3))
-        for some in lengths():
+        filling, longest = buffers["fused_rows"].size(0) - 2, tl.Variable(0)
+        for first in tl.loop(0, tl.where(filling > 0, group.sequences, 0), PLANNED_TOGETHER):
+            some = _Group(buffers, first, self.op).length
             longest.set(tl.maximum(longest, tl.scalar(tl.reduce("max", some, tl.ROWS))))
-        for some in lengths():
-            is_long = some > longest - (longest >> 2)
-            long += tl.scalar(tl.reduce("sum", is_long.to(i32), tl.ROWS))
-            long_tokens += tl.scalar(tl.reduce("sum", tl.where(is_long, some, 0), tl.ROWS))
-        wave, each = (
-            tl.unsigned(tl.maximum(filling, 1)),
-            tl.unsigned(long_tokens) // tl.unsigned(tl.maximum(long, 1)),
-        )
-        share, left_over = buffers["q"].size(0) // wave, tl.unsigned(long) % wave
-        fused = tl.maximum(tl.maximum(longest, share), _ceil_div(long, wave) * each)
-        both = tl.maximum(share + each // 4 + LAUNCH_TOKENS, longest)
-        gains = (long > wave) & (both < fused)
-        is_even = (filling > 0) & (tl.where(gains, both, fused) - share <= share // 2)
-        return tl.where(is_even, tl.where(gains, left_over, 0), rows)
+        handover = Handover(tl.unsigned(tl.maximum(filling, 1)), tl.unsigned(longest))
+        is_fused = (filling > 0) & (longest <= handover.prepared_time(buffers["q"].size(0), tl.as_value(0)))
+        whole, started = tl.Variable(tl.where(is_fused, 0, rows)), tl.Variable(tl.full(row.shape, 0))
+        with tl.when((filling > 0) & (tl.block_count() == 1) & (rows == group.sequences)):
+            figures = tl.smem("figures", (2, PLANNED_TOGETHER), i32)
+            lengths, ranks = figures[:1, :], figures[1:, :]
+            lengths.T.store(group.length)
+            ranks.T.store(row)
+            choice = handover.best_choice(lengths.load(), ranks.load())
+            whole.set(tl.minimum(handover.whole_sequences(choice), rows))
+            started.set(tl.where(row < whole, 0, handover.prepared_tokens(choice, group.length, row)))
+        place, cut = tl.where(group.parts > 0, row, -1), group.start + started
+        for column, field in enumerate((group.sequence, cut, group.stop, group.start, group.stop)):
+            buffers["fused_segments"][place, column].store(field)
+        with tl.when(tl.block_id() == tl.block_count() - 1):
+            buffers["fused_rows"][tl.Span(0, 1)].store(rows - whole)
+            buffers["fused_rows"][tl.Span(1, 1)].store(whole)
+        last = tl.scalar(tl.reduce("max", tl.where(started > 0, row + 1, whole), tl.ROWS))
+        return last, tl.where((row >= whole) & (row < last), cut, group.stop)
 
 
 def _ceil_div(count: tl.Value, step: tl.Value) -> tl.Value:

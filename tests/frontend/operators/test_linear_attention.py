@@ -185,15 +185,17 @@ def test_gates_that_hardly_decay_let_no_rounding_build_up(run, member, dk):
 
 @on_gpu_schedules
 @pytest.mark.parametrize(
-    "lengths", [[390, 0, 333, 350], [30, 1050], [600, 610, 590]], ids=["even", "uneven", "one left over"]
+    "lengths",
+    [[600, 0, 500, 510, 520], [30, 2050, 0], [450, 440, 430, 460, 420], [400, 350, 1100, 380]],
+    ids=["even", "uneven", "one left over", "one outlasts"],
 )
-def test_kda_prepares_chunks_beside_the_recurrence_only_for_an_even_batch(run, lengths):
+def test_kda_shares_a_batch_between_its_two_ways(run, lengths):
     """The bounds leave out the first three tokens, and one channel is steep for a while."""
     is_interpreted = isinstance(run, Interpreter)
-    heads = Heads(1, 1, 1 if is_interpreted else 66, 128, 16, bf16)
-    inputs = served(heads, lengths, [4, 1, -1, 0][: len(lengths)], member="KDA") | {"l2norm": True}
+    heads = Heads(1, 1, 1 if is_interpreted else 33, 128, 16, bf16)
+    inputs = served(heads, lengths, [4, 1, -1, 0, 2][: len(lengths)], member="KDA") | {"l2norm": True}
     inputs["cu_seqlens"][0], inputs["log_gate"][100:170, :, 7] = 3, -9
-    check(replace(run, cores=2) if is_interpreted else run, inputs)
+    check(replace(run, cores=4) if is_interpreted else run, inputs)
 
 
 @on_gpu_schedules
