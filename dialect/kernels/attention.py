@@ -10,6 +10,7 @@ from tilegate.dialect.kernels.kernel import KernelOp
 
 GPU_SPLIT_ROWS, CPU_SPLIT_ROWS = 64, 16
 """The queries that a block of split-KV is expected to take. Any other number is only slower."""
+FEW_SPLITS = 8
 WIDEST_PART = 256
 """The output that a warp has registers for. Blocks share a wider head's values, and each finds the scores."""
 
@@ -22,27 +23,36 @@ class AttentionKernel(KernelOp, name="kernel.attention"):
     window = Attribute[int | None](None)
     chunked = Attribute[bool](False)
     softcap = Attribute[float | None](None)
+    is_decoding = Attribute[bool](False)
+    """Whether a kv head is expected to have at most `GPU_SPLIT_ROWS` queries. More are only slower."""
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
-        return Attention.infer(inputs, options)
+        return Attention.infer({name: inputs[name] for name in inputs if name != "out"}, options)
 
 
 class SplitKvAttention(AttentionKernel, name="kernel.split_kv_attention"):
-    """q, k, v, [key_mask] -> the online softmax's state after each of `splits` runs of a query's keys."""
+    """q, k, v, [key_mask] -> the online softmax's state after each split of each sequence's keys.
+
+    The keys of all sequences, laid end to end, are cut into equal runs, and those into splits where a
+    sequence ends. So there is room for `splits` in all: one for each run and each sequence, less one.
+    """
 
     splits = Attribute[str]()
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
-        sequences, queries, heads, width = Attention.infer(inputs, options)["out"].shape
-        states = sequences, queries * heads, sizes.parse(options["splits"])
+        _, queries, heads, width = Attention.infer(inputs, options)["out"].shape
+        states = queries * heads, sizes.parse(options["splits"])
         statistics = dict.fromkeys(("row_max", "row_sum"), ArrayType(states, f32))
         return {"partial_out": ArrayType((*states, width), f32), **statistics}
 
 
 class CombineAttention(KernelOp, name="kernel.combine_attention"):
     """partial_out, row_max, row_sum, [sinks], out -> out, from the splits' states in their order."""
+
+    has_few_splits = Attribute[bool](False)
+    """Whether sequences of like lengths have about `FEW_SPLITS` at most. Any other number is only slower."""
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:

@@ -20,6 +20,8 @@ class KernelOp(ArrayOp):
     why = Attribute[list[str]]([])
     only_if = Attribute[str]("1")
     """The guard under which this launch runs, and not another variant of it."""
+    split_choices = Attribute[dict[str, list[int]]]({})
+    """For autotuning: the values that the constant of its split could take, the present one first."""
 
     @property
     def label(self) -> str:

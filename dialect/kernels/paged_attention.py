@@ -6,12 +6,11 @@ from tilegate.dialect.ir import sizes
 from tilegate.dialect.ir.dtypes import f32
 from tilegate.dialect.ir.ops import Attribute
 from tilegate.dialect.ir.types import ArrayType
-from tilegate.dialect.kernels.attention import AttentionKernel
+from tilegate.dialect.kernels.attention import AttentionKernel, CombineAttention
 from tilegate.dialect.kernels.kernel import KernelOp
 
 UNIT = 64
 """Cached keys are dealt out in runs of this many. A token's new keys count as one more unit, its last."""
-FEW_SPLITS = 8
 
 
 class AppendKv(KernelOp, name="kernel.append_kv"):
@@ -54,15 +53,9 @@ class PagedDecode(AttentionKernel, name="kernel.paged_decode"):
         }
 
 
-class CombinePaged(KernelOp, name="kernel.combine_paged"):
+class CombinePaged(CombineAttention, name="kernel.combine_paged"):
     """Fills in all of `out`, from the states of each token's splits in their order."""
 
     window = Attribute[int | None](None)
     chunked = Attribute[bool](False)
     page_size = Attribute[int]()
-    has_few_splits = Attribute[bool](False)
-    """Whether tokens of like lengths have at most `FEW_SPLITS` each. Any other number is only slower."""
-
-    @classmethod
-    def infer(cls, inputs: Inputs, options: Options) -> Results:
-        return {"out": inputs["out"]}

@@ -9,7 +9,7 @@ from tilegate.dialect.kernels import KernelOp
 from tilegate.dialect.targets import Target
 from tilegate.passes.kernels.cost_model import explanation
 from tilegate.passes.kernels.tiling_space import TilingSpace
-from tilegate.passes.kernels.winners import launches_of, winners_of
+from tilegate.passes.kernels.winners import SPLIT, launches_of, winners_of
 from tilegate.passes.manager import compiler_pass
 from tilegate.passes.schedules.tiling import Tiling
 
@@ -29,7 +29,7 @@ def choose_tilings(module: ir.OpView, target: Target) -> None:
 def apply_tuning(module: ir.OpView, target: Target) -> None:
     """Give the launches that `tg.tuned` lists the tilings that won."""
     launches, tilings = launches_of(module), dict[Hashable, Tiling]()
-    for winner in winners_of(module):
+    for winner in (each for each in winners_of(module) if SPLIT not in each["tiling"]):
         if (op := launches.get((winner["label"], winner["occurrence"]))) is None:
             listed = f"occurrence {winner['occurrence']} of {winner['label']}, but there is no such launch"
             raise error_at(

@@ -10,6 +10,8 @@ from tilegate.dialect.kernels import KernelOp
 
 Launch = tuple[str, int]
 """A label, and how many launches before this one have it. Launches of other kinds may come and go."""
+SPLIT = "split_constant"
+"""The entry of a winner that holds for no launch, but for all splits of the kind that its label names."""
 
 
 class Winner(TypedDict):

@@ -6,12 +6,15 @@ import numpy as np
 import pytest
 
 import tilegate as tg
+from tests.frontend.operators.test_paged_attention import Layer
+from tests.support.checks import f32
 from tilegate.compiler import tuning
 from tilegate.dialect.tile import language as tl
 from tilegate.frontend import eager
 from tilegate.passes.kernels.winners import winners_of
 from tilegate.passes.schedules.fused.schedule import FusedSchedule
 from tilegate.passes.schedules.tiling import one_of
+from tilegate.tools.bench.calls import split_call
 
 X = np.random.default_rng(0).standard_normal((20, 32), np.float32)
 
@@ -82,6 +85,18 @@ def test_a_models_like_layers_are_tuned_together_on_its_weights(races, monkeypat
         winners = [each for each in winners_of(graph) if each["label"].startswith("fused")]
     assert [(each["occurrence"], each["tiling"]["rows"]) for each in winners] == [(0, 8), (1, 8), (2, 8)]
     torch.testing.assert_close(tuned(x), model(x))
+
+
+@pytest.mark.slow
+def test_the_constant_of_a_split_is_tuned_too(races, monkeypatch):
+    monkeypatch.setattr(tuning.Trial, "milliseconds", lambda _, programs: [*range(len(programs), 0, -1)])
+    monkeypatch.setattr(tuning, "_offers", lambda *_: [])
+    inputs = Layer(1, 1, 112, 16, 16, f32).inputs([(300, 1)])
+    program, arrays = split_call("paged_attention", inputs)
+    module = tg.compile(program, *arrays, target="cpu")
+    tuned = module.autotune(*arrays)
+    assert "_cores * 2" in module.ir("kernels") and "_cores * 2" not in tuned.ir("kernels")
+    assert "blocks to an SM: 1, autotuned among 2" in tuned.explain()
 
 
 def test_other_sizes_and_a_damaged_record_are_tuned_again(module, races):

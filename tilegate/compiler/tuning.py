@@ -21,7 +21,7 @@ from tilegate.dialect.ir.ops import MAIN, TUNED_ATTRIBUTE, alike, body_of, symbo
 from tilegate.dialect.kernels import KernelOp
 from tilegate.passes.kernels.choose_tilings import apply_tuning
 from tilegate.passes.kernels.tiling_space import TilingSpace
-from tilegate.passes.kernels.winners import Launch, Winner, launches_of
+from tilegate.passes.kernels.winners import SPLIT, Launch, Winner, launches_of
 from tilegate.passes.manager import target_of
 from tilegate.passes.schedules.tiling import Tiling
 from tilegate.runtime import arrays, devices, stopwatch
@@ -56,7 +56,9 @@ def tune(pipeline: Pipeline, inputs: Sequence[Any], weights: Weights | None = No
         tuned.module_at("tile")
         return tuned
     if weights is None:
-        choices = Search(pipeline, trial).run(_offers(pipeline.module_at("kernels"), trial.symbols))
+        module = pipeline.module_at("kernels")
+        offers = [*_split_offers(module, trial.symbols), *_offers(module, trial.symbols)]
+        choices = Search(pipeline, trial).run(offers)
     else:
         choices = ModelSearch(pipeline, trial, weights).run()
     cache.store(path, json.dumps({"choices": choices}).encode())
@@ -223,6 +225,16 @@ def _offers(module: ir.OpView, symbols: dict[str, int]) -> list[Offer]:
                 if rivals := [tiling for tiling in legal if tiling != op.tiling]:
                     offers.append(Offer([names[each] for each in (op, *others)], [op.tiling, *rivals]))
     return offers
+
+
+def _split_offers(module: ir.OpView, symbols: dict[str, int]) -> list[Offer]:
+    """One for each kind of split that runs at these sizes, as if it were a launch."""
+    with module.context:
+        running = [
+            op for op in launches_of(module).values() if sizes.evaluate(sizes.parse(op.only_if), symbols)
+        ]
+        splits = {what: values for op in running for what, values in op.split_choices.items() if values[1:]}
+    return [Offer([(what, 0)], [{SPLIT: value} for value in values]) for what, values in splits.items()]
 
 
 def _winners(launches: Sequence[Launch], tiling: Tiling, why: str = "") -> list[Winner]:

@@ -30,7 +30,7 @@ from tilegate.dialect.kernels.indexer import (
 )
 from tilegate.dialect.targets import Chip, Target
 from tilegate.passes.kernels.decompose.rules import launches
-from tilegate.passes.kernels.splits import best_split
+from tilegate.passes.kernels.splits import Split, best_split
 from tilegate.passes.work import Work
 
 MOST_SCORES = 2**27
@@ -54,11 +54,10 @@ def _select(given: dict[str, ir.Value], k: int, rows: Size, target: Target, only
     columns = ArrayType.of(given["scores"]).shape[1]
     is_sliced = 1 - sizes.at_most(columns, LONG_ROW) if target.is_gpu and k <= SHORTEST_SLICE else 0
     slices: Size = 1
-    why = None
     if is_sliced != 0:
-        enough, why = _enough_slices(k, target)
+        enough = _enough_slices(k, target).tuned()
         slices = sizes.maximum(
-            is_sliced * _slices(enough, k, sizes.maximum(rows, 1), columns, sizes.CORES), 1
+            is_sliced * _slices(enough.best, k, sizes.maximum(rows, 1), columns, sizes.CORES), 1
         )
     given = given | {"thresholds": _find_thresholds(given, k, slices, target, only_if)}
     options = {"k": k, "rows": str(rows)}
@@ -67,7 +66,7 @@ def _select(given: dict[str, ir.Value], k: int, rows: Size, target: Target, only
         return positions
     guard = str(is_sliced * only_if)
     keys, origins, counts, positions = CollectCandidates.apply(
-        given | {"positions": positions}, k=k, rows=str(is_sliced * rows), only_if=guard, why=why
+        given | {"positions": positions}, k=k, rows=str(is_sliced * rows), only_if=guard, **enough.options
     ).results
     given = {"scores": keys, "lengths": counts}
     given["thresholds"] = FindThresholds.apply(given, k=k, longest=_most_slices(k) * k, only_if=guard).result
@@ -88,7 +87,7 @@ def _slices(enough: int, k: int, rows: Size, columns: Size, cores: Size) -> Size
 
 
 @cache
-def _enough_slices(k: int, target: Target) -> tuple[int, list[str] | None]:
+def _enough_slices(k: int, target: Target) -> Split:
     """Each further one shortens the first search, and lengthens the second by its candidates."""
 
     def search(rows: int, length: int) -> Work:

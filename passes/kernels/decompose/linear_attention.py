@@ -38,7 +38,7 @@ from tilegate.dialect.kernels.linear_attention import (
 )
 from tilegate.dialect.targets import Chip, Target
 from tilegate.passes.kernels.decompose.rules import launches
-from tilegate.passes.kernels.splits import best_split
+from tilegate.passes.kernels.splits import Split, best_split
 from tilegate.passes.kernels.variants import results_of
 from tilegate.passes.work import Work
 
@@ -85,7 +85,8 @@ def _linear_attention(op: LinearAttention, target: Target) -> Sequence[ir.Value]
     may_fuse = _may_fuse(packed["k"].shape[0], sequences, filling) if can_fuse else 0
     planning = common | {"spare_rows": str(spare_rows), "delta": options["delta"]}
     if may_split != 0:
-        planning["step"], planning["why"] = _segment_step(blocks, bool(options["delta"]), target)
+        step = _segment_step(blocks, bool(options["delta"]), target).tuned()
+        planning |= {"step": step.best, **step.options}
     if may_fuse != 0:
         planning["filling"] = str(may_fuse * filling)
     plan = PlanSegments.apply(_some(given, "q", "cu_seqlens"), **planning)
@@ -184,7 +185,7 @@ def _may_split(given: Mapping[str, ir.Value], sequences: Size, blocks: int, fewe
 
 
 @cache
-def _segment_step(blocks: int, delta: bool, target: Target) -> tuple[int, list[str] | None]:
+def _segment_step(blocks: int, delta: bool, target: Target) -> Split:
     """Each further segment shortens two passes over the tokens, and lengthens the chain between them."""
 
     def passes(step: int, sequences: int, length: int, chip: Chip) -> list[Work]:

@@ -6,21 +6,33 @@ from operator import mul
 
 from tilegate.dialect.ir.dtypes import f32
 from tilegate.dialect.ir.sizes import Size, ceil_div
-from tilegate.dialect.kernels.attention import CombineAttention
-from tilegate.dialect.kernels.paged_attention import FEW_SPLITS, CombinePaged
+from tilegate.dialect.kernels.attention import FEW_SPLITS, CombineAttention
+from tilegate.dialect.kernels.paged_attention import CombinePaged
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.attention.pages import PagedSequences
-from tilegate.passes.schedules.attention.splits import SplitPlan
-from tilegate.passes.schedules.schedule import Buffers, OpT, Schedule
+from tilegate.passes.schedules.attention.splits import EqualRuns, PagedRuns
+from tilegate.passes.schedules.schedule import Buffers, Schedule
 from tilegate.passes.schedules.softmax import NO_MAX, OnlineSoftmax, exponentials
 from tilegate.passes.schedules.tiling import Rules, one_of
 
 
-class Combine(Schedule[OpT]):
-    """A block takes some `columns` of the output, and loads `splits` states of each query at once."""
+class CombineByHead(Schedule[CombineAttention]):
+    """For a few tokens with many splits each, which are the rows of a tile.
 
+    A block takes some `columns` of the output, and loads `splits` states of each query at once. In dense
+    attention, a sequence stands for a token, and the heads of all its queries for that token's.
+    """
+
+    name = "by_head"
     splits: int
     columns: int
+
+    def views(self) -> Mapping[str, tuple[Size, ...]]:
+        tokens, *heads, width = self.types["out"].shape
+        return {"out": (tokens, reduce(mul, heads), width)}
+
+    def why_it_should_not_run(self) -> str | None:
+        return "its blocks would be many, and find few splits each" if self.op.has_few_splits else None
 
     def rules(self) -> Rules:
         rules = {
@@ -41,17 +53,23 @@ class Combine(Schedule[OpT]):
         number, column_tile = tl.block_id() // self.column_tiles, tl.block_id() % self.column_tiles
         return number, tl.Span(column_tile * self.columns, self.columns)
 
-    def one_query(
-        self, buffers: Buffers, state: tuple[tl.Value, ...], start: tl.Operand, stop: tl.Value
-    ) -> tl.Value:
-        """Its output, with its splits as the rows of a tile. They lie at `row_max[*state, start:stop]`."""
-        number, columns = self.place()
+    def splits_of(self, buffers: Buffers, token: tl.Value) -> tuple[tl.Value, tl.Value]:
+        tokens = buffers["out"].size(0)
+        if isinstance(self.op, CombinePaged):
+            sequences = PagedSequences.of(buffers, tokens, self.op.page_size)
+            return PagedRuns(sequences, self.op, buffers).splits_of(token)
+        return EqualRuns(tokens, buffers["row_max"].size(1)).splits_of(token)
+
+    def program(self, **buffers: tl.Buffer) -> None:
+        (number, columns), out = self.place(), buffers["out"]
+        token, head = number // out.size(1), number % out.size(1)
+        start, stop = self.splits_of(buffers, token)
         softmax, acc = OnlineSoftmax(1), tl.Variable(tl.zeros((1, self.columns)))
         for first in tl.loop(start, stop, self.splits):
             some = tl.iota(self.splits, tl.ROWS) + first
             some = tl.where(some < stop, some, -1)
-            values = buffers["partial_out"][*state, some, columns].load()
-            sums, maxima = (buffers[name][*state, some].load() for name in ("row_sum", "row_max"))
+            values = buffers["partial_out"][head, some, columns].load()
+            sums, maxima = (buffers[name][head, some].load() for name in ("row_sum", "row_max"))
             maxima = tl.where(some >= 0, maxima, NO_MAX)
             new_max = tl.maximum(softmax.row_max, tl.reduce("max", maxima, tl.ROWS))
             rescale, weights = exponentials(softmax.row_max, new_max, maxima)
@@ -59,36 +77,8 @@ class Combine(Schedule[OpT]):
             softmax.row_sum.set(softmax.row_sum * rescale + tl.reduce("sum", sums * weights, tl.ROWS))
             softmax.row_max.set(new_max)
         sinks = buffers.get("sinks")
-        return acc * softmax.normalizer(sinks.read(number % sinks.extent(0)).to(f32) if sinks else None)
-
-
-class PortableCombine(Combine[CombineAttention]):
-    def views(self) -> Mapping[str, tuple[Size, ...]]:
-        sequences, queries, heads, width = self.types["out"].shape
-        return {"out": (sequences, queries * heads, width)}
-
-    def program(self, out: tl.Buffer, **buffers: tl.Buffer) -> None:
-        number, columns = self.place()
-        query = number // out.size(1), number % out.size(1)
-        out[*query, columns].store(self.one_query(buffers, query, 0, buffers["row_max"].size(2)))
-
-
-class CombineByHead(Combine[CombinePaged]):
-    """For a few tokens with many splits each."""
-
-    name = "by_head"
-
-    def why_it_should_not_run(self) -> str | None:
-        return "its blocks would be many, and find few splits each" if self.op.has_few_splits else None
-
-    def splits_of(self, buffers: Buffers, token: tl.Value) -> tuple[tl.Value, tl.Value]:
-        sequences = PagedSequences.of(buffers, buffers["out"].size(0), self.op.page_size)
-        return SplitPlan(sequences, self.op, buffers).splits_of(token)
-
-    def program(self, **buffers: tl.Buffer) -> None:
-        (number, columns), out = self.place(), buffers["out"]
-        token, head = number // out.extent(1), number % out.extent(1)
-        out[token, head, columns].store(self.one_query(buffers, (head,), *self.splits_of(buffers, token)))
+        normalizer = softmax.normalizer(sinks.read(head % sinks.extent(0)).to(f32) if sinks else None)
+        out[token, head, columns].store(acc * normalizer)
 
 
 class CombineByToken(CombineByHead):
@@ -109,19 +99,13 @@ class CombineByToken(CombineByHead):
             "heads": one_of([4, 8], "each warp takes one or two"),
         }
 
-    @property
-    def head_tiles(self) -> int:
-        return ceil_div(self.types["out"].extent(1), self.heads)
-
     def blocks(self) -> Size:
-        return self.types["out"].shape[0] * (self.head_tiles * self.column_tiles)
+        tokens, heads, _ = self.types["out"].shape
+        return tokens * (ceil_div(heads, self.heads) * self.column_tiles)
 
     def program(self, **buffers: tl.Buffer) -> None:
-        number, columns = self.place()
-        token, heads = (
-            number // self.head_tiles,
-            tl.iota(self.heads, tl.ROWS) + number % self.head_tiles * self.heads,
-        )
+        (number, columns), head_tiles = self.place(), ceil_div(buffers["out"].size(1), self.heads)
+        token, heads = number // head_tiles, tl.iota(self.heads, tl.ROWS) + number % head_tiles * self.heads
         start, stop = self.splits_of(buffers, token)
         # With a copy of the statistics in every column, threads exchange nothing.
         softmax, acc = (
@@ -139,5 +123,5 @@ class CombineByToken(CombineByHead):
             softmax.row_sum.set(sum(map(mul, sums, weights), softmax.row_sum * rescale))
             softmax.row_max.set(new_max)
         sinks = buffers.get("sinks")
-        normalizer = softmax.normalizer(sinks[heads].load().to(f32) if sinks else None)
+        normalizer = softmax.normalizer(sinks[heads % sinks.extent(0)].load().to(f32) if sinks else None)
         buffers["out"][token, heads, columns].store(acc * normalizer)

@@ -5,6 +5,7 @@ to the next token, so that even one token's heads read their keys once (packed G
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
@@ -90,7 +91,7 @@ class Queries(ABC):
             self.buffers["row_max"][self._state].store(softmax.row_max)
             self.buffers["row_sum"][self._state].store(softmax.row_sum)
 
-    def part(self, index: int, rows: int) -> Self:
+    def part(self, index: tl.Operand, rows: int) -> Self:
         return replace(self, first=self.first + index * rows, rows=rows)
 
     def key_range(self, tile_keys: int) -> tuple[tl.Value, tl.Value]:
@@ -175,20 +176,20 @@ class AttentionSchedule(Schedule[AttentionKernel]):
     keys: int
     HEAD_STEP: int
     """The widths of heads are padded to a multiple of this."""
+    tile_count: Callable[[Buffers], tl.Value]
+    queries: Callable[[Buffers, tl.Value], Queries]
+    """By a tile's number, for those that leave it to the program which tiles are a block's own."""
 
     @property
     @abstractmethod
     def most_tiles(self) -> Size: ...
 
-    @abstractmethod
-    def tile_count(self, buffers: Buffers) -> tl.Value: ...
-
-    @abstractmethod
-    def queries(self, buffers: Buffers, number: tl.Value) -> Queries: ...
+    def own_queries(self, buffers: Buffers) -> Iterator[Queries]:
+        yield self.queries(buffers, tl.block_id())
 
     def typical_sizes(self) -> list[int]:
         """The sequences, queries and keys that an estimate is given for."""
-        return [1, 1, CONTEXT] if self.is_split else [1, PROMPT, PROMPT]
+        return [1, 1, CONTEXT] if self.has_few_queries else [1, PROMPT, PROMPT]
 
     def work(self) -> Work:
         """For one block to a tile, whose loop is double-buffered."""
@@ -212,6 +213,10 @@ class AttentionSchedule(Schedule[AttentionKernel]):
     @property
     def is_split(self) -> bool:
         return "partial_out" in self.types
+
+    @property
+    def has_few_queries(self) -> bool:
+        return self.is_split or self.op.is_decoding
 
     @property
     def head_widths(self) -> tuple[int, int]:

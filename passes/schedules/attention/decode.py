@@ -1,9 +1,10 @@
-"""Decoding: a block takes one split of one token's keys, for the heads of one group.
+"""Decoding: a block takes one run of the tokens' keys, for the heads of one group.
 
 The token's last split takes the new keys from k and v, and writes its own into the caches. No block
 reads those rows of a cache, so none has to wait for another.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -19,11 +20,11 @@ from tilegate.passes.schedules.attention.pages import PagedQueries
 from tilegate.passes.schedules.attention.portable import PortableAttention, attend
 from tilegate.passes.schedules.attention.prefill import PagedTiles
 from tilegate.passes.schedules.attention.rope import Heads
-from tilegate.passes.schedules.attention.splits import Split, SplitPlan
-from tilegate.passes.schedules.schedule import MMA_STEP, WGMMA_ROWS, Buffers, why_not_hopper
+from tilegate.passes.schedules.attention.splits import PagedRuns, Run, Split
+from tilegate.passes.schedules.schedule import MMA_STEP, WGMMA_ROWS, why_not_hopper
 from tilegate.passes.schedules.tiling import Rules, one_of, power_of_two_above
 
-PREFETCHED_UNITS = 2
+PREFETCHED_UNITS = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,42 +103,49 @@ class PortableDecode(PagedTiles, PortableAttention):
 
     @property
     def most_tiles(self) -> Size:
-        return self.types["row_max"].shape[1] * (self.row_tiles * self.kv_heads * self.column_tiles)
-
-    def tile_count(self, buffers: Buffers) -> tl.Value:
-        return tl.block_count()
-
-    def queries(self, buffers: Buffers, number: tl.Value) -> TokenQueries:
-        sequences, (rest, kv_head, column) = self.sequences(buffers), self.head_and_column(number)
-        number, first = rest // self.row_tiles, rest % self.row_tiles * self.rows
-        split = SplitPlan(sequences, self.op, buffers).split(number)
-        return TokenQueries(
-            *(self.op, buffers, self.heads, self.group, split.sequence, kv_head, first, self.rows, column),
-            sequences=sequences,
-            token=split.share.token + split.earlier_tokens,
-            tokens=tl.minimum(split.share.tokens, 1),
-            first_position=split.share.history + split.earlier_tokens,
-            cached=split.share.history,
-            number=number,
-            split=split,
-        )
+        runs = self.types["row_max"].shape[1] + 1 - self.op.input_types["q"].shape[0]
+        return runs * (self.row_tiles * self.kv_heads * self.column_tiles)
 
     def program(self, **buffers: tl.Buffer) -> None:
         self.prefetch_table(buffers["block_table"])
-        queries = self.queries(buffers, tl.block_id())
+        plan = PagedRuns(self.sequences(buffers), self.op, buffers)
+        run = plan.run(self.head_and_column(tl.block_id())[0] // self.row_tiles)
+        # To the end of this loop it reads only tables, and so can run beside the launch before.
+        soon = run._replace(stop=tl.minimum(run.stop, run.start + PREFETCHED_UNITS))
+        for queries in self.queries_in(plan, soon):
+            self.prefetch(queries)
+        for queries in self.queries_in(plan, run):
+            self.attend(queries)
+
+    def queries_in(self, plan: PagedRuns, run: Run) -> Iterator[TokenQueries]:
+        rest, kv_head, column = self.head_and_column(tl.block_id())
+        for split in plan.splits_in(run):
+            token = split.share.token + split.earlier_tokens
+            place = split.sequence, kv_head, rest % self.row_tiles * self.rows, self.rows, column
+            yield TokenQueries(
+                *(self.op, plan.buffers, self.heads, self.group, *place),
+                sequences=plan.sequences,
+                token=token,
+                tokens=tl.as_value(1),
+                first_position=split.share.history + split.earlier_tokens,
+                cached=split.share.history,
+                number=rest // self.row_tiles + token,
+                split=split,
+            )
+
+    def attend(self, queries: TokenQueries) -> None:
+        buffers = queries.buffers
         slot = queries.sequences.slot(queries.sequence, queries.first_position, buffers["k_cache"])
         slot = tl.where(queries.split.is_last & (queries.first + queries.column == 0), slot, -1)
-        self.prefetch(queries)
-        with tl.when(queries.tokens > 0):
-            q, softmax, acc = self.start(queries)
-            # A head's rows lie too far apart for a CPU's own prefetcher.
-            attend(queries, q, softmax, acc, self.keys, prefetches=not self.target.is_gpu)
-            new_keys = replace(NewKeys(**vars(queries)), cached=queries.first_position + 1)
-            attend(new_keys, q, softmax, acc, MMA_STEP)
-            queries.store(softmax, acc)
-            with tl.when(slot >= 0):
-                rows = new_rows(self.op, buffers, queries.token, queries.kv_head)
-                store_rows(buffers, rows, slot, queries.kv_head)
+        q, softmax, acc = self.start(queries)
+        # A head's rows lie too far apart for a CPU's own prefetcher.
+        attend(queries, q, softmax, acc, self.keys, prefetches=not self.target.is_gpu)
+        new_keys = replace(NewKeys(**vars(queries)), cached=queries.first_position + 1)
+        attend(new_keys, q, softmax, acc, MMA_STEP)
+        queries.store(softmax, acc)
+        with tl.when(slot >= 0):
+            rows = new_rows(self.op, buffers, queries.token, queries.kv_head)
+            store_rows(buffers, rows, slot, queries.kv_head)
 
     def prefetch_table(self, table: tl.Buffer) -> None:
         """Each block asks for one cache line of it, which then arrives together with the lengths."""
@@ -145,8 +153,6 @@ class PortableDecode(PagedTiles, PortableAttention):
         tl.prefetch(table[tl.block_id() % rows, tl.block_id() // rows * entries])
 
     def prefetch(self, queries: TokenQueries) -> None:
-        """All up to here reads only tables, and so can run beside the launch before."""
-        start, stop = queries.key_range(self.keys)
-        for first in tl.loop(start, tl.minimum(start + PREFETCHED_UNITS * UNIT, stop), UNIT):
+        for first in tl.loop(*queries.key_range(self.keys), UNIT):
             for name, width in zip("kv", (self.qk_width, self.v_width), strict=True):
                 tl.prefetch(queries.key_window(name, tl.Span(first, UNIT), width))

@@ -7,8 +7,10 @@ q @ k of the next keys and probs @ v of the last, and it takes its softmax while
 from collections.abc import Iterator
 from functools import partial
 
+from tilegate.dialect.ir.dtypes import DType
 from tilegate.dialect.ir.sizes import Size, ceil_div
 from tilegate.dialect.tile import language as tl
+from tilegate.dialect.tile.layout import Shape
 from tilegate.passes.schedules.attention.common import AttentionSchedule, Queries
 from tilegate.passes.schedules.attention.redo import store_or_redo
 from tilegate.passes.schedules.pipeline import Pipeline
@@ -29,11 +31,15 @@ SPLIT_ELEMENTS = 16384
 """Of a tile's keys and values, which keep memory busy. Longer tiles would only make splits less even."""
 TILE_REGISTERS = {1: 192, 2: 192, 3: 104}
 """What each of so many consumers can spend on its output, its scores and their probs."""
+PRODUCER_REGISTERS = {1: 56, 2: 40, 3: 32}
+"""What they leave to a producer that gathers their queries."""
 
 
 class HopperAttention(AttentionSchedule):
     name = "hopper"
     HEAD_STEP = 64
+    query_stages: int
+    """With none, each consumer loads its own queries, and waits for them."""
     stages: int
 
     def why_it_cannot_run(self) -> str | None:
@@ -45,19 +51,30 @@ class HopperAttention(AttentionSchedule):
     def rules(self) -> Rules:
         # With narrow heads, a softmax takes twice as long as the MMAs between two of them.
         consumers = (3, 2) if max(self.qk_width, self.v_width) == self.HEAD_STEP else (2, 1)
-        rows = [count * WGMMA_ROWS for count in ((1, 2) if self.is_split else consumers)]
+        rows = [count * WGMMA_ROWS for count in ((1, 2) if self.has_few_queries else consumers)]
+        ahead = [0] if "cos" in self.types else [2, 0]
         return {
             "rows": one_of(
                 rows, "each consumer takes 64 queries, and only the narrowest heads gain by three"
             ),
             "keys": self._keys,
-            "stages": lambda **_: Stages(enough=2),
+            "query_stages": one_of(ahead, "the producer can load queries ahead, but not rotate them"),
+            "stages": lambda **_: Stages(enough=3 if self.has_few_queries else 2),
         }
+
+    @property
+    def consumers(self) -> int:
+        return self.rows // WGMMA_ROWS
+
+    @property
+    def own_rows(self) -> Shape:
+        """Of a consumer's shared memory, which holds its queries and then its output."""
+        return WGMMA_ROWS, max(self.qk_width, self.v_width)
 
     @property
     def holds_queries(self) -> bool:
         """In registers, if some are left, which spares shared memory a fifth of its reads in prefill."""
-        return not self.is_split and self._spare_registers(self.rows, self.keys) >= self.qk_width // 4
+        return not self.has_few_queries and self._spare_registers(self.rows, self.keys) >= self.qk_width // 4
 
     def _spare_registers(self, rows: int, keys: int) -> int:
         return TILE_REGISTERS[rows // WGMMA_ROWS] - self.v_width // 2 - keys // 2 - keys // 4
@@ -65,7 +82,7 @@ class HopperAttention(AttentionSchedule):
     def _keys(self, rows: int) -> Rule:
         because = "a consumer holds a tile's scores and probs in registers beside its output"
         legal = [keys for keys in KEY_TILES if self._spare_registers(rows, keys) >= 0]
-        most = SPLIT_ELEMENTS // (self.qk_width + self.v_width) if self.is_split else legal[0]
+        most = SPLIT_ELEMENTS // (self.qk_width + self.v_width) if self.has_few_queries else legal[0]
         return Rule(sorted(legal, key=lambda keys: keys > max(most, WGMMA_ROWS)), because)
 
     def work(self) -> Work:
@@ -74,57 +91,71 @@ class HopperAttention(AttentionSchedule):
     def blocks(self) -> Size:
         return persistent_blocks(self.most_tiles)
 
-    def own_tiles(self, buffers: Buffers) -> Iterator[tuple[Queries, tl.Value, tl.Value, tl.Value]]:
-        """The block's queries, with their first key, and the first item and the count of their key tiles.
+    def own_queries(self, buffers: Buffers) -> Iterator[Queries]:
+        for number in serpentine(self.tile_count(buffers)):
+            yield self.queries(buffers, number)
+
+    def own_tiles(self, buffers: Buffers) -> Iterator[tuple[tl.Value, Queries, tl.Value, tl.Value, tl.Value]]:
+        """The block's queries by number, their first key, and the first item and count of their key tiles.
 
         There is at least one key tile. Items are counted on from one tile of queries to the next.
         """
-        item = tl.Variable(0)
-        for number in serpentine(self.tile_count(buffers)):
-            queries = self.queries(buffers, number)
+        number, item = tl.Variable(0), tl.Variable(0)
+        for queries in self.own_queries(buffers):
             start, stop = queries.key_range(self.keys)
             count = ceil_div(tl.maximum(stop - start, 1), self.keys)
-            yield queries, start, item.get(), count
+            yield number.get(), queries, start, item.get(), count
+            number += 1
             item += count
 
     def program(self, **buffers: tl.Buffer) -> None:
         dtype, widths = buffers["q"].dtype, {"k": self.qk_width, "v": self.v_width}
-        kv = {
-            name: Pipeline(name, self.stages, {name: ((self.keys, widths[name]), dtype)}) for name in widths
-        }
-        consumers = range(self.rows // WGMMA_ROWS)
-        order = [tl.Channel(f"MMA order {consumer}") for consumer in consumers]
-        for consumer in consumers:
-            with tl.role(f"consumer {consumer}", warps=4):
-                self.attend(buffers, kv["k"], kv["v"], order, consumer)
-        with tl.role("producer", warps=4):
-            for queries, start, first, count in self.own_tiles(buffers):
+        k, v = (Pipeline(name, self.stages, {name: ((self.keys, widths[name]), dtype)}) for name in widths)
+        q = QueryPipeline(self, dtype) if self.query_stages else None
+        order = tl.Channel("MMA order", self.consumers, round_robin=True)
+        with tl.role("consumer", warps=4, warpgroups=self.consumers) as consumer:
+            self.attend(buffers, q, k, v, order, consumer)
+        with tl.role("producer", warps=4, registers=PRODUCER_REGISTERS[self.consumers] if q else None):
+            for number, queries, start, first, count in self.own_tiles(buffers):
+                if q:
+                    q.load(number, queries)
                 for index in tl.loop(0, count):
                     keys = tl.Span(start + index * self.keys, self.keys)
-                    for name, pipeline in kv.items():
+                    for name, pipeline in ("k", k), ("v", v):
                         with pipeline.produce(first + index) as stage:
                             queries.load(stage, name, keys)
 
     def attend(
-        self, buffers: Buffers, k_tiles: Pipeline, v_tiles: Pipeline, order: list[tl.Channel], consumer: int
+        self,
+        buffers: Buffers,
+        q_tiles: "QueryPipeline | None",
+        k_tiles: Pipeline,
+        v_tiles: Pipeline,
+        order: tl.Channel,
+        consumer: tl.Value,
     ) -> None:
         dtype = buffers["q"].dtype
-        rows = tl.smem("queries", (WGMMA_ROWS, max(self.qk_width, self.v_width)), dtype)
-        staged, staging = rows[:, : self.qk_width], rows[:, : self.v_width]
-        may_start, next_may_start = order[consumer], order[(consumer + 1) % len(order)]
-        is_last = int(consumer == len(order) - 1)
-        if is_last:
-            next_may_start.commit(0)
+        with tl.when(consumer == self.consumers - 1):
+            order.commit(0)
 
-        for tile, start, first, count in self.own_tiles(buffers):
+        def turn(item: tl.Value) -> tl.Value:
+            return item * self.consumers + consumer
+
+        for number, tile, start, first, count in self.own_tiles(buffers):
             queries = tile.part(consumer, WGMMA_ROWS)
-            queries.stage(staged)
+            if q_tiles:
+                q_tiles.wait(number)
+                rows = q_tiles.rows[turn(number)]
+            else:
+                rows = tl.smem("queries", self.own_rows, dtype)
+                queries.stage(rows[:, : self.qk_width])
+            staged, staging = rows[:, : self.qk_width], rows[:, : self.v_width]
             q = staged.load() if self.holds_queries else staged
             softmax, acc = OnlineSoftmax(WGMMA_ROWS), tl.Variable(tl.zeros((WGMMA_ROWS, self.v_width)))
 
-            may_start.wait(first)
+            order.wait(turn(first))
             qk = tl.mma(q, k_tiles.wait(first)["k"].T, is_async=True)
-            next_may_start.commit(first + is_last)
+            order.commit(turn(first) + 1)
             (qk,) = tl.mma_wait(qk)
             k_tiles.release(first)
             _, first_probs = queries.update(softmax, qk, tl.Span(start, self.keys))
@@ -133,10 +164,10 @@ class HopperAttention(AttentionSchedule):
             for index in tl.loop(1, count):
                 item, keys = first + index, tl.Span(start + index * self.keys, self.keys)
                 k, v = k_tiles.wait(item)["k"], v_tiles.wait(item - 1)["v"]
-                may_start.wait(item)
+                order.wait(turn(item))
                 qk = tl.mma(q, k.T, is_async=True)
                 pv = tl.mma(probs, v, acc, is_async=True)
-                next_may_start.commit(item + is_last)
+                order.commit(turn(item) + 1)
                 (qk,) = tl.mma_wait(qk, pending=1)
                 k_tiles.release(item)
                 rescale, new_probs = queries.update(softmax, qk, keys)
@@ -151,9 +182,26 @@ class HopperAttention(AttentionSchedule):
             with v_tiles.consume(first + count - 1) as stage:
                 pv = tl.mma(probs, stage["v"], acc)
             store_or_redo(queries, pv, partial(self.store, queries, softmax, pv, staging))
+            if q_tiles:
+                q_tiles.release(number)
 
     def store(self, queries: Queries, softmax: OnlineSoftmax, acc: tl.Value, staging: tl.Matrix) -> None:
         if self.is_split:
             return queries.store(softmax, acc)
         staging.store(acc * queries.normalizer(softmax))
         tl.copy(staging, queries.out(self.v_width))
+
+
+class QueryPipeline(Pipeline):
+    """Each stage has a slot of `rows` for each consumer."""
+
+    def __init__(self, schedule: HopperAttention, dtype: DType) -> None:
+        super().__init__("q", schedule.query_stages)
+        self.consumers, self.width = schedule.consumers, schedule.qk_width
+        self.rows = tl.Ring("queries", schedule.query_stages * self.consumers, schedule.own_rows, dtype)
+
+    def load(self, number: tl.Value, tile: Queries) -> None:
+        with self.produce(number) as stage:
+            for consumer in range(self.consumers):
+                window = tile.part(consumer, WGMMA_ROWS).window("q", tl.Span(0, self.width))
+                stage.copy(window, self.rows[number * self.consumers + consumer][:, : self.width])

@@ -1,5 +1,7 @@
 """Attention for every target and shape."""
 
+from functools import partial
+
 from tilegate.dialect.ir.sizes import Size
 from tilegate.dialect.kernels.attention import CPU_SPLIT_ROWS, WIDEST_PART
 from tilegate.dialect.tile import language as tl
@@ -44,10 +46,10 @@ class PortableAttention(AttentionSchedule):
         return self.most_tiles
 
     def program(self, **buffers: tl.Buffer) -> None:
-        queries = self.queries(buffers, tl.block_id())
-        q, softmax, acc = self.start(queries)
-        attend(queries, q, softmax, acc, self.keys)
-        store_or_redo(queries, acc, lambda: queries.store(softmax, acc))
+        for queries in self.own_queries(buffers):
+            q, softmax, acc = self.start(queries)
+            attend(queries, q, softmax, acc, self.keys)
+            store_or_redo(queries, acc, partial(queries.store, softmax, acc))
 
     def start(self, queries: Queries) -> tuple[tl.Matrix, OnlineSoftmax, tl.Variable]:
         q = tl.smem("queries", (self.rows, self.qk_width), self.target.operand_dtype(self.types["q"].dtype))

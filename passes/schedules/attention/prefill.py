@@ -47,7 +47,7 @@ class PrefillTiles(PagedTiles):
         return self._tiles_of_a_head(buffers) * (self.kv_heads * self.column_tiles)
 
     def queries(self, buffers: Buffers, number: tl.Value) -> PagedQueries:
-        """A sequence's last tiles come first, as they see the most keys."""
+        """Tiles grow longer through one sequence and shorter through the next, and the shortest come last."""
         sequences, (rest, kv_head, column) = self.sequences(buffers), self.head_and_column(number)
 
         def first_tile(sequence: tl.Value) -> tl.Value:
@@ -55,10 +55,8 @@ class PrefillTiles(PagedTiles):
 
         tile = self._tiles_of_a_head(buffers) - 1 - rest
         sequence = sequences.last_where(lambda sequence: first_tile(sequence) <= tile)
-        (token, count), first = (
-            sequences.bounds(sequence),
-            tl.unsigned(tile - first_tile(sequence)) * self.rows,
-        )
+        own = tl.where(sequence & 1 == 0, tile - first_tile(sequence), first_tile(sequence + 1) - 1 - tile)
+        (token, count), first = sequences.bounds(sequence), tl.unsigned(tl.maximum(own, 0)) * self.rows
         history = sequences.history(sequence, count)
         cached = tl.where(first < count * self.group, history + count, 0)
         place = sequence, kv_head, first, self.rows, column

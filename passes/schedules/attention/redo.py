@@ -1,17 +1,18 @@
 """Keeps a value that is not finite from the queries that do not see it.
 
 An MMA multiplies a hidden value by a probability of zero, which is NaN unless the value is finite.
-So a tile whose output has a NaN is computed again, slowly, with no MMA for the values.
+Such a value reaches every row, so a tile whose first is not finite is computed again, slowly,
+with no MMA for the values.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
-from math import gcd
+from math import gcd, inf
 
-from tilegate.dialect.ir.dtypes import f32, i32
+from tilegate.dialect.ir.dtypes import f32
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.attention.common import Queries
-from tilegate.passes.schedules.schedule import MMA_STEP, uniform
+from tilegate.passes.schedules.schedule import MMA_STEP
 from tilegate.passes.schedules.softmax import OnlineSoftmax
 
 COLUMNS = 64
@@ -20,11 +21,12 @@ COLUMNS = 64
 def store_or_redo(queries: Queries, acc: tl.Value, store: Callable[[], None]) -> None:
     if not (queries.op.causal or "key_mask" in queries.buffers):
         return store()
-    sums = tl.reduce("sum", acc, tl.COLUMNS)
-    has_nan = uniform(tl.reduce("max", (sums != sums).to(i32), tl.ROWS)) > 0
-    with tl.when(~has_nan):
+    sums = tl.smem("sums", (1, queries.rows), f32)
+    sums.T.store(tl.reduce("sum", acc, tl.COLUMNS))
+    is_finite = abs(tl.scalar(sums[:, :1].load())) < inf
+    with tl.when(is_finite):
         store()
-    with tl.when(has_nan):
+    with tl.when(~is_finite):
         columns = gcd(acc.shape[tl.COLUMNS], COLUMNS)
         for first in tl.loop(0, acc.shape[tl.COLUMNS], columns):
             _redo(replace(queries, column=queries.column + first), columns)

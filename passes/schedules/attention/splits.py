@@ -1,6 +1,6 @@
-"""Split-KV by the lengths on the device. Every block works out the plan, so that it costs no launch."""
+"""The plans of split-KV. Every block works them out for itself, so that they cost no launch."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +16,25 @@ from tilegate.passes.schedules.schedule import Buffers
 SEQUENCES_AT_ONCE = 32
 
 
+class EqualRuns:
+    """For sequences of one length. What a run has of a sequence is the split `run + sequence`."""
+
+    def __init__(self, sequences: tl.Value, splits: tl.Value) -> None:
+        self.sequences, self.count = sequences, tl.unsigned(splits - sequences + 1)
+
+    def sequences_of(self, run: tl.Value) -> tuple[tl.Value, tl.Value]:
+        return run * self.sequences // self.count, ceil_div((run + 1) * self.sequences, self.count)
+
+    def splits_of(self, sequence: tl.Value) -> tuple[tl.Value, tl.Value]:
+        first = sequence * self.count // self.sequences
+        return first + sequence, ceil_div((sequence + 1) * self.count, self.sequences) + sequence
+
+    def share(self, run: tl.Value, sequence: tl.Value, units: tl.Value) -> list[tl.Value]:
+        """Where the run starts and stops among the sequence's `units`."""
+        ends = ((run + i) * self.sequences - sequence * self.count for i in (0, 1))
+        return [tl.unsigned(tl.clamp(end, 0, self.count)) * units // self.count for end in ends]
+
+
 class Share(NamedTuple):
     """A sequence's part in the plan; or, as columns, those of several."""
 
@@ -24,12 +43,14 @@ class Share(NamedTuple):
     history: tl.Value
     first_unit: tl.Value
     units: tl.Value
+    """Of each token."""
 
 
 class Split(NamedTuple):
+    """What a run has of one token's keys."""
+
     sequence: tl.Value
     share: Share
-    """It has no tokens if there is no such split."""
     earlier_tokens: tl.Value
     """Among the sequence's new ones."""
     start: tl.Value
@@ -38,64 +59,81 @@ class Split(NamedTuple):
     is_last: tl.Value
 
 
-@dataclass(frozen=True)
-class SplitPlan:
-    """A token gets the whole partitions that are its part of all the work, and at least one split.
+class Run(NamedTuple):
+    start: tl.Value
+    stop: tl.Value
+    """Among the units of all tokens."""
+    sequences: tuple[tl.Value, tl.Value]
+    share: Share
+    """The first one's, so that a block need not read it after the launch before has ended."""
+    earlier_units: tl.Value
+    """Of the sequences before that one."""
 
-    Splits are numbered in the order of the tokens, and `row_max` has a column for each.
-    """
+
+@dataclass(frozen=True)
+class PagedRuns:
+    """The same for the lengths on the device, with a token in a sequence's place. No run is empty."""
 
     sequences: PagedSequences
     op: AttentionKernel | CombinePaged
     buffers: Buffers
 
-    def split(self, number: tl.Value) -> Split:
-        sequence, first, count = self._find(lambda _, next_split: next_split <= number)
-        share, own = self._share(sequence), tl.unsigned(number - first)
-        start, stop = (share.units * (own % count + i) // count + share.first_unit for i in (0, 1))
-        is_last = own % count == count - 1
-        return Split(
-            sequence, share, own // count, start * UNIT, tl.minimum(stop * UNIT, share.history), is_last
-        )
+    def run(self, number: tl.Value) -> Run:
+        (total,) = self._units_before(self.sequences.tokens)
+        count = self._count(total)
+        start, stop = (tl.minimum(number + i, count) * total // count for i in (0, 1))
+        first, end, earlier, planned = (tl.Variable(tl.full((1, 1), 0)) for _ in range(4))
+        for share in self._shares():
+            units = share.tokens * share.units
+            ends = tl.scan(units, tl.ROWS) + planned
+            first += tl.reduce("sum", (ends <= start).to(i32), tl.ROWS)
+            end += tl.reduce("sum", (ends - units < stop).to(i32), tl.ROWS)
+            earlier += tl.reduce("sum", tl.where(ends <= start, units, 0), tl.ROWS)
+            planned += tl.reduce("sum", units, tl.ROWS)
+        sequence = tl.unsigned(tl.scalar(first))
+        return Run(start, stop, (sequence, tl.scalar(end)), self._share(sequence), tl.scalar(earlier))
+
+    def splits_in(self, run: Run) -> Iterator[Split]:
+        earlier_units, figures = tl.Variable(run.earlier_units), [tl.Variable(each) for each in run.share]
+        for sequence in tl.loop(*run.sequences):
+            with tl.when(sequence > run.sequences[0]):
+                for figure, value in zip(figures, self._share(sequence), strict=True):
+                    figure.set(value)
+            share = Share(*map(tl.unsigned, figures))
+            start, stop = (tl.unsigned(tl.maximum(end - earlier_units, 0)) for end in (run.start, run.stop))
+            for token in tl.loop(start // share.units, tl.minimum(ceil_div(stop, share.units), share.tokens)):
+                first, end = (tl.clamp(x - token * share.units, 0, share.units) for x in (start, stop))
+                low, high = (tl.unsigned(share.first_unit + unit) * UNIT for unit in (first, end))
+                yield Split(sequence, share, token, low, tl.minimum(high, share.history), end == share.units)
+            earlier_units += share.tokens * share.units
 
     def splits_of(self, token: tl.Value) -> tuple[tl.Value, tl.Value]:
         """The start and stop of their numbers. Padding has none."""
-        sequence, first, count = self._find(lambda share, _: share.token + share.tokens <= token)
-        start, tokens = self.sequences.bounds(sequence)
-        first += (token - start) * count
-        return first, tl.where((token >= start) & (tokens > 0), first + count, first)
+        total, start, stop = self._units_before(self.sequences.tokens, token, token + 1)
+        count, total = self._count(total), tl.maximum(total, 1)
+        first, last = (tl.unsigned(end * count - 1) // total for end in (start + 1, stop))
+        return first + token, tl.where(start < stop, last + 1 + token, 0)
 
-    def _find(self, is_before: Callable[[Share, tl.Value], tl.Value]) -> tuple[tl.Value, tl.Value, tl.Value]:
-        """The first sequence that is not before some point, its first split, and each token's count of them.
+    def _units_before(self, *tokens: tl.Value) -> list[tl.Value]:
+        sums = [tl.Variable(tl.full((SEQUENCES_AT_ONCE, 1), 0)) for _ in tokens]
+        for share in self._shares():
+            for token, units in zip(tokens, sums, strict=True):
+                units.set(units + tl.clamp(token - share.token, 0, share.tokens) * share.units)
+        return [tl.unsigned(tl.scalar(tl.reduce("sum", units, tl.ROWS))) for units in sums]
 
-        `is_before` is given sequences' shares, and the first split after each.
-        """
-        all_units, sequence, first, planned = (tl.Variable(tl.full((1, 1), 0)) for _ in range(4))
-        for start in tl.loop(0, self.sequences.count, SEQUENCES_AT_ONCE):
-            share = self._share(tl.iota(SEQUENCES_AT_ONCE, tl.ROWS) + start)
-            all_units += tl.reduce("sum", share.tokens * share.units, tl.ROWS)
-        total = tl.scalar(all_units)
-        for start in tl.loop(0, self.sequences.count, SEQUENCES_AT_ONCE):
-            numbers = tl.iota(SEQUENCES_AT_ONCE, tl.ROWS) + start
-            share = self._share(numbers)
-            splits = share.tokens * self._count(share, total)
-            is_passed = is_before(share, tl.scan(splits, tl.ROWS) + planned) & (
-                numbers < self.sequences.count
-            )
-            sequence += tl.reduce("sum", is_passed.to(i32), tl.ROWS)
-            first += tl.reduce("sum", tl.where(is_passed, splits, 0), tl.ROWS)
-            planned += tl.reduce("sum", splits, tl.ROWS)
-        found = tl.unsigned(tl.scalar(sequence))
-        return found, tl.scalar(first), self._count(self._share(found), total)
+    def _shares(self) -> Iterator[Share]:
+        for first in tl.loop(0, self.sequences.count, SEQUENCES_AT_ONCE):
+            yield self._share(tl.iota(SEQUENCES_AT_ONCE, tl.ROWS) + first)
 
     def _share(self, sequence: tl.Value) -> Share:
         token, tokens = self.sequences.bounds(sequence)
         history = self.sequences.history(sequence, tokens)
         first_unit = first_seen(history, self.op) // UNIT
-        return Share(
-            token, tokens, history, first_unit, tl.unsigned(ceil_div(history, UNIT) - first_unit + 1)
-        )
+        units = tl.unsigned(ceil_div(history, UNIT) - first_unit + 1)
+        return Share(token, tokens, history, first_unit, units)
 
-    def _count(self, share: Share, all_units: tl.Value) -> tl.Value:
-        partitions = tl.unsigned(self.buffers["row_max"].size(1) - self.sequences.tokens + 1)
-        return tl.clamp(share.units * partitions // tl.maximum(tl.unsigned(all_units), 1), 1, share.units)
+    def _count(self, all_units: tl.Value) -> tl.Value:
+        """Of the runs. Its product with the units must not overflow."""
+        most = self.buffers["row_max"].size(1) - self.sequences.tokens + 1
+        units = tl.unsigned(tl.maximum(all_units, 1))
+        return tl.unsigned(tl.minimum(tl.minimum(most, units), (2**31 - 1) // units))

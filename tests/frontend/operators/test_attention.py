@@ -148,6 +148,10 @@ def test_scores_too_large_for_fractions_choose_one_key(run, layer):
     check(run, inputs)
 
 
+def test_many_sequences_go_by_sections():
+    check(Interpreter(cores=2), Layer(4, 1, 16, 16, bf16).inputs(5, 70, 70))
+
+
 def test_the_reference_agrees_with_torch():
     inputs = Layer(4, 2, 8, 5, np.dtype(float), has_extras=False).inputs(2, 9, 9)
     q, k, v = (torch.from_numpy(inputs[name]).transpose(1, 2) for name in "qkv")

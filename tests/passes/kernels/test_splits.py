@@ -20,9 +20,9 @@ def test_the_fastest_choice_wins_and_without_a_chip_the_first():
     def launches(parts, _, length, chip):
         return [Work("", 1, 0, 0, 0, round_trips=trips) for trips in (length // parts, parts)]
 
-    best, (why,) = best_split("parts", (2, 10, 50), [100], launches, SM_90A)
+    *_, best, (why,) = best_split("parts", (2, 10, 50), [100], launches, SM_90A)
     assert best == 10 and why.startswith("parts: 10, as a typical batch is estimated at")
-    assert best_split("parts", (2, 10, 50), [100], launches, TARGETS["cpu"]) == (2, None)
+    assert best_split("parts", (2, 10, 50), [100], launches, TARGETS["cpu"]).best == 2
 
 
 @pytest.mark.parametrize(
@@ -37,10 +37,20 @@ def test_a_split_gives_its_estimates_among_its_reasons(operator, shapes, reason)
     assert reason in str(decomposed(operator, *shapes))
 
 
-def test_decoding_splits_into_several_waves_where_one_would_be_uneven_and_prefill_does_not():
+def test_decoding_is_cut_into_equal_runs_and_prefill_that_fills_the_sms_is_not():
     module = decomposed(tg.attention, ("B", "T", 32, 128), *[("B", "S", 8, 128)] * 2)
     with module.context:
         (splits,) = (sizes.parse(op.splits) for op in find(module, SplitKvAttention))
-    calls = {(1, 1, 100): 0, (1, 1, 400): 4, (1, 1, 9000): 16, (17, 1, 9000): 4, (1, 272, 9000): 0}
-    for call, expected in calls.items():
+    runs = {
+        (1, 1, 100): 0,
+        (1, 1, 400): 4,
+        (1, 1, 9000): 16,
+        (17, 1, 9000): 16,
+        (32, 1, 9000): 0,
+        (256, 16, 16): 0,
+        (40000, 1, 300): 0,
+        (1, 272, 9000): 0,
+    }
+    for call, count in runs.items():
+        expected = count and count + call[0] - 1
         assert sizes.evaluate(splits, dict(zip("BTS", call, strict=True), _cores=132)) == expected

@@ -49,15 +49,23 @@ def launched(layer, sequences, queries, keys, target="sm_90a"):
 def test_the_sizes_of_a_call_decide():
     layer = Layer(16, 2, 256, 256, bf16)
     assert launched(layer, 1, 1, 32768) == {"split_kv_attention": 66, "combine_attention": 1}
-    assert launched(layer, 8, 1, 32768)["split_kv_attention"] == 8
-    for lengths in [(1, 1, 100), (1, 8192, 8192), (256, 1, 32768)]:
+    assert launched(layer, 8, 1, 32768)["split_kv_attention"] == 66 + 7
+    for lengths in [(1, 1, 100), (1, 8192, 8192)]:
         assert launched(layer, *lengths) == {"attention": 1}
     assert launched(NARROW, 1, 1, 32768) == {"attention": 1}  # its window is short
 
 
-@pytest.mark.parametrize("layer", [SMALL, SLIDING, ENCODER, GEMMA], ids=str)
+@pytest.mark.parametrize(
+    "layer", [SMALL, SLIDING, ENCODER, pytest.param(GEMMA, marks=pytest.mark.slow)], ids=str
+)
 def test_any_lengths_and_any_number_of_splits(layer):
-    for cores, lengths in [(132, (1, 1, 1100)), (16, (2, 3, 650)), (24, (1, 30, 700)), (8, (0, 1, 600))]:
+    for cores, lengths in [
+        (132, (1, 1, 1100)),
+        (16, (2, 3, 650)),
+        (24, (1, 30, 700)),
+        (6, (4, 1, 600)),
+        (8, (0, 1, 600)),
+    ]:
         check(WithCores(cores), layer.inputs(*lengths))
 
 
@@ -79,6 +87,12 @@ def test_splits_and_sequences_of_padding_alone_change_nothing(run):
     assert_same_bits(run("attention", **inputs), [clean])
 
 
+def test_a_split_that_is_done_again_keeps_its_keys():
+    inputs = SMALL.inputs(1, 1, 700)
+    inputs["key_mask"][0, 400], inputs["v"][0, 400] = 0, np.inf
+    check(WithCores(4), inputs)
+
+
 def test_equal_scores_too_large_for_fractions_weigh_the_same_in_every_split():
     inputs = SMALL.inputs(1, 1, 700)
     inputs["q"][:], inputs["k"][:], inputs["sinks"][:] = 32768, 16384, -np.inf
@@ -94,6 +108,6 @@ def test_every_thread(target):
 
 @pytest.mark.parametrize("layer", [Layer(16, 2, 256, 256, bf16), SLIDING, ENCODER, GEMMA], ids=str)
 def test_a_long_context_on_a_gpu(gpu, layer):
-    for lengths in [(1, 1, 20_000), (5, 3, 1500), (1, 70, 3000)]:
+    for lengths in [(1, 1, 20_000), (5, 3, 1500), (70, 1, 700), (1, 70, 3000)]:
         inputs = layer.inputs(*lengths)
         assert_same_bits([check(gpu, inputs)], gpu("attention", **inputs))
