@@ -32,7 +32,7 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "tanh": np.tanh,
     "div": np.divide,
 }
-_RELATIONS = {"eq": np.equal, "ne": np.not_equal}
+_RELATIONS = {"eq": np.equal, "ne": np.not_equal, "gt": np.greater}
 TF32_MASK = np.int32(-(1 << 13))
 """The bits of an f32 that a tf32 keeps."""
 
@@ -70,12 +70,31 @@ def _widen_bytes(lanes: Lanes, opcode: Opcode, pair: Array) -> list[Array]:
 
 
 @instruction(r"mov.[bus](16|32|64)", is_pure=True)
-def _move(lanes: Lanes, opcode: Opcode, value: Number) -> list[Array]:
-    require(not isinstance(value, list), "unsupported", "the simulator's mov does not pack registers")
+def _move(lanes: Lanes, opcode: Opcode, value: Number | list[Number]) -> list[Array]:
+    if isinstance(value, list):
+        require(
+            opcode[1] == "64" and len(value) == 2, "unsupported", "the simulator's mov packs two words only"
+        )
+        return [np.stack([word(lanes, half) for half in value], axis=1).view(np.int64)[:, 0]]
     return [np.full(lanes.size, value).astype(f"int{opcode[1]}") if isinstance(value, int) else value]
 
 
-@instruction(r"setp.(eq|ne).[bus]32", is_pure=True)
+@instruction(r"add.s32", is_pure=True)
+def _add(lanes: Lanes, opcode: Opcode, a: Number, b: Number) -> list[Array]:
+    return [word(lanes, a) + word(lanes, b)]
+
+
+@instruction(r"mad.lo.s32", is_pure=True)
+def _multiply_add(lanes: Lanes, opcode: Opcode, a: Number, b: Number, c: Number) -> list[Array]:
+    return [word(lanes, a) * word(lanes, b) + word(lanes, c)]
+
+
+@instruction(r"xor.b32", is_pure=True)
+def _exclusive_or(lanes: Lanes, opcode: Opcode, a: Number, b: Number) -> list[Array]:
+    return [word(lanes, a) ^ word(lanes, b)]
+
+
+@instruction(r"setp.(eq|ne|gt(?=.s)).[bus]32", is_pure=True)
 def _set_predicate(lanes: Lanes, opcode: Opcode, a: Number, b: Number) -> list[Array]:
     return [_RELATIONS[opcode[1]](word(lanes, a), word(lanes, b))]
 

@@ -1,10 +1,10 @@
-"""Parses inline PTX and binds its registers to slots."""
+"""Binds the registers of inline PTX to slots, and turns its statements into steps."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from inspect import signature
 from operator import itemgetter
 from typing import Any
@@ -16,13 +16,13 @@ from tilegate.simulator.threads.common_ops import members_of
 from tilegate.simulator.threads.faults import SimulationError, Site, require
 from tilegate.simulator.threads.ptx.arithmetic import SPECIAL_REGISTERS
 from tilegate.simulator.threads.ptx.instructions import Instruction, Opcode, look_up
+from tilegate.simulator.threads.ptx.parsing import BasicBlock, basic_blocks, split_operands
 from tilegate.simulator.threads.ptx.wgmma import settle
 from tilegate.simulator.threads.registers import Array, InFlight, RegisterType, register_type
-from tilegate.simulator.threads.scheduler import Scope
+from tilegate.simulator.threads.scheduler import Code, Frame, Scope
 from tilegate.simulator.threads.translator import Translator
 
 Reader = Callable[[Scope], Any]
-_STATEMENT = re.compile(r"(?:([\w$]+):(?!:)\s*)?(?:@(!?)(\S+)\s+)?([\w.:]*)\s*(.*)", re.DOTALL)
 _DECLARED_TYPES = {"pred": "i1", "f32": "f32"} | {f"{k}{n}": f"i{n}" for k in "bus" for n in (16, 32, 64)}
 
 
@@ -54,10 +54,17 @@ class Assembly:
         self.outputs = list(self.types)
         self.slots = {f"${index}": slot for index, slot in enumerate(inputs, len(kinds))}
         self.slots |= {f"${index}": slot for index, slot in (ties or {}).items()}
-        self.written: set[str] = set()
 
     def translate(self, text: str) -> None:
-        for negation, guard, opcode, operands in _executed_statements(text):
+        first, *others = blocks = basic_blocks(text)
+        self._straight(first)
+        if others:
+            self._branching(blocks)
+        if self.outputs:
+            self._define_result()
+
+    def _straight(self, block: BasicBlock) -> None:
+        for negation, guard, opcode, operands in block.statements:
             if opcode.startswith(".reg"):
                 self._declare(f"{opcode} {' '.join(operands)}")
                 continue
@@ -66,8 +73,20 @@ class Assembly:
                 self._guarded(guard, bool(negation), opcode, operands)
             else:
                 self._statement(opcode, operands)
-        if self.outputs:
-            self._define_result()
+
+    def _branching(self, blocks: Sequence[BasicBlock]) -> None:
+        """From the end of the first block on. Between blocks, each register is in a slot of its own."""
+        homes, codes = {name: self.translator.new_slot() for name in self.types}, dict[int, Code]()
+        for number, block in enumerate(blocks):
+            with self.translator.nested() as codes[number]:
+                if number:
+                    self._straight(block)
+                self.translator.emit(partial(_move, {home: self._slot(name) for name, home in homes.items()}))
+                self.slots |= homes
+                if block.successors:
+                    choice = self._reader(block.choice or "0")
+                    self.translator.emit(partial(_jump, codes, block.successors, choice))
+        self.translator.emit(lambda scope: [Frame(codes[0], scope)])
 
     def _declare(self, declaration: str) -> None:
         _, kind, *names = declaration.replace(".", " ").split()
@@ -100,7 +119,6 @@ class Assembly:
             if name != "_":
                 require(name in self.types, "illegal", f"{name} is not an output")
                 self.slots[name] = self.translator.new_slot()
-                self.written.add(name)
                 destinations.append((index, self.slots[name], self.types[name]))
         run, site, named = known.run, self.translator.site, len(destinations)
 
@@ -125,10 +143,10 @@ class Assembly:
 
     def _reader(self, text: str) -> Reader:
         if text.startswith("{"):
-            members = [self._reader(member) for member in _split(text[1:-1])]
+            members = [self._reader(member) for member in split_operands(text[1:-1])]
             return lambda scope: [read(scope) for read in members]
         if text.startswith("["):
-            return self._address(*_split(text[1:-1]))
+            return self._address(*split_operands(text[1:-1]))
         if text in SPECIAL_REGISTERS:
             return lambda scope: scope.lanes.spread(SPECIAL_REGISTERS[text](scope.lanes)).astype(np.int32)
         if re.fullmatch(r"0[fF][0-9a-fA-F]{8}", text):
@@ -151,8 +169,7 @@ class Assembly:
     def _define_result(self) -> None:
         slots, is_struct = [self._slot(name) for name in self.outputs], self.is_struct
         result = self.translator.define(self.op.result)
-        # Only a volatile statement that passes a register through keeps its uses behind a wait.
-        is_tie = self.is_volatile and not self.written.intersection(self.outputs)
+        is_tie = self.is_volatile  # nothing else keeps the uses of a register behind a wait
 
         def step(scope: Scope) -> None:
             values = [scope[slot] for slot in slots]
@@ -183,37 +200,13 @@ def _destinations(opcode: str, operands: Sequence[str]) -> list[str]:
     return re.findall(r"[\w$%]+", operands[0]) if known.has_result else []
 
 
-def _split(operands: str) -> list[str]:
-    return [part.strip() for part in re.findall(r"(?:\[[^\]]*\]|\{[^}]*\}|[^,])+", operands) if part.strip()]
+def _move(sources: dict[int, int], scope: Scope) -> None:
+    """The predicate of a `try_wait` never gets a value."""
+    scope.update({target: scope[source] for target, source in sources.items() if source in scope})
 
 
-@cache
-def _executed_statements(text: str) -> list[tuple[str, str, str, list[str]]]:
-    """Negation, guard, opcode and operands of each statement that runs.
-
-    A `try_wait` blocks here until it would succeed. The only branches allowed are those of its
-    spin loop, and they are followed now, as if it had just succeeded.
-    """
-    statements, executed = list(_statements(text)), []
-    labels = {label: index for index, (label, *_) in enumerate(statements) if label}
-    succeeded, has_loop, position = None, False, 0
-    while position < len(statements):
-        _, negation, guard, opcode, operands = statements[position]
-        position += 1
-        if opcode in ("bra", "bra.uni"):
-            has_loop = guard == succeeded and (bool(negation) or labels.get(operands, 0) >= position)
-            require(has_loop, "unsupported", "the simulator knows branches only as a loop around try_wait")
-            position = position if negation else labels[operands]
-        elif opcode:
-            executed.append((negation, guard, opcode, _split(operands)))
-            succeeded = _split(operands)[0] if ".try_wait." in opcode else succeeded
-    require(has_loop or not succeeded, "unsupported", "the simulator knows try_wait only in a spin loop")
-    return executed
-
-
-def _statements(text: str) -> Iterator[tuple[str, ...]]:
-    text = re.sub(r"\$\{(\d+)(:\w+)?\}", r"$\1", text.replace("${:uid}", ""))
-    for statement in re.sub(r"//.*", "", text).split(";"):
-        match = _STATEMENT.fullmatch(statement.lstrip("{} \t\n").strip())
-        assert match
-        yield match.groups("")
+def _jump(codes: dict[int, Code], successors: Sequence[int], choice: Reader, scope: Scope) -> list[Frame]:
+    chosen = np.unique(choice(scope)).astype(int).tolist()
+    require(len(chosen) == 1, "illegal", "the threads disagree at a uniform branch")
+    require(0 <= chosen[0] < len(successors), "illegal", f"a jump table has no entry {chosen[0]}")
+    return [Frame(codes[successors[chosen[0]]], scope)]
