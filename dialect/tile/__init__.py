@@ -34,7 +34,7 @@ from tilegate.dialect.tile.ops.launches import (
     launches_by_kernel,
     record_facts,
 )
-from tilegate.dialect.tile.ops.memory import Extent, Slot, SmemAlloc, SmemView, Window, window_of
+from tilegate.dialect.tile.ops.memory import Extent, PackedRing, Slot, SmemAlloc, SmemView, Window, window_of
 from tilegate.dialect.tile.ops.operands import is_elementwise
 from tilegate.dialect.tile.ops.shapes import (
     Broadcast,

@@ -196,6 +196,13 @@ class Ring:
         self.ir = tile.SmemAlloc.build([], [_smem_type((slots, *shape), dtype)], label=label).result
         self.shape, self.dtype = shape, dtype
 
+    def pack(self, channel: Channel, rows: Value, choices: range) -> None:
+        """See `tile.PackedRing`."""
+        operands = [self.ir, channel.ir, rows.ir]
+        self.ir = tile.PackedRing.build(
+            operands, [self.ir.type], least=choices.start, step=choices.step
+        ).result
+
     def __getitem__(self, item: Operand) -> Matrix:
         return Matrix(
             tile.Slot.build([self.ir, as_value(item).ir], [_smem_type(self.shape, self.dtype)]).result

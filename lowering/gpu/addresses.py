@@ -15,6 +15,7 @@ from tilegate.dialect.tile.layout import COLUMNS, ROWS, Layout, Position, ScaleL
 from tilegate.dialect.tile.types import shape_of
 from tilegate.dialect.tile.values import Operand, Value, as_value, clamp
 from tilegate.lowering.gpu import llvm
+from tilegate.lowering.gpu.rings import slot_pointer
 from tilegate.lowering.gpu.thread import Buffer, Thread, both
 
 _UNSIGNED_LESS = 6
@@ -116,18 +117,6 @@ class WindowAddresses:
             return None
         column = self.thread.scalar(window.indices[-1]) + self.origin[COLUMNS] + offset
         return is_below(column, self.buffer.extents[-1])
-
-
-def slot_number(view: SmemView, thread: Thread) -> Operand:
-    """Which of its allocation's matrices a view looks into."""
-    allocation = view.allocation
-    slot = 0 if view.item is None else thread.scalar(view.item) % allocation.slots
-    return thread.warpgroup * allocation.slots + slot if allocation.warpgroups > 1 else slot
-
-
-def slot_pointer(view: SmemView, thread: Thread) -> ir.Value:
-    allocation = view.allocation
-    return llvm.advance(thread.smem, slot_number(view, thread) * allocation.layout.bytes, allocation.offset)
 
 
 class SmemAddresses:

@@ -4,8 +4,9 @@ from iree.compiler import ir
 
 from tilegate.dialect import tile
 from tilegate.dialect.tile.control import when
-from tilegate.dialect.tile.values import Value, as_value
+from tilegate.dialect.tile.values import Operand, Value
 from tilegate.lowering.gpu import llvm
+from tilegate.lowering.gpu.rings import Slots, slot_bytes
 from tilegate.lowering.gpu.thread import provided
 from tilegate.lowering.nvvm import mbarrier, sync, tcgen05
 from tilegate.lowering.nvvm.thread import NvidiaThread
@@ -15,7 +16,11 @@ def initialize(op: tile.Channel, thread: NvidiaThread) -> None:
     with when(thread.number == 0):  # the last warps are busy with tensor maps
         for is_empty, arrivals in ((False, op.full_arrivals), (True, op.empty_arrivals)):
             for slot in range(op.slots if arrivals else 0):
-                mbarrier.init(_barrier(op, as_value(slot), thread, is_empty=is_empty), arrivals)
+                mbarrier.init(slot_barrier(op, slot, thread, is_empty=is_empty), arrivals)
+
+
+def slots_of(channel: tile.Channel, thread: NvidiaThread) -> Slots:
+    return Slots.of(channel.slots, channel.packing, thread)
 
 
 def acquire(op: tile.Acquire, thread: NvidiaThread) -> None:
@@ -31,7 +36,7 @@ def commit(op: tile.Commit, thread: NvidiaThread) -> None:
     barrier = barrier_of(op, thread)
     if op.tx_bytes:
         with thread.elected():
-            mbarrier.arrive_expect_tx(barrier, op.tx_bytes)
+            mbarrier.arrive_expect_tx(barrier, op.tx_bytes - _missing_bytes(tile.channel_of(op), thread))
     if op.has_cp_async:
         mbarrier.arrive_after_cp_async(barrier)
     if op.needs_proxy_fence:
@@ -64,16 +69,25 @@ def release(op: tile.Release, thread: NvidiaThread) -> None:
 
 def barrier_of(op: tile.ChannelOp | tile.Copy, thread: NvidiaThread) -> ir.Value:
     is_empty = isinstance(op, tile.Acquire | tile.Release)
-    return _barrier(tile.channel_of(op), thread.scalar(op.item), thread, is_empty=is_empty)
+    channel = tile.channel_of(op)
+    slot = slots_of(channel, thread).slot(thread.scalar(op.item))
+    return slot_barrier(channel, slot, thread, is_empty=is_empty)
 
 
-def _barrier(channel: tile.Channel, item: Value, thread: NvidiaThread, *, is_empty: bool) -> ir.Value:
+def slot_barrier(channel: tile.Channel, slot: Operand, thread: NvidiaThread, *, is_empty: bool) -> ir.Value:
     ring = channel.offset + is_empty * channel.slots * channel.BARRIER_BYTES
-    return llvm.advance(thread.smem, item % channel.slots * channel.BARRIER_BYTES, ring)
+    return llvm.advance(thread.smem, slot * channel.BARRIER_BYTES, ring)
 
 
 def _phase(op: tile.ChannelOp, thread: NvidiaThread) -> Value:
-    return thread.scalar(op.item) // tile.channel_of(op).slots & 1
+    return slots_of(tile.channel_of(op), thread).lap(thread.scalar(op.item)) & 1
+
+
+def _missing_bytes(channel: tile.Channel, thread: NvidiaThread) -> Operand:
+    if not channel.packing:
+        return 0
+    view = tile.SmemView.of(channel.packing.result)
+    return view.allocation.layout.bytes - slot_bytes(view, thread)
 
 
 def _fence_tmem(thread: NvidiaThread) -> None:

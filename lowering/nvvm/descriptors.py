@@ -7,7 +7,7 @@ from tilegate.dialect.tile import SmemView
 from tilegate.dialect.tile.layout import Position
 from tilegate.dialect.tile.values import Operand, Value, literal
 from tilegate.lowering.gpu import llvm
-from tilegate.lowering.gpu.addresses import slot_number
+from tilegate.lowering.gpu.rings import slot_bytes, slot_number
 from tilegate.lowering.gpu.thread import Thread
 from tilegate.lowering.nvvm import inline_ptx
 
@@ -24,15 +24,19 @@ class Descriptors:
         self.memory = self.view.allocation.layout
         own = self.memory.unswizzled(*self.view.stored((first_row, 0)))
         start = llvm.advance(thread.smem, self.view.allocation.offset, own)
-        self.version = BLACKWELL_VERSION if thread.target.tmem_columns else 0
-        moved = slot_number(self.view, thread) * (self.memory.bytes // self.memory.VECTOR_BYTES)
+        swizzle, version = self.memory.swizzle_bytes, BLACKWELL_VERSION if thread.target.tmem_columns else 0
+        eight_rows = 8 * swizzle
+        self.high = _SWIZZLE_CODES[swizzle] << 30 | version | eight_rows // 16
+        moved = slot_number(self.view, thread) * (slot_bytes(self.view, thread) // self.memory.VECTOR_BYTES)
         self.first = _low_word(start, self.memory.panel_bytes, moved)
 
+    def distance(self, corner: Position) -> int:
+        """From the low word `first`."""
+        return self.memory.unswizzled(*self.view.part(corner, (0, 0)).origin) // self.memory.VECTOR_BYTES
+
     def at(self, corner: Position) -> ir.Value:
-        distance = self.memory.unswizzled(*self.view.part(corner, (0, 0)).origin)
-        return _descriptor(
-            self.first + distance // self.memory.VECTOR_BYTES, self.memory.swizzle_bytes, self.version
-        )
+        words = self.first + self.distance(corner), literal(self.high, i32, as_bits=True)
+        return llvm.bitcast(llvm.vector([word.ir for word in words]), i64.mlir)
 
 
 def _low_word(pointer: ir.Value, panel_bytes: int, moved: Operand) -> Value:
@@ -43,9 +47,3 @@ def _low_word(pointer: ir.Value, panel_bytes: int, moved: Operand) -> Value:
     """
     start = (llvm.address(pointer, i32) & 0x3FFFF) // 16 | panel_bytes // 16 << 16
     return Value(*inline_ptx.pin([(start + moved).ir]))
-
-
-def _descriptor(start: Value, swizzle_bytes: int, version: int) -> ir.Value:
-    eight_rows = 8 * swizzle_bytes
-    high = literal(_SWIZZLE_CODES[swizzle_bytes] << 30 | version | eight_rows // 16, i32, as_bits=True)
-    return llvm.bitcast(llvm.vector([start.ir, high.ir]), i64.mlir)

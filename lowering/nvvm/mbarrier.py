@@ -4,7 +4,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import nvvm
 
 from tilegate.dialect.ir.dtypes import i32
-from tilegate.dialect.tile.values import Value, as_value
+from tilegate.dialect.tile.values import Operand, Value, as_value
 from tilegate.lowering.nvvm import inline_ptx
 from tilegate.lowering.nvvm.inline_ptx import smem_address
 
@@ -30,10 +30,10 @@ def arrive_remote(barrier: ir.Value, rank: Value) -> None:
     inline_ptx.emit("mbarrier.arrive.shared::cluster.b64 _, [$0];", remote)
 
 
-def arrive_expect_tx(barrier: ir.Value, byte_count: int) -> None:
-    inline_ptx.emit(
-        f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {byte_count};", [smem_address(barrier)]
-    )
+def arrive_expect_tx(barrier: ir.Value, byte_count: Operand) -> None:
+    count, more = ("$1", [byte_count.ir]) if isinstance(byte_count, Value) else (byte_count, [])
+    text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {count};"
+    inline_ptx.emit(text, [smem_address(barrier), *more])
 
 
 def arrive_after_cp_async(barrier: ir.Value) -> None:

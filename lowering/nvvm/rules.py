@@ -2,9 +2,11 @@
 
 from functools import partial
 
+from iree.compiler import ir
+
 from tilegate.dialect import tile
 from tilegate.dialect.targets import WGMMA
-from tilegate.lowering.gpu import control, load_store, reductions, shapes
+from tilegate.lowering.gpu import control, load_store, reductions, rings, shapes
 from tilegate.lowering.gpu.backend import Registers, Rules
 from tilegate.lowering.gpu.kernel import barrier
 from tilegate.lowering.gpu.mma import warp_mma
@@ -24,8 +26,14 @@ from tilegate.lowering.nvvm import (
     wgmma,
 )
 from tilegate.lowering.nvvm.hoisting import without_hoisting
+from tilegate.lowering.nvvm.mainloop import Mainloop
 from tilegate.lowering.nvvm.mma import lane_sums
 from tilegate.lowering.nvvm.thread import NvidiaThread
+
+
+def _loop(op: ir.OpView, thread: NvidiaThread) -> list[Registers]:
+    mainloop = Mainloop.of(op, thread)
+    return mainloop.lower(thread) if mainloop else control.for_(op, thread, enter=without_hoisting)
 
 
 def _mma(op: tile.Mma, thread: NvidiaThread) -> Registers:
@@ -47,7 +55,7 @@ def _barrier(op: tile.Barrier, thread: NvidiaThread) -> None:
 RULES: Rules = {
     **COMMON_RULES,
     "func.func": kernel.body,
-    "scf.for": partial(control.for_, enter=without_hoisting),
+    "scf.for": _loop,
     ELEMENTWISE: logic.elementwise,
     tile.Barrier: _barrier,
     tile.Load: partial(load_store.load, from_smem=ldmatrix.load_smem),
@@ -64,6 +72,7 @@ RULES: Rules = {
     tile.TmaStoreWait: tma.wait_for_stores,
     tile.Role: roles.lower_roles,
     tile.Channel: channels.initialize,
+    tile.PackedRing: rings.pack,
     tile.Acquire: channels.acquire,
     tile.Commit: channels.commit,
     tile.Wait: channels.wait,

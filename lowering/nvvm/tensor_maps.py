@@ -43,8 +43,8 @@ def make_tensor_map(op: tile.MakeTensorMap, thread: NvidiaThread) -> None:
 def _fill_map(draft: ir.Value, op: tile.MakeTensorMap, thread: NvidiaThread) -> None:
     buffer, element_bytes = thread.buffer(op.buffer), dtype_of(op.buffer).bytes
     extents, strides = list(buffer.extents), byte_strides(buffer, element_bytes)
-    box = [1] * len(extents)
-    box[op.row_axis], box[-1] = op.box
+    box: list[Operand] = [1] * len(extents)
+    box[op.row_axis], box[-1] = thread.scalar(op.rows) if op.rows else op.box[ROWS], op.box[COLUMNS]
     if op.is_ragged:
         pitch = strides[op.row_axis]
         extents[op.row_axis] = op.box[ROWS]

@@ -11,7 +11,7 @@ from tilegate.dialect.tile import SmemView
 from tilegate.dialect.tile.layout import COLUMNS, ROWS, Layout
 from tilegate.dialect.tile.values import Value, as_value, clamp, maximum, minimum, where
 from tilegate.lowering.gpu import llvm
-from tilegate.lowering.gpu.addresses import slot_pointer
+from tilegate.lowering.gpu.rings import slot_pointer
 from tilegate.lowering.gpu.thread import provided
 from tilegate.lowering.nvvm import inline_ptx
 from tilegate.lowering.nvvm.channels import barrier_of

@@ -11,8 +11,8 @@ from tilegate.dialect.tile.layout import COLUMNS, ScaleLayout
 from tilegate.dialect.tile.types import shape_of
 from tilegate.dialect.tile.values import Value, constant
 from tilegate.lowering.gpu import llvm
-from tilegate.lowering.gpu.addresses import slot_pointer
 from tilegate.lowering.gpu.backend import Registers
+from tilegate.lowering.gpu.rings import slot_pointer
 from tilegate.lowering.nvvm import tcgen05
 from tilegate.lowering.nvvm.descriptors import Descriptors
 from tilegate.lowering.nvvm.thread import NvidiaThread

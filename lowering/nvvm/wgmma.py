@@ -1,6 +1,6 @@
 """Lowers an MMA to Hopper's `wgmma`, which a warpgroup issues together and waits for later."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 from math import gcd
 
@@ -8,10 +8,11 @@ from iree.compiler import ir
 from iree.compiler.dialects import nvvm
 
 from tilegate.dialect import tile
-from tilegate.dialect.ir.dtypes import DType, f32
+from tilegate.dialect.ir.dtypes import f32
 from tilegate.dialect.ir.ops import producer
 from tilegate.dialect.ir.types import dtype_of
 from tilegate.dialect.targets import WGMMA
+from tilegate.dialect.tile import SmemView
 from tilegate.dialect.tile.layout import COLUMNS, ROWS, Position
 from tilegate.dialect.tile.types import is_tile, layout_of, shape_of
 from tilegate.lowering.gpu.backend import Registers
@@ -26,52 +27,76 @@ from tilegate.passes.layout.mma import WGMMA_MAX_N, instruction_of
 from tilegate.passes.layout.registers import WGMMA_RESERVED_REGISTERS
 
 
-def mma(op: tile.Mma, thread: NvidiaThread) -> Registers:
-    dtype, layout, shape = dtype_of(op.lhs), layout_of(op.result), shape_of(op.result)
-    unit, group_warps = instruction_of(op, thread.target), thread.target.warpgroup_warps
-    rows, steps = corners(layout, shape, ROWS, unit.m), range(0, shape_of(op.lhs)[COLUMNS], unit.k)
-    # Whatever a role's budget, each instruction must fit the registers that a thread starts with.
-    fits = shape[COLUMNS] // 2 + WGMMA_RESERVED_REGISTERS <= thread.launch_registers
-    width = shape[COLUMNS] if fits else gcd(shape[COLUMNS], WGMMA_MAX_N // 2)
-    columns = range(0, shape[COLUMNS], width)
-    acc_offsets = [
-        (row, first + column)
-        for first in range(0, width, unit.n)
-        for row, column in unit.accumulator.registers((unit.m, unit.n))
-    ]
-    rhs = Descriptors(op.rhs, thread)
-    transposes = [not rhs.view.is_transposed]
-    if is_tile(op.lhs):
-        fragments = [
-            pick(thread.registers(op.lhs), (r, k), unit.lhs.registers((unit.m, unit.k)))
-            for r in rows
-            for k in steps
-        ]
-        words = [thread.backend.word(part) for fragment in fragments for part in lhs_words(fragment)]
-        words = inline_ptx.pin(disguise(words) if may_hold_constants(op.lhs) else words)
-        lefts = iter(words[first : first + 4] for first in range(0, len(words), 4))
-    else:
-        own_rows = thread.warp // group_warps * (group_warps * unit.m) if thread.warps > group_warps else 0
-        lhs = Descriptors(op.lhs, thread, own_rows)
-        transposes.insert(0, lhs.view.is_transposed)
-        lefts = ([lhs.at((row, k))] for row in rows for k in steps)
+class Group:
+    """The instructions that make up an MMA: one for each of `rows`, `steps` of K and `columns`."""
 
+    def __init__(self, op: tile.Mma, thread: NvidiaThread) -> None:
+        self.op, self.thread, self.unit = op, thread, (unit := instruction_of(op, thread.target))
+        shape = shape_of(op.result)
+        self.rows = corners(layout_of(op.result), shape, ROWS, unit.m)
+        self.steps = range(0, shape_of(op.lhs)[COLUMNS], unit.k)
+        # Whatever a role's budget, each instruction must fit the registers that a thread starts with.
+        fits = shape[COLUMNS] // 2 + WGMMA_RESERVED_REGISTERS <= thread.launch_registers
+        self.width = shape[COLUMNS] if fits else gcd(shape[COLUMNS], WGMMA_MAX_N // 2)
+        self.columns = list(range(0, shape[COLUMNS], self.width))
+        self.accumulator = [
+            (row, first + column)
+            for first in range(0, self.width, unit.n)
+            for row, column in unit.accumulator.registers((unit.m, unit.n))
+        ]
+
+    def lhs_descriptors(self) -> Descriptors:
+        thread, warps = self.thread, self.thread.target.warpgroup_warps
+        own_rows = thread.warp // warps * (warps * self.unit.m) if thread.warps > warps else 0
+        return Descriptors(self.op.lhs, thread, own_rows)
+
+    def instruction(self, width: int, first_sum: int, factors: str, *, adds: bool) -> str:
+        """64 rows of 32 bytes times `width` columns. Inline, as the dialect's op has no A in registers."""
+        op, dtype = self.op, dtype_of(self.op.lhs)
+        transposes = [] if is_tile(op.lhs) else [SmemView.of(op.lhs).is_transposed]
+        transposes.append(not SmemView.of(op.rhs).is_transposed)
+        flags = ", ".join(str(int(flag)) for flag in (adds, 1, 1, *(transposes if dtype.bits == 16 else ())))
+        kind = FP8_NAMES.get(dtype, dtype.name)
+        opcode = f"wgmma.mma_async.sync.aligned.m64n{width}k{32 // dtype.bytes}.f32.{kind}.{kind}"
+        return f"{opcode} {inline_ptx.group(first_sum, width // 2)}, {factors}, {flags};"
+
+
+def mma(op: tile.Mma, thread: NvidiaThread) -> Registers:
+    group, rhs = Group(op, thread), Descriptors(op.rhs, thread)
+    lefts, count = _lefts(group), len(group.accumulator)
     accumulators = {
-        corner: _accumulator(op, thread, corner, acc_offsets) for corner in product(rows, columns)
+        corner: _accumulator(op, thread, corner, group.accumulator)
+        for corner in product(group.rows, group.columns)
     }
     nvvm.WgmmaFenceAlignedOp()
-    for (row, k), left in zip(product(rows, steps), lefts, strict=True):
-        for column in columns:
-            accumulators[row, column] = _mma_async(
-                dtype, width, left, rhs.at((k, column)), accumulators[row, column], transposes
+    for (row, k), left in zip(product(group.rows, group.steps), lefts, strict=True):
+        lhs = f"${count}" if len(left) == 1 else inline_ptx.group(count, len(left))
+        for column in group.columns:
+            sums = accumulators[row, column]
+            text = group.instruction(group.width, 0, f"{lhs}, ${count + len(left)}", adds=bool(sums))
+            accumulators[row, column] = inline_ptx.emit(
+                text, [*left, rhs.at((k, column))], updates=sums, outputs=[f32.mlir] * count
             )
     nvvm.WgmmaGroupSyncAlignedOp()
     acc = {
         (row + r, column + c): value
         for (row, column), values in accumulators.items()
-        for (r, c), value in zip(acc_offsets, values, strict=True)
+        for (r, c), value in zip(group.accumulator, values, strict=True)
     }
     return acc if op.is_async else _wait_group([acc], 0)[0]
+
+
+def _lefts(group: Group) -> Iterator[list[ir.Value]]:
+    """A descriptor or four words for each of the rows and steps. Words must be ready before the fence."""
+    op, thread, unit = group.op, group.thread, group.unit
+    places = list(product(group.rows, group.steps))
+    if not is_tile(op.lhs):
+        lhs = group.lhs_descriptors()
+        return ([lhs.at(place)] for place in places)
+    fragments = [pick(thread.registers(op.lhs), at, unit.lhs.registers((unit.m, unit.k))) for at in places]
+    words = [thread.backend.word(part) for fragment in fragments for part in lhs_words(fragment)]
+    words = inline_ptx.pin(disguise(words) if may_hold_constants(op.lhs) else words)
+    return (words[first : first + 4] for first in range(0, len(words), 4))
 
 
 def _accumulator(
@@ -94,24 +119,3 @@ def _wait_group(results: Sequence[Registers], pending: int) -> list[Registers]:
     in_flight = [value for result in results for value in result.values()]
     ready = iter(inline_ptx.emit(f"wgmma.wait_group.sync.aligned {pending};", updates=in_flight))
     return [{at: next(ready) for at in result} for result in results]
-
-
-def _mma_async(
-    dtype: DType,
-    columns: int,
-    lhs: Sequence[ir.Value],
-    rhs: ir.Value,
-    acc: Sequence[ir.Value],
-    transposes: Sequence[bool],
-) -> list[ir.Value]:
-    """64 rows of 32 bytes times `columns`. `lhs` is a descriptor or four words; an empty `acc` is zero.
-
-    Inline, since the dialect's op takes no A operand from registers.
-    """
-    count = columns // 2
-    left = f"${count}" if len(lhs) == 1 else inline_ptx.group(count, len(lhs))
-    flags = ", ".join(str(int(flag)) for flag in (bool(acc), 1, 1, *(transposes if dtype.bits == 16 else ())))
-    kind = FP8_NAMES.get(dtype, dtype.name)
-    opcode = f"wgmma.mma_async.sync.aligned.m64n{columns}k{32 // dtype.bytes}.f32.{kind}.{kind}"
-    text = f"{opcode} {inline_ptx.group(0, count)}, {left}, ${count + len(lhs)}, {flags};"
-    return inline_ptx.emit(text, [*lhs, rhs], updates=acc, outputs=[f32.mlir] * count)

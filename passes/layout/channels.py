@@ -9,6 +9,7 @@ from tilegate.dialect.ir.ops import error_at, find, walk
 from tilegate.dialect.ir.types import dtype_of
 from tilegate.dialect.targets import Target
 from tilegate.dialect.tile import SmemView
+from tilegate.dialect.tile.layout import ROWS
 from tilegate.dialect.tile.types import shape_of
 from tilegate.passes.layout.barriers import async_proxy_reads, needs_proxy_fence
 from tilegate.passes.layout.releases import fence_releases
@@ -45,6 +46,8 @@ def _describe(commit: tile.Commit, async_reads: list[SmemView]) -> list[tile.Cop
     stores = [inner for op in before for inner in (op, *walk(op)) if isinstance(inner, tile.Store)]
     written = [view for store in stores for view in smem_writes(store)]
 
+    if packing := tile.channel_of(commit).packing:
+        _check_packed(commit, packing, copies, written)
     boxes = [copy.source for copy in copies if copy.engine == "tma"]
     commit.tx_bytes = sum(prod(shape_of(box)) * dtype_of(box).bytes for box in boxes)
     commit.has_cp_async = any(copy.engine == "cp.async" for copy in copies)
@@ -52,6 +55,20 @@ def _describe(commit: tile.Commit, async_reads: list[SmemView]) -> list[tile.Cop
     commit.needs_proxy_fence = needs_proxy_fence(written, async_reads)
     tile.channel_of(commit).carries_stores |= bool(written)
     return copies
+
+
+def _check_packed(
+    commit: tile.Commit, packing: tile.PackedRing, copies: list[tile.Copy], written: list[SmemView]
+) -> None:
+    """Only a tensor map can leave out the missing rows, where the next slot lies."""
+    cut = [copy for copy in copies if SmemView.of(copy.shared).loses_rows]
+    if len(cut) == 1 and not any(view.loses_rows for view in written):
+        view, window = SmemView.of(cut[0].shared), cut[0].window
+        is_box = cut[0].engine == "tma" and not (cut[0].multicast or window.stop or window.gathered_rows)
+        top, bottom = view.origin[ROWS], view.origin[ROWS] + view.shape[ROWS]
+        if is_box and top < packing.least and bottom == packing.choices[-1]:
+            return
+    raise error_at(commit, "one plain TMA copy must fill all the rows that a packed ring may lack")
 
 
 def _add_arrivals(channel: tile.Channel, scope: Scope, target: Target) -> None:

@@ -37,7 +37,7 @@ def _described(role: tile.Role) -> str:
 
 
 def _share_out(roles: list[tile.Role], target: Target) -> None:
-    if any(role.warps % target.warpgroup_warps for role in roles):
+    if any(role.all_warps % target.warpgroup_warps for role in roles):
         raise error_at(
             roles[0], f"{target.name} cannot run these roles", help="give each role whole warpgroups"
         )

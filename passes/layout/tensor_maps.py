@@ -11,6 +11,7 @@ from tilegate.dialect.ir.types import ArrayType
 from tilegate.dialect.targets import Target
 from tilegate.dialect.tile import MakeTensorMap, SmemView
 from tilegate.dialect.tile.layout import ROWS
+from tilegate.dialect.tile.values import Value
 from tilegate.passes.manager import compiler_pass
 
 
@@ -20,6 +21,8 @@ class TensorMap(NamedTuple):
     box: tuple[int, int]
     swizzle_bytes: int
     is_ragged: bool
+    packing: tile.PackedRing | None
+    """If that cuts off the end of its box."""
 
 
 @compiler_pass("describe-tensors")
@@ -27,20 +30,22 @@ def describe_tensors(module: ir.OpView, target: Target) -> None:
     """Start each kernel by writing the tensor maps of its copies into a workspace of its own."""
     for group in tile.launches_by_kernel(module).values():
         kernel = group[0].function
-        maps: list[TensorMap] = []
+        maps: dict[TensorMap, int] = {}
         for copy in find(kernel, tile.Copy):
             if copy.engine == "tma":
-                needed = _map_for(copy)
-                maps += [] if needed in maps else [needed]
-                copy.tensor_map = maps.index(needed)
+                copy.tensor_map = maps.setdefault(_map_for(copy), len(maps))
         if not maps:
             continue
         # The spare map's worth of bytes lets a block align its share.
         workspace = _add_result(group, (len(maps) + 1) * MakeTensorMap.bytes)
-        with ir.InsertionPoint.at_block_begin(body_of(kernel)), kernel.location:
-            for index, tensor_map in enumerate(maps):
-                fields = tensor_map._asdict()
-                MakeTensorMap.build([workspace, fields.pop("buffer")], index=index, **fields)
+        first = body_of(kernel).operations[0]
+        for tensor_map, index in maps.items():
+            fields = tensor_map._asdict()
+            operands, packing = [workspace, fields.pop("buffer")], fields.pop("packing")
+            with ir.InsertionPoint(packing or first), kernel.location:
+                if packing:
+                    operands.append((Value(packing.rows) - (packing.choices[-1] - tensor_map.box[ROWS])).ir)
+                MakeTensorMap.build(operands, index=index, **fields)
 
 
 def _map_for(copy: tile.Copy) -> TensorMap:
@@ -50,7 +55,8 @@ def _map_for(copy: tile.Copy) -> TensorMap:
         view.shape[ROWS] // copy.multicast_blocks if window.gathered_rows is None else 1,
         layout.panel_columns,
     )
-    return TensorMap(window.buffer, window.row_axis or 0, box, layout.swizzle_bytes, window.stop is not None)
+    is_ragged, packing = window.stop is not None, view.packing if view.loses_rows else None
+    return TensorMap(window.buffer, window.row_axis or 0, box, layout.swizzle_bytes, is_ragged, packing)
 
 
 def _add_result(launches: list[tile.Launch], block_bytes: int) -> ir.Value:

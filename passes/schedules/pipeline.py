@@ -6,10 +6,13 @@ Items 0, 1, 2, ... pass through the stages in order. The passes derive the full 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 
 from tilegate.dialect.ir.dtypes import DType
 from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.layout import Shape
+
+MOST_PACKED_STAGES = 16
 
 
 class Pipeline:
@@ -33,6 +36,9 @@ class Pipeline:
         """The stage of an item that this role has acquired or waited for."""
         return Stage(self, tl.as_value(item))
 
+    def matrix(self, buffer: str, item: tl.Value) -> tl.Matrix:
+        return self.rings[buffer][item]
+
     @contextmanager
     def produce(self, item: tl.Operand) -> Iterator["Stage"]:
         """Waits for an empty stage, and afterwards commits what the body has copied or stored."""
@@ -52,13 +58,40 @@ class Pipeline:
         self.release(item)
 
 
+class PackedPipeline(Pipeline):
+    """Its last buffer has only `rows` rows, one of `choices`. The room that this saves holds more stages.
+
+    The buffers are equally wide, and a stage is one matrix of them all. One warp fills each item.
+    """
+
+    def __init__(
+        self,
+        label: str,
+        stages: int,
+        buffers: Mapping[str, tuple[Shape, DType]],
+        rows: tl.Value,
+        choices: range,
+    ) -> None:
+        *_, ((_, width), dtype) = buffers.values()
+        *tops, height = accumulate((shape[0] for shape, _ in buffers.values()), initial=0)
+        self.parts = dict(zip(buffers, map(slice, tops, [*tops[1:], height]), strict=True))
+        heights = range(tops[-1] + choices.start, height + 1, choices.step)
+        most = max(min(stages * height // heights.start, MOST_PACKED_STAGES), stages)
+        super().__init__(label, most, round_robin=True)
+        self.ring = tl.Ring(label, stages, (height, width), dtype)
+        self.ring.pack(self.channel, tops[-1] + rows, heights)
+
+    def matrix(self, buffer: str, item: tl.Value) -> tl.Matrix:
+        return self.ring[item][self.parts[buffer], :]
+
+
 @dataclass(frozen=True, eq=False)
 class Stage:
     pipeline: Pipeline
     item: tl.Value
 
     def __getitem__(self, buffer: str) -> tl.Matrix:
-        return self.pipeline.rings[buffer][self.item]
+        return self.pipeline.matrix(buffer, self.item)
 
     def get(self, buffer: str) -> tl.Matrix | None:
         return self[buffer] if buffer in self.pipeline.rings else None

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from tilegate.dialect.ir.ops import Attribute, Op, Operand, parent_of, producer, require
+from tilegate.dialect.ir.ops import Attribute, Op, Operand, parent_of, producer, require, users
 from tilegate.dialect.tile.ops.launches import KERNEL_ATTRIBUTE
+from tilegate.dialect.tile.ops.memory import PackedRing
 from tilegate.dialect.tile.ops.operands import is_index
 from tilegate.dialect.tile.types import CHANNEL
 
@@ -65,6 +66,10 @@ class Channel(Op, name="tile.channel"):
         return self.carries_stores and self.multicast_blocks == 1
 
     @property
+    def packing(self) -> PackedRing | None:
+        return next((op for op in users(self.result) if isinstance(op, PackedRing)), None)
+
+    @property
     def bytes(self) -> int:
         return 2 * self.slots * self.BARRIER_BYTES
 
@@ -96,6 +101,7 @@ class Commit(ChannelOp, name="tile.commit"):
 
     # derived
     tx_bytes = Attribute[int](0)
+    """With all rows of a packed ring."""
     has_cp_async = Attribute[bool](False)
     has_stores = Attribute[bool](False)
     needs_proxy_fence = Attribute[bool](False)

@@ -121,6 +121,35 @@ class SmemAlloc(Op, name="tile.smem_alloc"):
         require(len(extents) in (2, 3) and all(extents), "needs two or three fixed, positive sizes")
 
 
+class PackedRing(Op, name="tile.packed_ring"):
+    """A ring whose matrices keep only their first `rows` rows, so that more of them fit.
+
+    Its channel uses that many slots, or all of its own if those are fewer. `rows` is one of `choices`, and is
+    worked out before the roles. The missing rows are not copied, and give results that may be anything.
+    """
+
+    is_pure = True
+    ring = Operand(0)
+    channel = Operand(1)
+    rows = Operand(2)
+    least = Attribute[int]()
+    step = Attribute[int]()
+
+    @property
+    def choices(self) -> range:
+        return range(self.least, shape_of(self.ring)[ROWS] + 1, self.step)
+
+    def check(self) -> None:
+        require(isinstance(producer(self.ring), SmemAlloc) and is_index(self.rows), "takes a ring and an i32")
+        require(self.ring.type == self.result.type, "must keep the ring's type")
+        (rows, columns), period = shape_of(self.ring), SmemLayout.PERIOD_ROWS
+        require(
+            columns * dtype_of(self.ring).bytes in SmemLayout.SWIZZLES, "needs rows of one swizzle's width"
+        )
+        is_even = self.step > 0 and self.step % period == self.least % period == 0 and rows in self.choices
+        require(is_even, f"its choices must be multiples of {period} that end with {rows}")
+
+
 class Slot(Op, name="tile.slot"):
     """The matrix of a ring that holds the `item`-th thing to pass through it."""
 
@@ -129,7 +158,8 @@ class Slot(Op, name="tile.slot"):
     item = Operand(1)
 
     def check(self) -> None:
-        require(isinstance(producer(self.ring), SmemAlloc) and is_index(self.item), "takes a ring and an i32")
+        is_ring = isinstance(producer(self.ring), SmemAlloc | PackedRing)
+        require(is_ring and is_index(self.item), "takes a ring and an i32")
         require(shape_of(self.ring) == shape_of(self.result), "must keep the shape of the ring's matrices")
 
 
@@ -142,12 +172,15 @@ class SmemView:
     origin: Position
     extents: Shape
     is_transposed: bool = False
+    packing: PackedRing | None = None
 
     @staticmethod
     def of(value: ir.Value) -> SmemView:
         op = producer(value)
         if isinstance(op, SmemAlloc):
             return SmemView(op, None, (0, 0), shape_of(value))
+        if isinstance(op, PackedRing):
+            return replace(SmemView.of(op.ring), packing=op)
         if isinstance(op, Slot):
             return replace(SmemView.of(op.ring), item=op.item)
         if isinstance(op, Transpose):
@@ -160,6 +193,11 @@ class SmemView:
     @property
     def shape(self) -> Shape:
         return self.stored(self.extents)
+
+    @property
+    def loses_rows(self) -> bool:
+        """Whether its ring's packing can cut off its end."""
+        return self.packing is not None and self.origin[ROWS] + self.extents[ROWS] > self.packing.least
 
     def stored(self, pair: tuple[Any, Any]) -> tuple[Any, Any]:
         """A (row, column) pair of the view in the allocation's order, or the reverse."""

@@ -131,6 +131,8 @@ class MakeTensorMap(Op, name="tile.make_tensor_map"):
 
     maps = Operand(0)
     buffer = Operand(1)
+    rows = Operand(2)
+    """If given, it replaces the height of `box`."""
     index = Attribute[int]()
     row_axis = Attribute[int]()
     box = Attribute[list[int]]()

@@ -103,6 +103,9 @@ class Channel:
         self.empty = Barriers(label, "released", slots, consumers)
         self.copiers = [Actor(f"a copy into the channel {label!r}", actors) for _ in range(slots)]
 
+    def use_slots(self, count: int) -> None:
+        self.slots = self.full.slots = self.empty.slots = count
+
     def begin_copy(self, actor: Actor, item: int) -> tuple[Actor, int]:
         """Who writes a copy into `item`, and the moment that only a wait for the item reveals."""
         phase, copier = self.full.phases[item], self.copiers[item % self.slots]

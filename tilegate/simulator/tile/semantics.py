@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import singledispatch
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,10 @@ from tilegate.dialect import tile
 from tilegate.dialect.formats import NIBBLES
 from tilegate.dialect.ir.ops import error_at, name_of
 from tilegate.dialect.ir.types import dtype_of
+from tilegate.dialect.tile.layout import Shape
 from tilegate.dialect.tile.types import MemoryType, shape_of
 from tilegate.simulator.tile.arithmetic import Fault, Function, converted, elementwise, numpy_dtype, scaled
-from tilegate.simulator.tile.memory import UNFINISHED, Smem, Window
+from tilegate.simulator.tile.memory import UNFINISHED, Smem, Window, garbage
 from tilegate.simulator.tile.ordering import Actor, Channel
 
 
@@ -121,6 +123,20 @@ def _allocate(op: tile.SmemAlloc | tile.TmemAlloc) -> Function:
     label, memory = op.label, MemoryType.of(op.result)
     shape = [extent or 0 for extent in memory.extents]
     return lambda role: Smem.allocate(label, shape, numpy_dtype(memory.dtype), role.roles)
+
+
+@meaning_of.register
+def _packed_ring(op: tile.PackedRing) -> Function:
+    choices, columns = op.choices, shape_of(op.ring)[1]
+
+    def pack(_: Role, ring: Smem, channel: Channel, rows: Any) -> Smem:
+        if int(rows) not in choices:
+            raise Fault(f"is given {rows} rows, which are not in {choices}")
+        channel.use_slots(min(len(ring.values) * choices[-1] // int(rows), channel.slots))
+        shape = channel.slots, int(rows), columns
+        return ring.view(lambda whole: whole.reshape(-1)[: prod(shape)].reshape(shape))
+
+    return pack
 
 
 @meaning_of.register
@@ -239,6 +255,7 @@ def _copy(op: tile.Copy) -> Function:
         role: Role, source: Any, destination: Any, channel: Channel | None = None, item: Any = 0
     ) -> None:
         values = converted(source.read(role), dtype).copy()
+        values = values[: len(destination.values)] if isinstance(destination, Smem) else values
         if channel is None:
             destination.write(role, values)
         else:
@@ -249,14 +266,14 @@ def _copy(op: tile.Copy) -> Function:
 
 @meaning_of.register
 def _mma(op: tile.Mma) -> Function:
-    blocks, is_async = op.blocks, op.is_async
+    blocks, is_async, shapes = op.blocks, op.is_async, (shape_of(op.lhs), shape_of(op.rhs))
 
     def mma(role: Role, lhs: Any, rhs: Any, addend: Any = 0) -> np.ndarray | AsyncMma:
         if isinstance(lhs, AsyncMma) or isinstance(rhs, AsyncMma):
             raise Fault("multiplies by the result of an asynchronous MMA before its mma_wait")
         left, right = (
-            (operand.read(role) if isinstance(operand, Smem) else operand).astype(np.float32)
-            for operand in (lhs, rhs)
+            (_whole(operand.read(role), shape) if isinstance(operand, Smem) else operand).astype(np.float32)
+            for operand, shape in zip((lhs, rhs), shapes, strict=True)
         )
         stack = left.reshape(blocks, -1, left.shape[1]) @ right.reshape(blocks, -1, right.shape[1])
         total = stack.reshape(len(left), -1) + (addend.value if isinstance(addend, AsyncMma) else addend)
@@ -269,6 +286,15 @@ def _mma(op: tile.Mma) -> Function:
         return total
 
     return mma
+
+
+def _whole(values: np.ndarray, shape: Shape) -> np.ndarray:
+    """With garbage for the rows that a packed ring lacks."""
+    if values.shape == shape:
+        return values
+    whole = garbage(shape, values.dtype)
+    whole[: values.shape[0], : values.shape[1]] = values
+    return whole
 
 
 @meaning_of.register
