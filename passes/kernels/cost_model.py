@@ -23,10 +23,11 @@ class Estimate(NamedTuple):
 
 def estimate(work: Work, chip: Chip) -> Estimate:
     waves = ceil_div(work.tiles, chip.cores)
+    sm_zero_bytes = waves * work.zero_bytes + work.edge_zero_bytes
     limits = {
         "device memory": work.memory_bytes / chip.memory_bandwidth,
         "L2": work.tiles * (work.loaded_bytes + ZERO_IN_L2 * work.zero_bytes) / chip.l2_bandwidth,
-        "an SM's loads": waves * (work.loaded_bytes + ZERO_IN_SM * work.zero_bytes) / chip.core_bandwidth,
+        "an SM's loads": (waves * work.loaded_bytes + ZERO_IN_SM * sm_zero_bytes) / chip.core_bandwidth,
         "the tensor cores": waves * work.flops * chip.cores / chip.flops,
         "latency": ceil_div(waves, work.resident) * work.round_trips * chip.load_seconds,
     }

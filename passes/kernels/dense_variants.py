@@ -23,7 +23,7 @@ from tilegate.passes.kernels.ranking import candidates, ranked_entries
 from tilegate.passes.schedules.gemm.common import GemmSchedule
 from tilegate.passes.schedules.gemm.hopper import HopperGemm
 from tilegate.passes.schedules.gemm.tiling import FEW_ROWS
-from tilegate.passes.schedules.schedule import schedules_for
+from tilegate.passes.schedules.schedule import WGMMA_ROWS, schedules_for
 from tilegate.passes.schedules.tiling import Tiling
 
 BOUNDS = (FEW_ROWS, 32, 48, *range(64, 512, 32), *range(512, 1024, 64), *range(1024, 8193, 128))
@@ -35,7 +35,7 @@ WEIGHTS = {16: 24, 32: 8, 64: 4, 256: 2}
 SPLITS = (1, 2, 3, 4, 6, 8, 16)
 LEAST_SECONDS = 5e-6
 """A GEMM that is over so soon after its launch is not worth the search."""
-KERNEL_GAIN = 1.04
+KERNEL_GAIN = 1.02
 """A kernel takes time to compile, so it must gain as much as this speed-up over one doubling of the rows."""
 SHARE_SECONDS = 5e-6
 """A GEMM's share of a layer's other launches, beside which a short one's gain counts for less."""
@@ -125,13 +125,18 @@ def rows_of_gemv(op: GroupedGemm) -> int:
 def _plan(
     op: GroupedGemm, default: GemmSchedule, bounds: Sequence[int], target: Target, chip: Chip
 ) -> list[Variant]:
-    usual = [estimate(default.work_at(rows), chip).seconds for rows in bounds]
+    # The bounds are whole tiles, so at them a tile of fixed height looks better than it is.
+    counts = [
+        bounds[0],
+        *(upto if upto <= WGMMA_ROWS else (after + upto) // 2 for after, upto in pairwise(bounds)),
+    ]
+    usual = [estimate(default.work_at(rows), chip).seconds for rows in counts]
     variants, times, kernels = [Variant(0, default.name, {}, splits=1)], [usual], [1]
     for variant, launches in _variants(op, bounds[-1], target):
         variants.append(variant)
-        kernels.append(sum(launch.compile_cost for launch in launches))
+        kernels.append(len(launches))
         times.append([inf] * len(bounds))
-        for place, rows in enumerate(bounds):
+        for place, rows in enumerate(counts):
             estimates = [estimate(launch.work_at(rows), chip) for launch in launches]
             seconds = sum(each.seconds for each in estimates)
             is_full = rows > FEW_WAVES or (_is_pipelined(launches[0]) and estimates[0].waves > 1)

@@ -39,8 +39,6 @@ class GemmSchedule(Schedule[GroupedGemm]):
     depth: int
     band = 8
     """Row tiles that sweep the weights together, so that both operands are reused from L2."""
-    compile_cost: ClassVar[int] = 1
-    """In kernels of the usual length."""
     is_swapped: ClassVar[bool] = False
     """Whether neighbouring rows of weights go to different threads."""
 

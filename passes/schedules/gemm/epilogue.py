@@ -136,11 +136,14 @@ class TransposedStore:
     A thread needs columns of a fused epilogue's arguments, which shared memory gives far faster.
     """
 
-    def __init__(self, gemm: GemmSchedule, buffers: Buffers, height: int) -> None:
+    def __init__(self, gemm: GemmSchedule, buffers: Buffers, height: int, *, in_place: bool = False) -> None:
+        """If `in_place`, an argument comes through the same memory as the result leaves by."""
         self.gemm, self.buffers, shape = gemm, buffers, (height, gemm.columns)
         windows = self._arguments(*(tl.Span(0, size) for size in shape))
-        self.staged = {name: tl.smem(name, shape, m.dtype) for name, m in windows.items() if m.shape == shape}
-        self.output = tl.smem("output", shape, buffers["y"].dtype)
+        dtypes, own = {name: m.dtype for name, m in windows.items() if m.shape == shape}, buffers["y"].dtype
+        shared = next((name for name, dtype in dtypes.items() if in_place and dtype == own), None)
+        self.staged = {name: tl.smem(name, shape, dtype) for name, dtype in dtypes.items()}
+        self.output = self.staged[shared] if shared else tl.smem("output", shape, own)
 
     def _arguments(self, rows: tl.Span, columns: tl.Span) -> dict[str, tl.Matrix]:
         region = self.gemm.op.epilogue
@@ -149,10 +152,17 @@ class TransposedStore:
     def store(self, tile: WorkTile, top: int, parts: Sequence[tl.Value]) -> None:
         """The tile's tokens from `top` on."""
         work = replace(tile, start=tile.start + top, height=parts[0].shape[tl.COLUMNS])
-        arguments, output = self._arguments(work.rows, work.columns), self.output[: work.height, :]
+        self.write(work, self.finished(work, parts))
+
+    def finished(self, work: WorkTile, parts: Sequence[tl.Value]) -> tl.Value:
+        arguments = self._arguments(work.rows, work.columns)
         for name, staging in self.staged.items():
             window, arguments[name] = arguments[name], staging[: work.height, :]
             tl.copy(window, arguments[name])
-        output.store(epilogue(self.gemm, self.buffers, work, [part.T for part in parts], loaded(arguments)))
+        return epilogue(self.gemm, self.buffers, work, [part.T for part in parts], loaded(arguments))
+
+    def write(self, work: WorkTile, y: tl.Value) -> None:
+        output = self.output[: work.height, :]
+        output.store(y)
         for own, place in self.gemm.products(self.buffers, work):
             tl.copy(output, self.gemm.output(own, place))

@@ -25,10 +25,6 @@ STAGE_BYTES = 32 * 1024
 MOST_ACCUMULATOR_COLUMNS = 256
 MOST_STAGED = 192
 """A variant stages so many columns at once, as it has too few tiles to hide the waits between subtiles."""
-WITHOUT_MULTICAST = 1.12
-"""Weights come from memory so much more slowly if several blocks each ask for them."""
-FREE_PANELS, PANEL_ROW_SECONDS = 3, 5e-9
-"""What TMA loses on each row that it stores to a part of a cache line."""
 FEW_TILES_ROWS = 256
 """Up to so many rows, prefetching what the epilogue reads would only hold up the first loads."""
 
@@ -62,8 +58,6 @@ class HopperGemm(GemmSchedule):
     COLUMNS: tuple[int, ...] = (256, 192, 128, 64)
     DENSE_COLUMNS: tuple[int, ...] = (96, 48, 32, 16)
     """More widths, with which a variant for a known number of rows can give each SM one tile."""
-    EXACT_COLUMNS = (224, 176, 160, 144, 112, 80)
-    """More still, but these repay a kernel only if they divide every result."""
     STAGED: tuple[int, ...] = (128, 64, 256)
     PRODUCER_REGISTERS: int | None = None
 
@@ -96,7 +90,7 @@ class HopperGemm(GemmSchedule):
             "depth": self._depth,
             "staged": self._staged,
             "cluster": one_of(
-                [1, 2] if self.streams_experts else [2, 1],
+                [1, 2] if self.op.most_rows else [2, 1],
                 "a block works alone, or shares weights with one other by multicast",
             ),
             "band": one_of(
@@ -111,8 +105,7 @@ class HopperGemm(GemmSchedule):
 
     def _columns(self, **_: int) -> Rule:
         most = MOST_ACCUMULATOR_COLUMNS
-        exact = tuple(size for size in self.EXACT_COLUMNS if all(width % size == 0 for width in self.widths))
-        widths = self.COLUMNS + (exact + self.DENSE_COLUMNS if self.is_small_variant else ())
+        widths = self.COLUMNS + (self.DENSE_COLUMNS if self.is_small_variant else ())
         legal = [size for size in widths if size * self.parts <= most and size % self.output_block == 0]
         # Wide tiles load less for each MMA, unless they would mostly multiply padding.
         legal.sort(key=lambda size: self.column_tiles(size) * self.rows_read(size * self.parts))
@@ -179,27 +172,19 @@ class HopperGemm(GemmSchedule):
         stage_bytes = sum(prod(shape) * dtype.bytes for shape, dtype in self.stage_buffers().values())
         return self.k_tiles / ((self.target.smem_bytes - staging) // stage_bytes)
 
-    @property
-    def slow_panels(self) -> int:
-        """A tile that is no whole cache lines wide leaves in narrow panels, of which a few cost nothing."""
-        row_bytes = self.columns * self.types["y"].dtype.bytes
-        is_narrow = row_bytes % SWIZZLE_BYTES and self.splits == 1
-        return max(row_bytes // gcd(row_bytes, SWIZZLE_BYTES) - FREE_PANELS, 0) if is_narrow else 0
-
     def work_at(self, rows: int) -> Work:
         work, weight_rows = self.pipelined_work(rows), self.parts * self.columns
         live_rows, read = min(rows, self.rows), self.rows_read(weight_rows)
-        spare_rows = self.parts * (-self.width % self.columns) / self.column_tiles(self.columns)
-        spare_rows += (self.rows - live_rows) * self.is_dense
+        edge_rows = self.parts * (-self.width % self.columns)
+        row_bytes = work.loaded_bytes / (weight_rows + live_rows)
+        spare_rows = edge_rows / self.column_tiles(self.columns) + (self.rows - live_rows) * self.is_dense
         # A narrow wgmma waits for its tokens from shared memory. Experts' tiles go by those reads alone.
         pace = max(1, read / weight_rows / 2) if self.is_dense else read / weight_rows
-        is_read_apart = self.is_dense and rows > self.rows and self.cluster == 1
         return work._replace(
             flops=int(work.flops * pace) * self.types["x"].dtype.bytes // 2,  # FP8 runs twice as fast
-            memory_bytes=int(work.memory_bytes * (WITHOUT_MULTICAST if is_read_apart else 1)),
-            zero_bytes=int(work.loaded_bytes * spare_rows / (weight_rows + live_rows)),
+            zero_bytes=int(spare_rows * row_bytes),
+            edge_zero_bytes=int(edge_rows * row_bytes) * self.is_dense,
             round_trips=self.round_trips,
-            pause_seconds=live_rows * self.slow_panels * PANEL_ROW_SECONDS,
         )
 
     def blocks(self) -> Size:
@@ -269,7 +254,8 @@ class HopperGemm(GemmSchedule):
 
     def overlaps_store(self, output: DeferredStore) -> bool:
         """Whether a tile leaves during the next one's mainloop. Bytes would take a register each to keep."""
-        return self.k_tiles > output.subtiles and output.y.dtype.bits == 16
+        is_worth_it = output.subtiles > 1 or not self.is_small_variant
+        return is_worth_it and self.k_tiles > output.subtiles and output.y.dtype.bits == 16
 
     def load(
         self,
@@ -301,17 +287,30 @@ class HopperGemm(GemmSchedule):
     def mainloop(
         self, operands: Pipeline, queue: TileQueue, iteration: tl.Value, output: DeferredStore
     ) -> list[tl.Value]:
-        sums = self.accumulate(operands, iteration, output if self.overlaps_store(output) else None)
+        first = iteration * self.k_tiles
+        if self.overlaps_store(output):
+            sums = self._accumulate_and_store(operands, first, output)
+        else:
+            sums = self.accumulate(operands, first, first + self.k_tiles)
         return [sums[:, part] for part in self.slices(self.columns)]
 
     def factors(self, stage: Stage) -> tuple[tl.Matrix, tl.Matrix]:
         return stage["tokens"], stage["weights"] if self.op.transposed else stage["weights"].T
 
     def accumulate(
-        self, operands: Pipeline, iteration: tl.Value, leaving: DeferredStore | None = None
+        self, operands: Pipeline, start: tl.Value, stop: tl.Value, sums: tl.Value | None = None
     ) -> tl.Value:
+        """Over some items. In just this form, the lowering knows the loop and overlaps its steps."""
+        lhs, rhs = self.factors(operands[start])
+        acc = tl.Variable(tl.zeros((lhs.shape[tl.ROWS], rhs.shape[tl.COLUMNS])) if sums is None else sums)
+        for item in tl.loop(start, stop):
+            with operands.consume(item) as stage:
+                acc.set(tl.mma(*self.factors(stage), acc))
+        return acc.get()
+
+    def _accumulate_and_store(self, operands: Pipeline, first: tl.Value, leaving: DeferredStore) -> tl.Value:
         """A stage is released as soon as an MMA of the next is under way."""
-        first, head = iteration * self.k_tiles, self.depth // 4
+        head = self.depth // 4
         acc = tl.Variable(tl.mma(*self.factors(operands.wait(first)), is_async=True))
         for k_tile in tl.loop(1, self.k_tiles):
             a, b = self.factors(operands.wait(first + k_tile))
@@ -319,10 +318,9 @@ class HopperGemm(GemmSchedule):
             tl.mma_wait(pending=1)
             operands.release(first + k_tile - 1)
             acc.set(tl.mma(a[:, head:], b[head:, :], acc, is_async=True))
-            if leaving:
-                for subtile in range(leaving.subtiles):
-                    with tl.when(k_tile == 1 + subtile * ((self.k_tiles - 1) // leaving.subtiles)):
-                        leaving.store(subtile)
+            for subtile in range(leaving.subtiles):
+                with tl.when(k_tile == 1 + subtile * ((self.k_tiles - 1) // leaving.subtiles)):
+                    leaving.store(subtile)
         (sums,) = tl.mma_wait(acc)
         operands.release(first + self.k_tiles - 1)
         return sums

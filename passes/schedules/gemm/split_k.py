@@ -50,7 +50,8 @@ class HopperSplitK(HopperGemm):
             tl.launch_dependents()
         with tl.role("consumer", warps=self.rows // MMA_STEP):
             for number, iteration in round_robin(tiles.count() * self.splits):
-                work, acc = tiles[number // self.splits], self.accumulate(operands, iteration)
+                acc = self.accumulate(operands, iteration * self.k_tiles, (iteration + 1) * self.k_tiles)
+                work = tiles[number // self.splits]
                 buffers["y"][work.rows, number % self.splits, tl.Span(work.column, self.columns)].store(acc)
 
 

@@ -119,7 +119,7 @@ def test_the_last_tile_of_rows_overlaps_the_one_before(monkeypatch, where, split
     Product("Linear", "130 136, 40 136, 40", bf16).check(where)
 
 
-@pytest.mark.parametrize("columns", [*HopperGemm.EXACT_COLUMNS, *HopperGemm.DENSE_COLUMNS])
+@pytest.mark.parametrize("columns", HopperGemm.DENSE_COLUMNS)
 def test_a_tile_of_any_width_stores_all_its_columns(monkeypatch, columns):
     variant = Variant(64, "hopper", {"rows": 64, "columns": columns, "cluster": 1}, splits=1)
     monkeypatch.setattr(specialize_gemms, "dense_variants", lambda *_: [variant])

@@ -15,28 +15,35 @@ RESIDUAL = Layer(lambda x, w, residual: x @ w.T + residual, "T 136, 136 136, T 1
 SLOW = pytest.mark.slow
 
 
-def use_tall_tiles(monkeypatch, rows, cluster):
-    variant = Variant(16384, "hopper_tall", {"rows": rows, "cluster": cluster}, splits=1)
+def use_tall_tiles(monkeypatch, columns):
+    variant = Variant(16384, "hopper_tall", {"columns": columns}, splits=1)
     monkeypatch.setattr(specialize_gemms, "dense_variants", lambda *_: [variant])
 
 
 @pytest.mark.parametrize("where", ["simulated sm_90a", GPUS[1]])
 @pytest.mark.parametrize(
-    ("layer", "rows", "cluster"),
-    [(RESIDUAL, 256, 1), pytest.param(MERGED, 192, 1, marks=SLOW), pytest.param(GATED, 128, 2, marks=SLOW)],
-    ids=["residual", "merged", "gated"],
+    ("layer", "columns"),
+    [
+        (RESIDUAL, 128),
+        pytest.param(MERGED, 192, marks=SLOW),
+        pytest.param(GATED, 64, marks=SLOW),
+        pytest.param(PLAIN, 256, marks=SLOW),
+        pytest.param(RESIDUAL, 64, marks=SLOW),
+    ],
+    ids=["residual", "merged", "gated", "widest", "narrowest"],
 )
-def test_it_takes_every_fusion_at_any_height(monkeypatch, layer, rows, cluster, where):
-    use_tall_tiles(monkeypatch, rows, cluster)
+def test_it_takes_every_fusion_at_any_height(monkeypatch, layer, columns, where):
+    use_tall_tiles(monkeypatch, columns)
     for tokens in [20, 330] if where.startswith("simulated") else range(1, 16384, 1021):
         layer.check(where, tokens)
 
 
 @SLOW
-@pytest.mark.parametrize(("layer", "rows", "cluster"), [(GATED, 128, 1), (PLAIN, 256, 1), (RESIDUAL, 256, 1)])
-def test_the_heights_share_their_accumulators_registers(monkeypatch, tmp_path, layer, rows, cluster):
-    """With 192 columns ptxas may serialise the MMAs, but three warpgroups fill each other's pauses."""
-    use_tall_tiles(monkeypatch, rows, cluster)
+@pytest.mark.parametrize(
+    ("layer", "columns"), [(GATED, 128), (PLAIN, 64), (PLAIN, 256), (RESIDUAL, 128), (RESIDUAL, 192)]
+)
+def test_the_heights_share_their_accumulators_registers(monkeypatch, tmp_path, layer, columns):
+    use_tall_tiles(monkeypatch, columns)
     monkeypatch.setenv("TILEGATE_CACHE_DIR", str(tmp_path))
     large = replace(layer, shapes=layer.shapes.replace("136", "1536"))
     check_ptx(tg.compile(large.function, *large.specs, target="sm_90a").asm(), "sm_90a")
