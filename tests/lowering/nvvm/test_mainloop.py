@@ -3,7 +3,7 @@
 import pytest
 
 import tilegate as tg
-from tests.passes.layout.programs import after, assert_meaning_survives, kernel_of, pipelined
+from tests.passes.layout.programs import SQUARE, after, assert_meaning_survives, kernel_of, pipelined
 from tilegate.compiling import lower
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.pipeline import PackedPipeline
@@ -29,7 +29,7 @@ def packed(rows, runs, **hints):
                 for item in tl.loop(start, start + run):
                     with operands.consume(item) as stage:
                         acc.set(tl.mma(stage["left"], stage["right"].T, acc))
-            y[tl.Span(0, 64), tl.Span(0, rows)].store(acc[:, :rows])
+            y[SQUARE].store(tl.where(tl.iota(64, tl.COLUMNS) < rows, acc, 0.0))
 
     return program
 
