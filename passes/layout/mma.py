@@ -17,6 +17,7 @@ from tilegate.passes.layout.scopes import Scope, scopes
 from tilegate.passes.manager import compiler_pass
 
 WGMMA_MAX_N = 256
+_ALONG_ROWS = (tile.Interleave, tile.Repack)
 
 
 @compiler_pass("choose-instructions")
@@ -81,7 +82,12 @@ def instruction_of(mma: tile.Mma, target: Target, depth: int = 0) -> MmaInstruct
 
 
 def _interleaves_two_rows(op: ir.OpView | None) -> bool:
-    return isinstance(op, tile.Interleave) and op.axis == ROWS and len(op.operands) == 2
+    """Or is made row by row from a tile that does."""
+    while op is not None and op.operands and (tile.is_elementwise(op) or isinstance(op, _ALONG_ROWS)):
+        if isinstance(op, tile.Interleave) and op.axis == ROWS:
+            return len(op.operands) == 2
+        op = producer(op.operands[0])
+    return False
 
 
 def accumulator_layout(mma: tile.Mma, scope: Scope, target: Target) -> Layout:

@@ -222,22 +222,23 @@ class HopperMixedGemm(HopperGemm):
                     piece = sums[:, top : min(top + self.staged_rows, work.height)]
                     output.store(work, top, self.parted(piece))
 
-    def joined(self, parts: list[tl.Value]) -> tl.Value:
+    def joined(self, matrix: tl.Matrix) -> tl.Value:
         """The parts' rows alternate, so that a thread has the gate for its linear sums."""
+        parts = [matrix[rows, :].load() for rows in self.slices(self.columns)]
         return tl.interleave(parts, tl.ROWS) if self.parts == 2 else parts[0]
 
     def parted(self, sums: tl.Value) -> list[tl.Value]:
         return tl.deinterleave(sums, 2, tl.ROWS) if self.parts == 2 else [sums]
 
-    def stored_parts(self, stage: Stage, step: int) -> Callable[[int], list[list[tl.Value]]]:
-        """Loads the decoder's arguments for each part's `step` columns from the given one on."""
-        matrices, parts = list(filter(None, map(stage.get, DECODED_FROM))), self.slices(self.columns)
+    def stored(self, stage: Stage, step: int) -> Callable[[int], list[tl.Value]]:
+        """Loads the decoder's arguments for `step` columns from the given one on."""
+        matrices = list(filter(None, map(stage.get, DECODED_FROM)))
 
         @cache
-        def columns(matrix: tl.Matrix, start: int, size: int) -> list[tl.Value]:
-            return [matrix[rows, start : start + size].load() for rows in parts]
+        def columns(matrix: tl.Matrix, start: int, size: int) -> tl.Value:
+            return self.joined(matrix[:, start : start + size])
 
-        def load(first: int) -> list[list[tl.Value]]:
+        def load(first: int) -> list[tl.Value]:
             counts = ((matrix, matrix.shape[tl.COLUMNS]) for matrix in matrices)
             return [columns(m, first * n // self.depth, max(1, step * n // self.depth)) for m, n in counts]
 
@@ -268,10 +269,10 @@ class HopperMixedGemm(HopperGemm):
     ) -> tl.Value:
         """Adds one stage."""
         step = MMA_STEP * (1 if height == self.rows > WGMMA_ROWS else 2)
-        load = self.stored_parts(stage, step)
+        load = self.stored(stage, step)
         for first in range(0, self.depth, step):
             stored, _ahead = load(first), load(min(first + step, self.depth - step))
-            weights = self.joined(list(map(self.decoder, *stored)))
+            weights = self.decoder(*stored)
             acc = tl.mma(weights, stage["tokens"][:height, first : first + step].T, acc, is_async=True)
             tl.mma_wait(pending=1)
             if releases_previous and first == 0:

@@ -88,11 +88,9 @@ class HopperSwappedMixedGemm(HopperMixedGemm):
                 self.output(buffers, work).store(epilogue(self, buffers, work, sums))
 
     def _products(self, stage: Stage, height: int) -> tl.Value:
-        load, products = self.stored_parts(stage, DECODED_DEPTH), tl.zeros((WEIGHT_ROWS, height))
+        load, products = self.stored(stage, DECODED_DEPTH), tl.zeros((WEIGHT_ROWS, height))
         for first in range(0, self.depth, DECODED_DEPTH):
-            weights = self.joined(list(map(self.decoder, *load(first))))
+            weights = self.decoder(*load(first))
             tokens = self.decoder.ordered(stage["tokens"][:height, first : first + DECODED_DEPTH].load())
             products = tl.mma(weights, tokens.T, products, run=LANE_RUN)
-        if units := stage.get("units"):
-            return products * self.joined([units[rows, :].load() for rows in self.slices(self.columns)])
-        return products
+        return products * self.joined(units) if (units := stage.get("units")) else products
