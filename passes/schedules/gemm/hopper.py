@@ -287,9 +287,9 @@ class HopperGemm(GemmSchedule):
     def mainloop(
         self, operands: Pipeline, queue: TileQueue, iteration: tl.Value, output: DeferredStore
     ) -> list[tl.Value]:
-        first = iteration * self.k_tiles
-        if self.overlaps_store(output):
-            sums = self._accumulate_and_store(operands, first, output)
+        first, leaving = iteration * self.k_tiles, output if self.overlaps_store(output) else None
+        if leaving or self.cluster > 1:
+            sums = self._accumulate_and_store(operands, first, leaving)
         else:
             sums = self.accumulate(operands, first, first + self.k_tiles)
         return [sums[:, part] for part in self.slices(self.columns)]
@@ -300,7 +300,7 @@ class HopperGemm(GemmSchedule):
     def accumulate(
         self, operands: Pipeline, start: tl.Value, stop: tl.Value, sums: tl.Value | None = None
     ) -> tl.Value:
-        """Over some items. In just this form, the lowering knows the loop and overlaps its steps."""
+        """Over some items. In just this form, and without multicast, the lowering overlaps its steps."""
         lhs, rhs = self.factors(operands[start])
         acc = tl.Variable(tl.zeros((lhs.shape[tl.ROWS], rhs.shape[tl.COLUMNS])) if sums is None else sums)
         for item in tl.loop(start, stop):
@@ -308,7 +308,9 @@ class HopperGemm(GemmSchedule):
                 acc.set(tl.mma(*self.factors(stage), acc))
         return acc.get()
 
-    def _accumulate_and_store(self, operands: Pipeline, first: tl.Value, leaving: DeferredStore) -> tl.Value:
+    def _accumulate_and_store(
+        self, operands: Pipeline, first: tl.Value, leaving: DeferredStore | None
+    ) -> tl.Value:
         """A stage is released as soon as an MMA of the next is under way."""
         head = self.depth // 4
         acc = tl.Variable(tl.mma(*self.factors(operands.wait(first)), is_async=True))
@@ -318,9 +320,10 @@ class HopperGemm(GemmSchedule):
             tl.mma_wait(pending=1)
             operands.release(first + k_tile - 1)
             acc.set(tl.mma(a[:, head:], b[head:, :], acc, is_async=True))
-            for subtile in range(leaving.subtiles):
-                with tl.when(k_tile == 1 + subtile * ((self.k_tiles - 1) // leaving.subtiles)):
-                    leaving.store(subtile)
+            if leaving:
+                for subtile in range(leaving.subtiles):
+                    with tl.when(k_tile == 1 + subtile * ((self.k_tiles - 1) // leaving.subtiles)):
+                        leaving.store(subtile)
         (sums,) = tl.mma_wait(acc)
         operands.release(first + self.k_tiles - 1)
         return sums
