@@ -172,18 +172,24 @@ class HopperGemm(GemmSchedule):
         stage_bytes = sum(prod(shape) * dtype.bytes for shape, dtype in self.stage_buffers().values())
         return self.k_tiles / ((self.target.smem_bytes - staging) // stage_bytes)
 
+    @property
+    def edge_rows(self) -> int:
+        """Of weights, which TMA fills with zeros in the last column of tiles."""
+        return self.parts * (-self.width % self.columns)
+
     def work_at(self, rows: int) -> Work:
         work, weight_rows = self.pipelined_work(rows), self.parts * self.columns
         live_rows, read = min(rows, self.rows), self.rows_read(weight_rows)
-        edge_rows = self.parts * (-self.width % self.columns)
         row_bytes = work.loaded_bytes / (weight_rows + live_rows)
-        spare_rows = edge_rows / self.column_tiles(self.columns) + (self.rows - live_rows) * self.is_dense
+        spare_rows = (
+            self.edge_rows / self.column_tiles(self.columns) + (self.rows - live_rows) * self.is_dense
+        )
         # A narrow wgmma waits for its tokens from shared memory. Experts' tiles go by those reads alone.
         pace = max(1, read / weight_rows / 2) if self.is_dense else read / weight_rows
         return work._replace(
             flops=int(work.flops * pace) * self.types["x"].dtype.bytes // 2,  # FP8 runs twice as fast
             zero_bytes=int(spare_rows * row_bytes),
-            edge_zero_bytes=int(edge_rows * row_bytes) * self.is_dense,
+            edge_zero_bytes=int(self.edge_rows * row_bytes) * self.is_dense,
             round_trips=self.round_trips,
         )
 

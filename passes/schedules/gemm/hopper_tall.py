@@ -16,6 +16,7 @@ from tilegate.passes.schedules.gemm.hopper import FEW_TILES_ROWS, SWIZZLE_BYTES,
 from tilegate.passes.schedules.gemm.prefetching import prefetch_weights
 from tilegate.passes.schedules.gemm.tiles import Tiles, WorkTile
 from tilegate.passes.schedules.pipeline import PackedPipeline, Pipeline, Stage
+from tilegate.passes.schedules.quantization.operands import Operand
 from tilegate.passes.schedules.regions import argument_windows
 from tilegate.passes.schedules.schedule import MMA_STEP, WGMMA_ROWS, Buffers
 from tilegate.passes.schedules.tile_scheduler import round_robin
@@ -116,6 +117,24 @@ class HopperTallGemm(HopperGemm):
         with tl.role("consumer", warps=self.consumer_warps):
             self._consume(buffers, operands, tiles)
             tl.launch_dependents()
+
+    @property
+    def edge_rows(self) -> int:
+        return super().edge_rows if any(width % WGMMA_ROWS for width in self.widths) else 0
+
+    def fill(
+        self, stage: Stage, buffers: Buffers, work: WorkTile, x: Operand, k_tile: tl.Value, multicast: bool
+    ) -> None:
+        """Columns past the end are never stored, so any weights do for them, and come sooner than zeros."""
+        width = buffers["y"].extent(1)
+        run = self.columns if self.edge_rows or width % self.columns == 0 else WGMMA_ROWS
+        for left in range(0, self.columns, run):
+            column = tl.minimum(work.column + left, width - run) if run < self.columns else work.column
+            weights = self.weights(buffers, replace(work, column=column, width=run))
+            for w, part in zip(weights, self.slices(self.columns), strict=True):
+                top = part.start + left
+                stage.copy(w.window(k_tile, self.depth), stage["weights"][top : top + run, :])
+        stage.copy(x.window(k_tile, self.depth), "tokens")
 
     def factors(self, stage: Stage) -> tuple[tl.Matrix, tl.Matrix]:
         return stage["weights"], stage["tokens"].T

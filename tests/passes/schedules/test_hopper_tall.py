@@ -12,6 +12,7 @@ PLAIN = Layer(lambda x, w: x @ w.T, "T 136, 136 136")
 MERGED = Layer(lambda x, q, k, b: (x @ q.T + b, x @ k.T), "T 136, 200 136, 72 136, 200")
 GATED = Layer(lambda x, gate, up: silu(x @ gate.T) * (x @ up.T), "T 136, 136 136, 136 136")
 RESIDUAL = Layer(lambda x, w, residual: x @ w.T + residual, "T 136, 136 136, T 136")
+WHOLE_RUNS = Layer(lambda x, q, k: (x @ q.T, x @ k.T), "T 136, 192 136, 64 136")
 SLOW = pytest.mark.slow
 
 
@@ -29,8 +30,10 @@ def use_tall_tiles(monkeypatch, columns):
         pytest.param(GATED, 64, marks=SLOW),
         pytest.param(PLAIN, 256, marks=SLOW),
         pytest.param(RESIDUAL, 64, marks=SLOW),
+        (WHOLE_RUNS, 128),
+        pytest.param(replace(GATED, shapes="T 136, 192 136, 192 136"), 128, marks=SLOW),
     ],
-    ids=["residual", "merged", "gated", "widest", "narrowest"],
+    ids=["residual", "merged", "gated", "widest", "narrowest", "no zeros", "gated without zeros"],
 )
 def test_it_takes_every_fusion_at_any_height(monkeypatch, layer, columns, where):
     use_tall_tiles(monkeypatch, columns)
