@@ -101,7 +101,7 @@ def _build_apart(pipeline: Pipeline) -> Program:
     with TemporaryDirectory(prefix="tilegate-") as folder:
         graph, built = Path(folder, f"{pipeline.name}.mlir"), Path(folder, "module.vmfb")
         graph.write_text(pipeline.text_at("graph"))
-        command: list[str | Path] = [sys.executable, "-m", "tilegate", "compile", graph, "-o", built]
+        command: list[str | Path] = [sys.executable, "-P", "-m", "tilegate", "compile", graph, "-o", built]
         if (process := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
             raise CompileError(f"compiling {pipeline.name} failed", note=process.stderr)
         return Program(vmfb := built.read_bytes(), pipeline.name, ptx_in(vmfb))
