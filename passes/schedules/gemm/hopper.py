@@ -228,12 +228,16 @@ class HopperGemm(GemmSchedule):
         for number, iteration in round_robin(tiles.count(), cluster=self.cluster):
             work = tiles[number]
             queue.put(iteration, work)
-            if (region := self.op.epilogue) and (self.op.most_rows or inf) > FEW_TILES_ROWS:
-                for window in argument_windows(region, buffers, work.rows, work.columns).values():
-                    tl.prefetch(window)
+            self.prefetch_arguments(buffers, work)
             x = self.tokens(buffers, work)
             for multicast in self.sharing(tiles, number, work):
                 self.load(buffers, work, x, operands, iteration, multicast)
+
+    def prefetch_arguments(self, buffers: Buffers, work: WorkTile) -> None:
+        """Those of a fused epilogue."""
+        if (region := self.op.epilogue) and (self.op.most_rows or inf) > FEW_TILES_ROWS:
+            for window in argument_windows(region, buffers, work.rows, work.columns).values():
+                tl.prefetch(window)
 
     def sharing(self, tiles: Tiles, number: tl.Value, work: WorkTile) -> Iterator[bool]:
         """The two blocks of a cluster each fetch half of the weights, whenever they need the same."""

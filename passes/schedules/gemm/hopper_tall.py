@@ -6,18 +6,16 @@ are over sooner and need more stages to hide a load, which they get from the sam
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import inf
 from typing import Any, ClassVar, Self
 
 from tilegate.dialect.ir.sizes import Size, ceil_div
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.gemm.epilogue import TransposedStore
-from tilegate.passes.schedules.gemm.hopper import FEW_TILES_ROWS, SWIZZLE_BYTES, HopperGemm
+from tilegate.passes.schedules.gemm.hopper import SWIZZLE_BYTES, HopperGemm
 from tilegate.passes.schedules.gemm.prefetching import prefetch_weights
 from tilegate.passes.schedules.gemm.tiles import Tiles, WorkTile
 from tilegate.passes.schedules.pipeline import PackedPipeline, Pipeline, Stage
 from tilegate.passes.schedules.quantization.operands import Operand
-from tilegate.passes.schedules.regions import argument_windows
 from tilegate.passes.schedules.schedule import MMA_STEP, WGMMA_ROWS, Buffers
 from tilegate.passes.schedules.tile_scheduler import round_robin
 from tilegate.passes.schedules.tiling import Rule, Rules, Stages, one_of
@@ -144,9 +142,7 @@ class HopperTallGemm(HopperGemm):
         for number, iteration in round_robin(tiles.count()):
             work = tiles[number]
             work = replace(work, stop=tl.minimum(work.stop, work.start + tiles.height))
-            if (region := self.op.epilogue) and (self.op.most_rows or inf) > FEW_TILES_ROWS:
-                for window in argument_windows(region, buffers, work.rows, work.columns).values():
-                    tl.prefetch(window)
+            self.prefetch_arguments(buffers, work)
             sums = self._sums(operands, iteration, output)
             output.hold([sums[part, :] for part in self.slices(self.columns)], work)
         for subtile in range(output.subtiles):
