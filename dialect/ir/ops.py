@@ -310,7 +310,7 @@ def parent_of(op: ir.OpView) -> ir.OpView:
 
 def producer(value: ir.Value) -> ir.OpView | None:
     """The op that defines `value`; None for a block's argument."""
-    return None if isinstance(value.owner, ir.Block) else value.owner.opview
+    return None if isinstance(owner := value.owner, ir.Block) else owner.opview
 
 
 def users(value: ir.Value) -> list[ir.OpView]:

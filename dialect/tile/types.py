@@ -8,7 +8,7 @@ from typing import Literal, cast
 from iree.compiler import ir
 
 from tilegate.dialect.ir.dtypes import DType
-from tilegate.dialect.ir.types import parse_type, spell_type
+from tilegate.dialect.ir.types import parse_type, remembered, spell_type
 from tilegate.dialect.tile.layout import Layout, Shape
 from tilegate.dialect.tile.strides import Strides
 
@@ -38,7 +38,12 @@ class TileType:
 
     @staticmethod
     def of(value: ir.Value) -> TileType:
-        extents, dtype, encoding = parse_type(value.type)
+        return TileType.parse(value.type)
+
+    @staticmethod
+    @remembered
+    def parse(kind: ir.Type) -> TileType:
+        extents, dtype, encoding = parse_type(kind)
         return TileType(cast(Shape, extents), dtype, Layout.parse(encoding) if encoding else None)
 
     @property
@@ -67,6 +72,7 @@ class MemoryType:
         return MemoryType.parse(value.type)
 
     @staticmethod
+    @remembered
     def parse(kind: ir.Type) -> MemoryType:
         extents, dtype, space = parse_type(kind)
         if space.startswith("{"):

@@ -52,13 +52,7 @@ def _compile(executables: Sequence[ir.OpView], with_lines: bool) -> list[bytes]:
     kernels = ir.Module.create().operation.opview
     for executable in executables:
         body_of(kernels).append(executable)
-    passes = [
-        "cse",
-        "canonicalize",
-        "cse",
-        *([] if with_lines else ["strip-debuginfo"]),
-        "iree-convert-to-nvvm",
-    ]
+    passes = ["canonicalize", "cse", *([] if with_lines else ["strip-debuginfo"]), "iree-convert-to-nvvm"]
     with tempfile.TemporaryDirectory(prefix="tilegate-") as folder:
         lower = f"hal.executable.variant(builtin.module({', '.join(passes)}))"
         serialize = f"iree-hal-serialize-target-executables{{target=cuda dump-binaries-path={{{folder}}}}}"

@@ -11,11 +11,12 @@ from tilegate.dialect.ir.ops import body_of, create, find, parent_of
 from tilegate.lowering.nvvm import inline_ptx, mbarrier, sync, tmem
 from tilegate.lowering.nvvm.thread import NvidiaThread
 from tilegate.passes.layout.registers import launch_registers
+from tilegate.passes.layout.scopes import roles_in
 
 
 def lower_roles(op: tile.Role, thread: NvidiaThread) -> None:
     """Lowers all roles with the first, as ptxas needs them to be the branches of one choice."""
-    roles = find(parent_of(op), tile.Role)
+    roles = roles_in(parent_of(op))
     if op == roles[0]:
         mbarrier.fence_init()
         thread.backend.barrier(0, thread.warps * thread.target.lanes)

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from iree.compiler import ir
 
 from tilegate.dialect import tile
-from tilegate.dialect.ir.ops import find
 from tilegate.dialect.targets import Target
 from tilegate.passes import layout
 from tilegate.passes.dead_code import erase_unused, remove_dead_code
 from tilegate.passes.layout.prefetch import prefetch_loops
 from tilegate.passes.layout.registers import min_budgets, register_excess
+from tilegate.passes.layout.scopes import roles_in
 from tilegate.passes.layout.smem import allocate_smem, smem_excess
 from tilegate.passes.layout.tmem import allocate_tmem, plan_tensor_memory, tmem_excess
 from tilegate.passes.manager import Pass
@@ -44,7 +44,7 @@ def footprint(module: ir.OpView, target: Target) -> Footprint:
             elif isinstance(entry, Pass) and entry is not prefetch_loops:  # that takes only what is spare
                 entry.rewrite(module, target)
         tmem_columns, smem_bytes = allocate_tmem(kernel, target), allocate_smem(kernel)
-        roles = find(kernel, tile.Role) if target.warpgroup_warps else []
+        roles = roles_in(kernel) if target.warpgroup_warps else []
         registers = register_excess(min_budgets(roles, target), target) if roles else None
     excesses = smem_excess(smem_bytes, target), tmem_excess(tmem_columns, target), registers
     return Footprint(smem_bytes, tmem_columns, not registers, ", and ".join(filter(None, excesses)))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from iree.compiler import ir
 
 from tilegate.dialect import tile
-from tilegate.dialect.ir.ops import body_of, error_at, find, name_of, parent_of, producer, walk
+from tilegate.dialect.ir.ops import body_of, error_at, name_of, parent_of, producer, walk
 from tilegate.dialect.ir.types import dtype_of
 from tilegate.dialect.targets import Target
 from tilegate.dialect.tile.layout import Layout
@@ -19,7 +19,7 @@ from tilegate.dialect.tile.types import TileType, is_tile, space_of
 from tilegate.passes.dead_code import erase_unused
 from tilegate.passes.layout.mma import accumulator_layout
 from tilegate.passes.layout.rules import Rules
-from tilegate.passes.layout.scopes import scopes
+from tilegate.passes.layout.scopes import roles_in, scopes
 from tilegate.passes.manager import compiler_pass
 
 LOOP_BOUNDS = 3
@@ -30,7 +30,7 @@ _REARRANGING = (tile.Transpose, tile.Slice, tile.Concatenate, tile.Interleave, t
 def infer_layouts(module: ir.OpView, target: Target) -> None:
     """Decide which thread holds which element of every tile."""
     for kernel in tile.kernels(module):
-        if find(kernel, tile.Role):
+        if roles_in(kernel):
             _refuse_tiles_outside_roles(kernel)
     for scope in scopes(module):
         Inference(Rules(scope, target)).run()

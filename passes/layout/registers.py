@@ -8,6 +8,7 @@ from tilegate.dialect.ir.sizes import round_up
 from tilegate.dialect.ir.types import dtype_of
 from tilegate.dialect.targets import Target
 from tilegate.dialect.tile.types import TileType, is_tile, shape_of
+from tilegate.passes.layout.scopes import roles_in
 from tilegate.passes.manager import compiler_pass
 
 WGMMA_RESERVED_REGISTERS = 32
@@ -22,7 +23,7 @@ def budget_registers(module: ir.OpView, target: Target) -> None:
     """Every role gets what its tiles need. The rest is dealt out evenly, first to those that multiply."""
     for kernel in tile.kernels(module):
         tile.record_facts(kernel, threads=tile.kernel_facts(kernel)["warps"] * target.lanes)
-        if roles := find(kernel, tile.Role):
+        if roles := roles_in(kernel):
             if not target.has_tma:
                 raise error_at(roles[0], f"{target.name} cannot run roles", help="use a portable schedule")
             if target.warpgroup_warps:  # without wgmma's accumulators, no role needs more than its share

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from iree.compiler import ir
 
 from tilegate.dialect import tile
-from tilegate.dialect.ir.ops import T, body_of, find, name_of, parent_of
+from tilegate.dialect.ir.ops import T, body_of, name_of, parent_of
 from tilegate.dialect.tile import SmemView
 from tilegate.dialect.tile.types import space_of
 
@@ -27,8 +27,12 @@ class Scope:
         return isinstance(self.op, tile.Role)
 
 
+def roles_in(kernel: ir.OpView) -> list[tile.Role]:
+    return [op for op in body_of(kernel).operations if isinstance(op, tile.Role)]
+
+
 def scopes_in(kernel: ir.OpView) -> list[Scope]:
-    roles = [Scope(role, role.warps) for role in find(kernel, tile.Role)]
+    roles = [Scope(role, role.warps) for role in roles_in(kernel)]
     return roles or [Scope(kernel, tile.kernel_facts(kernel)["warps"])]
 
 
