@@ -129,11 +129,11 @@ def table_row(table: tl.Buffer, row: tl.Operand) -> list[tl.Value]:
     return [tl.unsigned(table.read(row, column)) for column in range(table.extent(1))]
 
 
-def uniform(value: tl.Value) -> tl.Value:
-    """`tl.scalar`, by way of one address, so that ptxas knows it to be the same in all lanes.
+def uniform(column: tl.Value) -> tl.Value:
+    """Its first element, by way of one address, so that ptxas knows it to be the same in all lanes.
 
     Otherwise a branch on it would push the scalars of the loops around it out of the uniform registers.
     """
-    shared = tl.smem("uniform", (1, 1), value.dtype)
-    shared.store(value)
-    return tl.scalar(shared.load())
+    shared = tl.smem("uniform", column.shape[::-1], column.dtype)
+    shared.T.store(column)
+    return tl.scalar(shared[:, :1].load())

@@ -12,7 +12,7 @@ from math import gcd, inf
 from tilegate.dialect.ir.dtypes import f32
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.attention.common import Queries
-from tilegate.passes.schedules.schedule import MMA_STEP
+from tilegate.passes.schedules.schedule import MMA_STEP, uniform
 from tilegate.passes.schedules.softmax import OnlineSoftmax
 
 COLUMNS = 64
@@ -21,9 +21,7 @@ COLUMNS = 64
 def store_or_redo(queries: Queries, acc: tl.Value, store: Callable[[], None]) -> None:
     if not (queries.op.causal or "key_mask" in queries.buffers):
         return store()
-    sums = tl.smem("sums", (1, queries.rows), f32)
-    sums.T.store(tl.reduce("sum", acc, tl.COLUMNS))
-    is_finite = abs(tl.scalar(sums[:, :1].load())) < inf
+    is_finite = abs(uniform(tl.reduce("sum", acc, tl.COLUMNS))) < inf
     with tl.when(is_finite):
         store()
     with tl.when(~is_finite):
