@@ -214,27 +214,31 @@ class ModelSearch:
         return arrays.like(first, weight).to(first.device) if is_elsewhere else weight
 
 
+def _running(module: ir.OpView, symbols: dict[str, int]) -> dict[KernelOp, Launch]:
+    launches = launches_of(module).items()
+    return {op: launch for launch, op in launches if sizes.evaluate(sizes.parse(op.only_if), symbols)}
+
+
 def _offers(module: ir.OpView, symbols: dict[str, int]) -> list[Offer]:
     """Of the kernels that run at these sizes and have a choice."""
     offers = []
     with module.context:
-        names = {op: launch for launch, op in launches_of(module).items()}
-        for op, *others in alike(names):
-            if sizes.evaluate(sizes.parse(op.only_if), symbols):
-                legal = TilingSpace(op, target_of(module)).legal({})
-                if rivals := [tiling for tiling in legal if tiling != op.tiling]:
-                    offers.append(Offer([names[each] for each in (op, *others)], [op.tiling, *rivals]))
+        for op, *others in alike(names := _running(module, symbols)):
+            legal = TilingSpace(op, target_of(module)).legal({})
+            if rivals := [tiling for tiling in legal if tiling != op.tiling]:
+                offers.append(Offer([names[each] for each in (op, *others)], [op.tiling, *rivals]))
     return offers
 
 
 def _split_offers(module: ir.OpView, symbols: dict[str, int]) -> list[Offer]:
     """One for each kind of split that runs at these sizes, as if it were a launch."""
     with module.context:
-        running = [
-            op for op in launches_of(module).values() if sizes.evaluate(sizes.parse(op.only_if), symbols)
-        ]
-        splits = {what: values for op in running for what, values in op.split_choices.items() if values[1:]}
-    return [Offer([(what, 0)], [{SPLIT: value} for value in values]) for what, values in splits.items()]
+        splits = dict(each for op in _running(module, symbols) for each in op.split_choices.items())
+    return [
+        Offer([(what, 0)], [{SPLIT: value} for value in values])
+        for what, values in splits.items()
+        if values[1:]
+    ]
 
 
 def _winners(launches: Sequence[Launch], tiling: Tiling, why: str = "") -> list[Winner]:
