@@ -12,7 +12,7 @@ from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.types import is_tile
 from tilegate.passes.schedules.activations import activate
 from tilegate.passes.schedules.gemm.common import GemmSchedule
-from tilegate.passes.schedules.gemm.tiles import WorkTile
+from tilegate.passes.schedules.gemm.tiles import TileVariable, WorkTile
 from tilegate.passes.schedules.quantization import formats
 from tilegate.passes.schedules.quantization.operands import Operand, loaded
 from tilegate.passes.schedules.regions import apply_epilogue, argument_windows, load_arguments
@@ -102,28 +102,24 @@ def _quantize(format: Format, width: int, buffers: Buffers, work: WorkTile, y: t
 
 
 class DeferredStore:
-    """A finished tile of y in registers, which leaves a subtile at a time. At first it has no rows."""
+    """A finished tile of y in registers, which leaves a subtile at a time."""
 
     def __init__(self, gemm: GemmSchedule, buffers: Buffers, subtile_width: int) -> None:
         y, height, width = buffers["y"], gemm.rows, gemm.stored_columns(gemm.columns)
         self.gemm, self.buffers, self.y, self.subtiles = gemm, buffers, y, width // subtile_width
         self.staging = tl.smem("output", (height, subtile_width), y.dtype)
-        self.tile = tl.Variable(tl.zeros((height, width)).to(y.dtype))
-        self.start, self.stop, self.column_tile = tl.Variable(0), tl.Variable(0), tl.Variable(0)
+        self.tile, self.place = tl.Variable(tl.zeros((height, width)).to(y.dtype)), TileVariable()
 
     def hold(self, tile: tl.Value, work: WorkTile) -> None:
         self.tile.set(tile)
-        self.start.set(work.start)
-        self.stop.set(work.stop)
-        self.column_tile.set(work.column // work.width)
+        self.place.set(work)
 
     def store(self, subtile: int) -> None:
-        height, width = self.staging.shape
+        width = self.staging.shape[tl.COLUMNS]
         self.staging.store(self.tile[:, subtile * width : (subtile + 1) * width])
-        column = tl.unsigned(self.column_tile * self.subtiles + subtile) * width
-        work = WorkTile(tl.as_value(0), self.start.get(), self.stop.get(), column, height, width)
+        work = self.place.subtile(self.staging.shape, across=subtile, of=self.subtiles)
         for own, place in self.gemm.products(self.buffers, work):
-            tl.copy(self.staging, own["y"][place.rows, tl.Span(place.column, width)])
+            tl.copy(self.staging, own["y"][place.rows, place.columns])
 
     def store_all(self) -> None:
         for subtile in range(self.subtiles):

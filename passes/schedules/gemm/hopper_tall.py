@@ -13,7 +13,7 @@ from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.gemm.epilogue import TransposedStore
 from tilegate.passes.schedules.gemm.hopper import SWIZZLE_BYTES, HopperGemm
 from tilegate.passes.schedules.gemm.prefetching import prefetch_weights
-from tilegate.passes.schedules.gemm.tiles import Tiles, WorkTile
+from tilegate.passes.schedules.gemm.tiles import Tiles, TileVariable, WorkTile
 from tilegate.passes.schedules.pipeline import PackedPipeline, Pipeline, Stage
 from tilegate.passes.schedules.quantization.operands import Operand
 from tilegate.passes.schedules.schedule import MMA_STEP, WGMMA_ROWS, Buffers
@@ -170,12 +170,10 @@ class _DeferredStore:
         self.shape = gemm.staged, gemm.columns
         self.subtiles = gemm.rows // gemm.staged - 1
         self.held = [tl.Variable(tl.zeros(self.shape).to(buffers["y"].dtype)) for _ in range(self.subtiles)]
-        self.start, self.stop, self.column_tile = tl.Variable(0), tl.Variable(0), tl.Variable(0)
+        self.place = TileVariable()
 
     def hold(self, parts: Sequence[tl.Value], work: WorkTile) -> None:
-        self.start.set(work.start)
-        self.stop.set(work.stop)
-        self.column_tile.set(work.column // work.width)
+        self.place.set(work)
 
         def finished(number: int) -> tl.Value:
             tokens = slice(number * self.shape[0], (number + 1) * self.shape[0])
@@ -193,6 +191,4 @@ class _DeferredStore:
             self.output.write(place, self.held[subtile].get())
 
     def _place(self, number: int) -> WorkTile:
-        height, width = self.shape
-        column = tl.unsigned(self.column_tile.get()) * width
-        return WorkTile(tl.as_value(0), self.start + number * height, self.stop.get(), column, height, width)
+        return self.place.subtile(self.shape, down=number)

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from tilegate.dialect.ir.sizes import ceil_div
 from tilegate.dialect.tile import language as tl
+from tilegate.dialect.tile.layout import Shape
 from tilegate.passes.schedules.schedule import Buffers, table_row
 
 
@@ -36,6 +37,24 @@ class WorkTile:
         for lower, height in pairwise([0, *heights]):
             with tl.when((rows > lower) & (rows <= height)):
                 yield replace(self, height=height)
+
+
+class TileVariable:
+    """Carries a work tile's place into the next iteration. At first it has no rows."""
+
+    def __init__(self) -> None:
+        self.start, self.stop, self.column_tile = tl.Variable(0), tl.Variable(0), tl.Variable(0)
+
+    def set(self, work: WorkTile) -> None:
+        self.start.set(work.start)
+        self.stop.set(work.stop)
+        self.column_tile.set(work.column // work.width)
+
+    def subtile(self, shape: Shape, down: int = 0, across: int = 0, of: int = 1) -> WorkTile:
+        """Where the tile is `of` subtiles wide."""
+        height, width = shape
+        column = tl.unsigned(self.column_tile * of + across) * width
+        return WorkTile(tl.as_value(0), self.start + down * height, self.stop.get(), column, height, width)
 
 
 @dataclass(frozen=True, eq=False)
