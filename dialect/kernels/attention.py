@@ -15,6 +15,11 @@ WIDEST_PART = 256
 """The output that a warp has registers for. Blocks share a wider head's values, and each finds the scores."""
 
 
+def most_rows(*head_widths: int) -> int:
+    """Of a tile. Narrow heads gain by a third warpgroup, as a softmax takes twice as long as their MMAs."""
+    return 192 if max(head_widths) <= 64 else 128
+
+
 class AttentionKernel(KernelOp, name="kernel.attention"):
     """As `tg.attention`."""
 

@@ -3,7 +3,7 @@
 from tilegate.dialect.graph.arguments import Inputs, Options, Results
 from tilegate.dialect.graph.attention import caches_among
 from tilegate.dialect.ir import sizes
-from tilegate.dialect.ir.dtypes import f32
+from tilegate.dialect.ir.dtypes import f32, i32
 from tilegate.dialect.ir.ops import Attribute
 from tilegate.dialect.ir.types import ArrayType
 from tilegate.dialect.kernels.attention import AttentionKernel, CombineAttention
@@ -14,19 +14,31 @@ UNIT = 64
 
 
 class AppendKv(KernelOp, name="kernel.append_kv"):
-    """Writes the new tokens into the caches. It also starts `out`, with zeros for the padding."""
+    """Writes the new tokens into the caches. It also starts `out`, with zeros for the padding.
+
+    And it lists the `tiles` of so many queries of a kv head: a row with their count, and then for each
+    its sequence and its number in that.
+    """
 
     heads = Attribute[int]()
     value_width = Attribute[int]()
+    tile_rows = Attribute[int]()
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:
-        shape = inputs["k"].shape[0], options["heads"], options["value_width"]
-        return {"out": ArrayType(shape, inputs["k"].dtype), **caches_among(inputs)}
+        k, heads = inputs["k"], options["heads"]
+        tiles = k.shape[0] * (heads // k.extent(1)) // options["tile_rows"] + inputs["seq_lens"].shape[0]
+        return {
+            "out": ArrayType((k.shape[0], heads, options["value_width"]), k.dtype),
+            "tiles": ArrayType((tiles + 1, 2), i32),
+            **caches_among(inputs),
+        }
 
 
 class PagedPrefill(AttentionKernel, name="kernel.paged_prefill"):
     """Fills in `out` for the sequences' tokens, from caches that hold them already."""
+
+    tile_rows = Attribute[int]()
 
     @classmethod
     def infer(cls, inputs: Inputs, options: Options) -> Results:

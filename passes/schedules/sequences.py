@@ -1,11 +1,14 @@
 """Finding one's way among sequences that are packed on one axis of tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tilegate.dialect.ir.dtypes import f32, i32
+from tilegate.dialect.ir.sizes import ceil_div
 from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.types import is_tile
+
+LANES = 32
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,15 @@ class Sequences:
         length = tl.maximum(self.offset(sequence + 1) - start, 0)
         return start, tl.unsigned(tl.where(sequence >= 0, length, 0))
 
+    def by_lanes(self) -> Iterator[tl.Value]:
+        """A loop over columns of all sequences and a few empty ones, in which each row counts up by one.
+
+        So the first column already brings the whole of a table into the cache.
+        """
+        each = ceil_div(tl.unsigned(self.count), LANES)
+        for index in tl.loop(0, each):
+            yield tl.iota(LANES, tl.ROWS) * each + index
+
     def holding(self, token: tl.Value) -> tl.Value:
         """The token's sequence; -1 before the first, and `count` after the last."""
         return self.last_where(lambda sequence: self.offset(sequence) <= token)
@@ -40,6 +52,10 @@ class Sequences:
             probe = found + (1 << bits - 1 - done)
             found.set(tl.where((probe <= self.count) & holds(tl.unsigned(probe)), probe, found))
         return found.get()
+
+
+def column_sum(counts: tl.Value) -> tl.Value:
+    return tl.unsigned(tl.scalar(tl.reduce("sum", counts, tl.ROWS)))
 
 
 def entry(table: tl.Buffer, *indices: tl.Operand) -> tl.Value:

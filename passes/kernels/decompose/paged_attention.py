@@ -11,7 +11,7 @@ from tilegate.dialect.ir import sizes
 from tilegate.dialect.ir.dtypes import DType, f32
 from tilegate.dialect.ir.ops import ArrayOp
 from tilegate.dialect.ir.sizes import Size, ceil_div
-from tilegate.dialect.kernels.attention import GPU_SPLIT_ROWS, WIDEST_PART
+from tilegate.dialect.kernels.attention import GPU_SPLIT_ROWS, WIDEST_PART, most_rows
 from tilegate.dialect.kernels.paged_attention import (
     UNIT,
     AppendKv,
@@ -73,9 +73,21 @@ def _paged_attention(op: PagedAttention, target: Target) -> Sequence[ir.Value]:
         arrays.update(zip(kernel.output_types, kernel.results, strict=True))
 
     is_decoding = sizes.at_most(tokens, types["seq_lens"].shape[0])
-    launch(AppendKv, 1 - is_decoding, *KEYS, *ROPE, *CACHES, heads=heads, value_width=width, **eps)
+    tiles = {"tile_rows": most_rows(types["q"].extent(2), width)}
+    launch(AppendKv, 1 - is_decoding, *KEYS, *ROPE, *CACHES, heads=heads, value_width=width, **tiles, **eps)
     if is_decoding != 1:
-        launch(PagedPrefill, 1 - is_decoding, *QUERIES, *ROPE, *CACHES, "sinks", "out", **softmax)
+        launch(
+            PagedPrefill,
+            1 - is_decoding,
+            *QUERIES,
+            *ROPE,
+            *CACHES,
+            "sinks",
+            "tiles",
+            "out",
+            **tiles,
+            **softmax,
+        )
     if is_decoding != 0:
         runs, per_core = _runs(op, target)
         room = {"splits": str((runs + tokens - 1) * is_decoding), "value_width": width}

@@ -6,6 +6,7 @@ from tilegate.dialect.ir.sizes import Size, ceil_div
 from tilegate.dialect.kernels.attention import AttentionKernel
 from tilegate.dialect.kernels.paged_attention import AppendKv
 from tilegate.dialect.tile import language as tl
+from tilegate.passes.schedules.attention.order import list_tile
 from tilegate.passes.schedules.attention.pages import PagedSequences, by_slots
 from tilegate.passes.schedules.attention.rope import Heads
 from tilegate.passes.schedules.schedule import Buffers, Schedule
@@ -16,7 +17,7 @@ MOST_ELEMENTS = 1024
 
 
 class PortableAppend(Schedule[AppendKv]):
-    """A block takes some `tokens`, with all their heads."""
+    """A block takes some `tokens`, with all their heads. The first few blocks each list a tile instead."""
 
     warps = 1
     tokens: int
@@ -28,12 +29,14 @@ class PortableAppend(Schedule[AppendKv]):
         return {"tokens": one_of([1, 2, 4] if self.target.is_gpu else [16], "a block waits for each in turn")}
 
     def blocks(self) -> Size:
-        return ceil_div(self.types["k"].shape[0], self.tokens)
+        return self.types["tiles"].shape[0] + ceil_div(self.types["k"].shape[0], self.tokens)
 
-    def program(self, out: tl.Buffer, **buffers: tl.Buffer) -> None:
+    def program(self, out: tl.Buffer, tiles: tl.Buffer, **buffers: tl.Buffer) -> None:
         sequences = PagedSequences.of(buffers, out.size(0), self.op.input_types["k_cache"].extent(1))
-        first = tl.block_id() * self.tokens
-        for token in tl.loop(first, tl.minimum(first + self.tokens, out.size(0))):
+        first = (tl.block_id() - tiles.size(0)) * self.tokens
+        with tl.when(first < 0):
+            list_tile(self.op, sequences, tiles, tl.block_id())
+        for token in tl.loop(tl.unsigned(tl.maximum(first, 0)), tl.minimum(first + self.tokens, out.size(0))):
             sequence = sequences.holding(token)
             start, count = sequences.bounds(sequence)
             with tl.when(count > 0):

@@ -22,6 +22,7 @@ from tilegate.passes.schedules.fused.functions import tanh
 from tilegate.passes.schedules.pipeline import Stage
 from tilegate.passes.schedules.schedule import LOG2_E, Buffers, Schedule
 from tilegate.passes.schedules.softmax import OnlineSoftmax
+from tilegate.passes.schedules.tile_scheduler import serpentine
 from tilegate.passes.work import CONTEXT, PROMPT, Work
 
 NEVER = 2**31 - 1
@@ -185,7 +186,8 @@ class AttentionSchedule(Schedule[AttentionKernel]):
     def most_tiles(self) -> Size: ...
 
     def own_queries(self, buffers: Buffers) -> Iterator[Queries]:
-        yield self.queries(buffers, tl.block_id())
+        for number in serpentine(self.tile_count(buffers)):
+            yield self.queries(buffers, number)
 
     def typical_sizes(self) -> list[int]:
         """The sequences, queries and keys that an estimate is given for."""

@@ -5,10 +5,13 @@ q @ k of the next keys and probs @ v of the last, and it takes its softmax while
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from tilegate.dialect.ir.dtypes import DType
+from tilegate.dialect.ir.dtypes import DType, i32
 from tilegate.dialect.ir.sizes import Size, ceil_div
+from tilegate.dialect.kernels.attention import most_rows
 from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.layout import Shape
 from tilegate.passes.schedules.attention.common import AttentionSchedule, Queries
@@ -20,7 +23,7 @@ from tilegate.passes.schedules.schedule import (
     why_not_hopper,
 )
 from tilegate.passes.schedules.softmax import OnlineSoftmax
-from tilegate.passes.schedules.tile_scheduler import persistent_blocks, serpentine
+from tilegate.passes.schedules.tile_scheduler import persistent_blocks
 from tilegate.passes.schedules.tiling import Rule, Rules, Stages, one_of
 from tilegate.passes.work import Work
 
@@ -49,9 +52,11 @@ class HopperAttention(AttentionSchedule):
         return why_not_hopper(self.target, self.types["q"].dtype.bits) or (None if is_aligned else unaligned)
 
     def rules(self) -> Rules:
-        # With narrow heads, a softmax takes twice as long as the MMAs between two of them.
-        consumers = (3, 2) if max(self.qk_width, self.v_width) == self.HEAD_STEP else (2, 1)
-        rows = [count * WGMMA_ROWS for count in ((1, 2) if self.has_few_queries else consumers)]
+        rows = (
+            [WGMMA_ROWS, 2 * WGMMA_ROWS]
+            if self.has_few_queries
+            else [most_rows(*self.head_widths), WGMMA_ROWS]
+        )
         ahead = [0] if "cos" in self.types else [2, 0]
         return {
             "rows": one_of(
@@ -91,32 +96,25 @@ class HopperAttention(AttentionSchedule):
     def blocks(self) -> Size:
         return persistent_blocks(self.most_tiles)
 
-    def own_queries(self, buffers: Buffers) -> Iterator[Queries]:
-        for number in serpentine(self.tile_count(buffers)):
-            yield self.queries(buffers, number)
-
-    def own_tiles(self, buffers: Buffers) -> Iterator[tuple[tl.Value, Queries, tl.Value, tl.Value, tl.Value]]:
-        """The block's queries by number, their first key, and the first item and count of their key tiles.
-
-        There is at least one key tile. Items are counted on from one tile of queries to the next.
-        """
+    def own_tiles(self, buffers: Buffers) -> Iterator[tuple[tl.Value, Queries, tl.Variable]]:
+        """The block's queries by number, and a counter of their key tiles, which the caller keeps."""
         number, item = tl.Variable(0), tl.Variable(0)
         for queries in self.own_queries(buffers):
-            start, stop = queries.key_range(self.keys)
-            count = ceil_div(tl.maximum(stop - start, 1), self.keys)
-            yield number.get(), queries, start, item.get(), count
+            yield number.get(), queries, item
             number += 1
-            item += count
 
     def program(self, **buffers: tl.Buffer) -> None:
         dtype, widths = buffers["q"].dtype, {"k": self.qk_width, "v": self.v_width}
         k, v = (Pipeline(name, self.stages, {name: ((self.keys, widths[name]), dtype)}) for name in widths)
         q = QueryPipeline(self, dtype) if self.query_stages else None
-        order = tl.Channel("MMA order", self.consumers, round_robin=True)
+        places, order = PlacePipeline(), tl.Channel("MMA order", self.consumers, round_robin=True)
         with tl.role("consumer", warps=4, warpgroups=self.consumers) as consumer:
-            self.attend(buffers, q, k, v, order, consumer)
+            self.attend(buffers, places, q, k, v, order, consumer)
         with tl.role("producer", warps=4, registers=PRODUCER_REGISTERS[self.consumers] if q else None):
-            for number, queries, start, first, count in self.own_tiles(buffers):
+            for number, queries, first in self.own_tiles(buffers):
+                start, stop = queries.key_range(self.keys)
+                count = ceil_div(tl.maximum(stop - start, 1), self.keys)
+                places.send(number, queries, start, count)
                 if q:
                     q.load(number, queries)
                 for index in tl.loop(0, count):
@@ -124,10 +122,12 @@ class HopperAttention(AttentionSchedule):
                     for name, pipeline in ("k", k), ("v", v):
                         with pipeline.produce(first + index) as stage:
                             queries.load(stage, name, keys)
+                first += count
 
     def attend(
         self,
         buffers: Buffers,
+        places: "PlacePipeline",
         q_tiles: "QueryPipeline | None",
         k_tiles: Pipeline,
         v_tiles: Pipeline,
@@ -141,7 +141,8 @@ class HopperAttention(AttentionSchedule):
         def turn(item: tl.Value) -> tl.Value:
             return item * self.consumers + consumer
 
-        for number, tile, start, first, count in self.own_tiles(buffers):
+        for number, blank, first in self.own_tiles(buffers):
+            tile, start, count = places.receive(number, blank)
             queries = tile.part(consumer, WGMMA_ROWS)
             if q_tiles:
                 q_tiles.wait(number)
@@ -184,12 +185,40 @@ class HopperAttention(AttentionSchedule):
             store_or_redo(queries, pv, partial(self.store, queries, softmax, pv, staging))
             if q_tiles:
                 q_tiles.release(number)
+            first += count
 
     def store(self, queries: Queries, softmax: OnlineSoftmax, acc: tl.Value, staging: tl.Matrix) -> None:
         if self.is_split:
             return queries.store(softmax, acc)
         staging.store(acc * queries.normalizer(softmax))
         tl.copy(staging, queries.out(self.v_width))
+
+
+class PlacePipeline(Pipeline):
+    """Tells the consumers where a tile lies. To work that out would hold up the tensor cores."""
+
+    SCALARS = 16
+
+    def __init__(self) -> None:
+        super().__init__("place", 2, {"place": ((1, self.SCALARS), i32)})
+
+    def send(self, number: tl.Value, tile: Queries, start: tl.Value, count: tl.Value) -> None:
+        with self.produce(number) as stage:
+            for i, value in enumerate([start, count, *self._scalars(tile).values()]):
+                stage["place"][:, i : i + 1].store(value)
+
+    def receive(self, number: tl.Value, blank: Queries) -> tuple[Queries, tl.Value, tl.Value]:
+        """The tile, its first key and the count of its key tiles."""
+        fields = self._scalars(blank)
+        with self.consume(number) as stage:
+            cells = (stage["place"][:, i : i + 1].load() for i in range(2 + len(fields)))
+            start, count, *values = (tl.unsigned(tl.scalar(cell)) for cell in cells)
+        fields.update(zip(fields, values, strict=True))
+        return replace(blank, **fields), start, count
+
+    @staticmethod
+    def _scalars(tile: Queries) -> dict[str, Any]:
+        return {name: field for name, field in vars(tile).items() if isinstance(field, tl.Value)}
 
 
 class QueryPipeline(Pipeline):

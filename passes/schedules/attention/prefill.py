@@ -5,14 +5,15 @@ from math import gcd
 from typing import ClassVar
 
 from tilegate.dialect.graph.attention import caches_among
-from tilegate.dialect.ir.sizes import Size
+from tilegate.dialect.ir.sizes import Size, ceil_div
+from tilegate.dialect.kernels.paged_attention import PagedPrefill
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.attention.common import AttentionSchedule
 from tilegate.passes.schedules.attention.hopper import HopperAttention
 from tilegate.passes.schedules.attention.pages import PagedQueries, PagedSequences, by_slots
 from tilegate.passes.schedules.attention.portable import PortableAttention
 from tilegate.passes.schedules.pipeline import Stage
-from tilegate.passes.schedules.schedule import MMA_STEP, Buffers
+from tilegate.passes.schedules.schedule import MMA_STEP, Buffers, table_row
 from tilegate.passes.schedules.tiling import Rule
 
 
@@ -31,41 +32,36 @@ class PagedTiles(AttentionSchedule):
 
 
 class PrefillTiles(PagedTiles):
-    """Sequence i starts at tile `cu_seqlens[i] * group // rows + i`, which needs no table to find.
+    """They go in the order of the table `tiles`, each of whose entries may stand for several."""
 
-    That leaves room for each one's last tile, and so some tiles are empty.
-    """
-
+    op: PagedPrefill
     kind_of_queries: ClassVar[type[PagedQueries]] = PagedQueries
 
     @property
+    def parts(self) -> int:
+        return ceil_div(self.op.tile_rows, self.rows)
+
+    @property
     def most_tiles(self) -> Size:
-        tiles = self.op.input_types["q"].shape[0] * self.group // self.rows + self.types["seq_lens"].shape[0]
-        return tiles * (self.kv_heads * self.column_tiles)
+        return (self.types["tiles"].shape[0] - 1) * (self.parts * self.kv_heads * self.column_tiles)
 
     def tile_count(self, buffers: Buffers) -> tl.Value:
-        return self._tiles_of_a_head(buffers) * (self.kv_heads * self.column_tiles)
+        entries = tl.clamp(buffers["tiles"].read(0, 0), 0, buffers["tiles"].size(0) - 1)
+        return entries * (self.parts * self.kv_heads * self.column_tiles)
 
     def queries(self, buffers: Buffers, number: tl.Value) -> PagedQueries:
-        """Tiles grow longer through one sequence and shorter through the next, and the shortest come last."""
         sequences, (rest, kv_head, column) = self.sequences(buffers), self.head_and_column(number)
-
-        def first_tile(sequence: tl.Value) -> tl.Value:
-            return sequences.offset(sequence) * self.group // self.rows + sequence
-
-        tile = self._tiles_of_a_head(buffers) - 1 - rest
-        sequence = sequences.last_where(lambda sequence: first_tile(sequence) <= tile)
-        own = tl.where(sequence & 1 == 0, tile - first_tile(sequence), first_tile(sequence + 1) - 1 - tile)
-        (token, count), first = sequences.bounds(sequence), tl.unsigned(tl.maximum(own, 0)) * self.rows
+        sequence, tile = table_row(buffers["tiles"], rest // self.parts + 1)
+        (token, count), first = (
+            sequences.bounds(sequence),
+            (tile * self.parts + rest % self.parts) * self.rows,
+        )
         history = sequences.history(sequence, count)
         cached = tl.where(first < count * self.group, history + count, 0)
         place = sequence, kv_head, first, self.rows, column
         return self.kind_of_queries(
             self.op, buffers, self.heads, self.group, *place, sequences, token, count, history, cached
         )
-
-    def _tiles_of_a_head(self, buffers: Buffers) -> tl.Value:
-        return buffers["q"].size(0) // (self.kv_heads * self.rows) + buffers["seq_lens"].size(0)
 
 
 class PortablePrefill(PrefillTiles, PortableAttention):

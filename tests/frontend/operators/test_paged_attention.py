@@ -116,6 +116,13 @@ def test_a_chunk_among_more_sequences_than_tokens(run, layer):
     check(run, layer.inputs([(0, 0)] * 80 + [(60, 75), (5, 0), (150, 2)], padding=2))
 
 
+@slow
+@pytest.mark.parametrize("most_new", [2, 50], ids=["decode", "prefill of three sections"])
+def test_many_uneven_sequences(run, most_new):
+    sequences = np.random.default_rng(0).integers(0, (90, most_new), (45, 2)).tolist()
+    check(run, Layer(128, 4, 16, 16, 16, bf16).inputs(sequences, padding=2))
+
+
 @pytest.mark.parametrize("sequences", [[(130, 1)], [(70, 1), (3, 1), (0, 0)], [(70, 19), (3, 1)]], ids=str)
 def test_hoppers_threads_with_many_splits_few_splits_and_none(sequences):
     def simulated(operator, **arguments):
