@@ -94,10 +94,17 @@ def _gathered(tokens: list[Tensor], tables: list[Tensor], caches: list[Tensor]) 
 def unpaged_sdpa(
     backend: SDPBackend, tokens: list[Tensor], tables: list[Tensor], caches: list[Tensor]
 ) -> Call:
-    """Neither gathering the pages nor writing the new tokens is timed."""
-    q = tokens[0].unflatten(0, (len(tables[0]), -1))
-    calls = [sdpa(backend, q, k, v, q.shape[1] > 1) for k, v in _gathered(tokens, tables, caches)]
-    return lambda: [call().flatten(0, 1) for call in calls]
+    """Gathering the pages is not timed. A prompt's cache write is one plain copy; decoding has none."""
+    q, new = tokens[0].unflatten(0, (len(tables[0]), -1)), torch.stack(tokens[1:])
+    is_prompt = q.shape[1] > 1
+
+    def layer(attend: Call) -> Tensor:
+        if is_prompt:
+            new.clone()
+        return attend().flatten(0, 1)
+
+    calls = [sdpa(backend, q, k, v, is_prompt) for k, v in _gathered(tokens, tables, caches)]
+    return lambda: list(map(layer, calls))
 
 
 @dataclass(frozen=True)
