@@ -48,8 +48,8 @@ class PagedPrefill(AttentionKernel, name="kernel.paged_prefill"):
 class PagedDecode(AttentionKernel, name="kernel.paged_decode"):
     """The online softmax's state after each split of each token's keys, with room for `splits` in all.
 
-    The lengths decide how those are shared among the tokens. New keys and values are taken from
-    k and v, so this launch can write them into the caches too.
+    The lengths decide how those are shared among the tokens, and `ranges` has the start and stop of each
+    one's. New keys and values are taken from k and v, so this launch can write them into the caches.
     """
 
     splits = Attribute[str]()
@@ -61,6 +61,7 @@ class PagedDecode(AttentionKernel, name="kernel.paged_decode"):
         return {
             "partial_out": ArrayType((*states, options["value_width"]), f32),
             **dict.fromkeys(("row_max", "row_sum"), ArrayType(states, f32)),
+            "ranges": ArrayType((inputs["q"].shape[0], 2), i32),
             **caches_among(inputs),
         }
 

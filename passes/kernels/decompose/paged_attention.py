@@ -27,7 +27,7 @@ from tilegate.passes.work import Work
 
 TABLES = ("block_table", "cu_seqlens", "seq_lens")
 QUERIES, KEYS, ROPE, CACHES = ("q", "q_norm"), ("k", "k_norm", "v"), ("cos", "sin"), ("k_cache", "v_cache")
-STATES = ("partial_out", "row_max", "row_sum")
+STATES = ("partial_out", "row_max", "row_sum", "ranges")
 CONTEXTS = (1000, 3000, 9000, 30000)
 RESIDENT_KEY_BYTES, MOST_RESIDENT = 1024, 4
 """An SM has room for the tiles of blocks whose keys and values add up to this, and registers for so many."""

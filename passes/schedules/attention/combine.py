@@ -11,7 +11,8 @@ from tilegate.dialect.kernels.paged_attention import CombinePaged
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.attention.pages import PagedSequences
 from tilegate.passes.schedules.attention.splits import EqualRuns, PagedRuns
-from tilegate.passes.schedules.schedule import Buffers, Schedule
+from tilegate.passes.schedules.schedule import Buffers, Schedule, table_row
+from tilegate.passes.schedules.sequences import Sequences
 from tilegate.passes.schedules.softmax import NO_MAX, OnlineSoftmax, exponentials
 from tilegate.passes.schedules.tiling import Rules, one_of
 
@@ -89,6 +90,15 @@ class CombineByToken(CombineByHead):
 
     def why_it_should_not_run(self) -> None:
         return None
+
+    def splits_of(self, buffers: Buffers, token: tl.Value) -> tuple[tl.Value, tl.Value]:
+        """Too many of these blocks start late for each to work out the plan again."""
+        if not isinstance(self.op, CombinePaged):
+            return super().splits_of(buffers, token)
+        sequences = Sequences(buffers["cu_seqlens"], buffers["out"].size(0))
+        is_padding = (token < sequences.offset(0)) | (token >= sequences.offset(sequences.count))
+        start, stop = table_row(buffers["ranges"], tl.where(is_padding, -1, token))
+        return tl.maximum(start, 0), tl.minimum(stop, buffers["row_max"].size(1))
 
     def rules(self) -> Rules:
         return {

@@ -135,6 +135,7 @@ class PortableDecode(PagedTiles, PortableAttention):
 
     def attend(self, queries: TokenQueries) -> None:
         buffers = queries.buffers
+        self.list_split(queries)
         slot = queries.sequences.slot(queries.sequence, queries.first_position, buffers["k_cache"])
         slot = tl.where(queries.split.is_last & (queries.first + queries.column == 0), slot, -1)
         q, softmax, acc = self.start(queries)
@@ -146,6 +147,13 @@ class PortableDecode(PagedTiles, PortableAttention):
         with tl.when(slot >= 0):
             rows = new_rows(self.op, buffers, queries.token, queries.kv_head)
             store_rows(buffers, rows, slot, queries.kv_head)
+
+    def list_split(self, queries: TokenQueries) -> None:
+        """A token's first split writes where their numbers start, and its last where they stop."""
+        split, is_writer = queries.split, queries.kv_head + queries.first + queries.column == 0
+        for end, is_there in enumerate((split.start == split.share.first_unit * UNIT, split.is_last)):
+            token = tl.where(is_writer & is_there, queries.token, -1)
+            queries.buffers["ranges"][token, end].store(queries.number + end)
 
     def prefetch_table(self, table: tl.Buffer) -> None:
         """Each block asks for one cache line of it, which then arrives together with the lengths."""

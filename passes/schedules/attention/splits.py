@@ -12,8 +12,7 @@ from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.attention.common import first_seen
 from tilegate.passes.schedules.attention.pages import PagedSequences
 from tilegate.passes.schedules.schedule import Buffers
-
-SEQUENCES_AT_ONCE = 32
+from tilegate.passes.schedules.sequences import LANES, column_sum
 
 
 class EqualRuns:
@@ -79,19 +78,19 @@ class PagedRuns:
     buffers: Buffers
 
     def run(self, number: tl.Value) -> Run:
-        (total,) = self._units_before(self.sequences.tokens)
-        count = self._count(total)
+        (own,) = self._units_before(self.sequences.tokens)
+        count = self._count(total := column_sum(own))
         start, stop = (tl.minimum(number + i, count) * total // count for i in (0, 1))
-        first, end, earlier, planned = (tl.Variable(tl.full((1, 1), 0)) for _ in range(4))
+        first, end, earlier = (tl.Variable(tl.full((LANES, 1), 0)) for _ in range(3))
+        planned = tl.Variable(tl.scan(own, tl.ROWS) - own)
         for share in self._shares():
             units = share.tokens * share.units
-            ends = tl.scan(units, tl.ROWS) + planned
-            first += tl.reduce("sum", (ends <= start).to(i32), tl.ROWS)
-            end += tl.reduce("sum", (ends - units < stop).to(i32), tl.ROWS)
-            earlier += tl.reduce("sum", tl.where(ends <= start, units, 0), tl.ROWS)
-            planned += tl.reduce("sum", units, tl.ROWS)
-        sequence = tl.unsigned(tl.scalar(first))
-        return Run(start, stop, (sequence, tl.scalar(end)), self._share(sequence), tl.scalar(earlier))
+            end += (planned < stop).to(i32)
+            planned += units
+            first += (planned <= start).to(i32)
+            earlier += tl.where(planned <= start, units, 0)
+        sequence = column_sum(first)
+        return Run(start, stop, (sequence, column_sum(end)), self._share(sequence), column_sum(earlier))
 
     def splits_in(self, run: Run) -> Iterator[Split]:
         earlier_units, figures = tl.Variable(run.earlier_units), [tl.Variable(each) for each in run.share]
@@ -109,21 +108,21 @@ class PagedRuns:
 
     def splits_of(self, token: tl.Value) -> tuple[tl.Value, tl.Value]:
         """The start and stop of their numbers. Padding has none."""
-        total, start, stop = self._units_before(self.sequences.tokens, token, token + 1)
+        total, start, stop = map(column_sum, self._units_before(self.sequences.tokens, token, token + 1))
         count, total = self._count(total), tl.maximum(total, 1)
         first, last = (tl.unsigned(end * count - 1) // total for end in (start + 1, stop))
         return first + token, tl.where(start < stop, last + 1 + token, 0)
 
     def _units_before(self, *tokens: tl.Value) -> list[tl.Value]:
-        sums = [tl.Variable(tl.full((SEQUENCES_AT_ONCE, 1), 0)) for _ in tokens]
+        """For each token, a column that adds up to them."""
+        sums = [tl.Variable(tl.full((LANES, 1), 0)) for _ in tokens]
         for share in self._shares():
             for token, units in zip(tokens, sums, strict=True):
                 units.set(units + tl.clamp(token - share.token, 0, share.tokens) * share.units)
-        return [tl.unsigned(tl.scalar(tl.reduce("sum", units, tl.ROWS))) for units in sums]
+        return [units.get() for units in sums]
 
     def _shares(self) -> Iterator[Share]:
-        for first in tl.loop(0, self.sequences.count, SEQUENCES_AT_ONCE):
-            yield self._share(tl.iota(SEQUENCES_AT_ONCE, tl.ROWS) + first)
+        return map(self._share, self.sequences.by_lanes())
 
     def _share(self, sequence: tl.Value) -> Share:
         token, tokens = self.sequences.bounds(sequence)
