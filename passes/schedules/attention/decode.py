@@ -139,14 +139,15 @@ class PortableDecode(PagedTiles, PortableAttention):
         slot = queries.sequences.slot(queries.sequence, queries.first_position, buffers["k_cache"])
         slot = tl.where(queries.split.is_last & (queries.first + queries.column == 0), slot, -1)
         q, softmax, acc = self.start(queries)
-        # A head's rows lie too far apart for a CPU's own prefetcher.
-        attend(queries, q, softmax, acc, self.keys, prefetches=not self.target.is_gpu)
+        # The new keys go first, while the cached ones are on their way to L2.
         new_keys = replace(NewKeys(**vars(queries)), cached=queries.first_position + 1)
         attend(new_keys, q, softmax, acc, MMA_STEP)
-        queries.store(softmax, acc)
         with tl.when(slot >= 0):
             rows = new_rows(self.op, buffers, queries.token, queries.kv_head)
             store_rows(buffers, rows, slot, queries.kv_head)
+        # A head's rows lie too far apart for a CPU's own prefetcher.
+        attend(queries, q, softmax, acc, self.keys, prefetches=not self.target.is_gpu)
+        queries.store(softmax, acc)
 
     def list_split(self, queries: TokenQueries) -> None:
         """A token's first split writes where their numbers start, and its last where they stop."""
