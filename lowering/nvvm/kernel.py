@@ -46,7 +46,7 @@ def peek(op: tile.Peek, thread: Thread) -> ir.Value:
 
 
 def _gains_by_starting_early(op: ir.OpView) -> bool:
-    set_up = tile.MakeTensorMap | tile.TmemReserve | tile.Channel
+    set_up = tile.MakeTensorMap | tile.TmemReserve | tile.Channel | tile.LaunchDependents
     return any(isinstance(each, set_up | tile.Prefetch | tile.Read | tile.Load) for each in (op, *walk(op)))
 
 
@@ -59,7 +59,7 @@ def _is_independent(op: ir.OpView, settled: set[ir.Value]) -> bool:
             return op.buffer in settled
         case tile.Load():
             return space_of(op.source) == "window" and tile.window_of(op.source).buffer in settled
-        case tile.Store() | tile.Copy() | tile.Role() | tile.LaunchDependents():
+        case tile.Store() | tile.Copy() | tile.Role():
             return False
     inner = (each for region in op.regions for block in region.blocks for each in block.operations)
     return name_of(op) != "func.return" and all(_is_independent(each, settled) for each in inner)

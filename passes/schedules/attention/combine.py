@@ -1,4 +1,7 @@
-"""The second launch of split-KV, which goes on with the online softmax over the splits' states."""
+"""The second launch of split-KV, which goes on with the online softmax over the splits' states.
+
+It is too brief to hide the start of the launch after it, and so lets that start even before its own work.
+"""
 
 from collections.abc import Mapping
 from functools import reduce
@@ -62,6 +65,7 @@ class CombineByHead(Schedule[CombineAttention]):
         return EqualRuns(tokens, buffers["row_max"].size(1)).splits_of(token)
 
     def program(self, **buffers: tl.Buffer) -> None:
+        tl.launch_dependents()
         (number, columns), out = self.place(), buffers["out"]
         token, head = number // out.size(1), number % out.size(1)
         start, stop = self.splits_of(buffers, token)
@@ -114,6 +118,7 @@ class CombineByToken(CombineByHead):
         return tokens * (ceil_div(heads, self.heads) * self.column_tiles)
 
     def program(self, **buffers: tl.Buffer) -> None:
+        tl.launch_dependents()
         (number, columns), head_tiles = self.place(), ceil_div(buffers["out"].size(1), self.heads)
         token, heads = number // head_tiles, tl.iota(self.heads, tl.ROWS) + number % head_tiles * self.heads
         start, stop = self.splits_of(buffers, token)
