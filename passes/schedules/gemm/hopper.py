@@ -42,8 +42,13 @@ class TileQueue:
                 stage["work"][:, place : place + 1].store(value)
 
     def take(self, iteration: tl.Value) -> WorkTile:
-        with self.pipeline.consume(iteration) as stage:
-            fields = [tl.unsigned(tl.scalar(stage["work"][:, i : i + 1].load())) for i in range(4)]
+        work = self.peek(iteration)
+        self.pipeline.release(iteration)
+        return work
+
+    def peek(self, iteration: tl.Value) -> WorkTile:
+        stage = self.pipeline.wait(iteration)
+        fields = [tl.unsigned(tl.scalar(stage["work"][:, i : i + 1].load())) for i in range(4)]
         group, start, stop, column_tile = fields
         return WorkTile(group, start, stop, column_tile * self.width, self.height, self.width)
 

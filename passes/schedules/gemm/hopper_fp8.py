@@ -3,6 +3,7 @@
 wgmma keeps few bits of an FP8 sum, so each K tile's partial sum is scaled and promoted to an f32 accumulator.
 """
 
+from dataclasses import replace
 from math import gcd
 
 from tilegate.dialect.formats import BLOCK_ROWS
@@ -10,16 +11,19 @@ from tilegate.dialect.ir.dtypes import DType, f32
 from tilegate.dialect.ir.sizes import ceil_div
 from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.layout import Shape
-from tilegate.passes.schedules.gemm.epilogue import DeferredStore
+from tilegate.passes.schedules.gemm.epilogue import DeferredStore, epilogue
 from tilegate.passes.schedules.gemm.hopper import HopperGemm, TileQueue
-from tilegate.passes.schedules.gemm.tiles import WorkTile
+from tilegate.passes.schedules.gemm.tiles import SplitTailTiles, Tiles, WorkTile
 from tilegate.passes.schedules.pipeline import Pipeline, Stage
 from tilegate.passes.schedules.quantization.formats import decode_scales
 from tilegate.passes.schedules.quantization.operands import Operand
 from tilegate.passes.schedules.schedule import WGMMA_ROWS, Buffers
+from tilegate.passes.schedules.tile_scheduler import round_robin
 
 WIDEST_MMA = 192
 """Its partial sums and the accumulators fill the registers. A wider tile takes two."""
+STAGED_ROWS = 32
+"""Of a low tile, whose sums change their layout in shared memory. More would cost a stage."""
 
 
 class HopperFp8Gemm(HopperGemm):
@@ -71,6 +75,37 @@ class HopperFp8Gemm(HopperGemm):
             window = buffers["w_scales"][work.group, blocks, tl.Span(k_tile, 1)]
             _load_scales(window, stage, stage["w_scales"])
 
+    @property
+    def has_low_tiles(self) -> bool:
+        """A gated tile is too wide to fill a few waves, and cannot be narrower than a block of scales."""
+        return self.is_routed and self.parts == 2 and self.rows == 2 * WGMMA_ROWS
+
+    def tiles(self, buffers: Buffers) -> Tiles:
+        tiles = super().tiles(buffers)
+        return SplitTailTiles(**vars(tiles)) if self.has_low_tiles else tiles
+
+    def consume(self, buffers: Buffers, operands: Pipeline, queue: TileQueue) -> None:
+        if not self.has_low_tiles:
+            return super().consume(buffers, operands, queue)
+        for _, iteration in round_robin(self.tiles(buffers).count(), cluster=self.cluster):
+            for work in queue.peek(iteration).shortened([WGMMA_ROWS, self.rows]):
+                if work.height < self.rows:
+                    self._store_low(buffers, work, self.swapped_sums(operands, iteration, work.height))
+                else:
+                    output = DeferredStore(self, buffers, self.staged)
+                    parts = self.mainloop(operands, queue, iteration, output)
+                    output.hold(epilogue(self, buffers, work, parts), work)
+                    output.store_all()
+            queue.pipeline.release(iteration)
+
+    def _store_low(self, buffers: Buffers, tile: WorkTile, parts: list[tl.Value]) -> None:
+        for top in range(0, tile.height, STAGED_ROWS):
+            work = replace(tile, start=tile.start + top, height=STAGED_ROWS)
+            y = epilogue(self, buffers, work, [part[top : top + STAGED_ROWS, :] for part in parts])
+            staging = tl.smem("output", y.shape, y.dtype)
+            staging.store(y)
+            tl.copy(staging, self.output(buffers, work))
+
     def mainloop(
         self, operands: Pipeline, queue: TileQueue, iteration: tl.Value, output: DeferredStore
     ) -> list[tl.Value]:
@@ -119,6 +154,19 @@ class HopperFp8Gemm(HopperGemm):
                     operands.release(item)
                 acc.set(*tl.mma_wait(acc + _scaled(partial, scales)))
         return tl.concatenate(halves, tl.COLUMNS)
+
+    def swapped_sums(self, operands: Pipeline, iteration: tl.Value, height: int) -> list[tl.Value]:
+        """With the weights as A, so that all warps share a low tile's work."""
+        acc = tl.Variable(tl.zeros((self.parts * self.columns, height)))
+        for item in tl.loop(iteration * self.k_tiles, (iteration + 1) * self.k_tiles):
+            with operands.consume(item) as stage:
+                partial = tl.mma(stage["weights"], stage["tokens"][:height, :].T, is_async=True)
+                x, w = stage.get("x_scales"), stage.get("w_scales")
+                scales = x[:height, :].load().T if x else tl.full((1, height), 1.0)
+                scales = scales * tl.broadcast(w.load(), acc.shape) if w else scales
+                (partial,) = tl.mma_wait(partial)
+            acc += partial * scales
+        return [acc[part, :].T for part in self.slices(self.columns)]
 
     def _scales(self, stage: Stage, first: int, count: int) -> list[tl.Value]:
         """A column of the tokens' scales for each `scaled_rows` of `count` rows of weights."""

@@ -49,19 +49,6 @@ class HopperSwappedFp8Gemm(HopperFp8Gemm):
         staging = tl.smem("output", (self.rows, self.stored_columns(self.columns)), buffers["y"].dtype)
         for _, iteration in round_robin(self.tiles(buffers).count()):
             for work in queue.take(iteration).shortened(self.HEIGHTS):
-                sums, output = self._sums(operands, iteration, work.height), staging[: work.height, :]
-                parts = [sums[part, :].T for part in self.slices(self.columns)]
+                parts, output = self.swapped_sums(operands, iteration, work.height), staging[: work.height, :]
                 output.store(epilogue(self, buffers, work, parts))
                 self.output(buffers, work).store(output.load())
-
-    def _sums(self, operands: Pipeline, iteration: tl.Value, height: int) -> tl.Value:
-        acc = tl.Variable(tl.zeros((self.parts * self.columns, height)))
-        for item in tl.loop(iteration * self.k_tiles, (iteration + 1) * self.k_tiles):
-            with operands.consume(item) as stage:
-                partial = tl.mma(stage["weights"], stage["tokens"][:height, :].T, is_async=True)
-                x, w = stage.get("x_scales"), stage.get("w_scales")
-                scales = x[:height, :].load().T if x else tl.full((1, height), 1.0)
-                scales = scales * tl.broadcast(w.load(), acc.shape) if w else scales
-                (partial,) = tl.mma_wait(partial)
-            acc += partial * scales
-        return acc.get()

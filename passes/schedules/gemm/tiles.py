@@ -127,3 +127,22 @@ class HalvedTiles(Tiles):
     def __getitem__(self, number: tl.Value) -> WorkTile:
         whole, width = super().__getitem__(number // 2), self.width // 2
         return replace(whole, column=whole.column + number % 2 * width, width=width)
+
+
+class SplitTailTiles(Tiles):
+    """Where the last wave would leave half of the blocks idle, two blocks share each of its tiles' rows."""
+
+    def count(self) -> tl.Value:
+        return super().count() + self._split()
+
+    def __getitem__(self, number: tl.Value) -> WorkTile:
+        whole, half = super().count() - self._split(), self.most_height // 2
+        past = tl.unsigned(tl.maximum(number - whole, 0))
+        work = super().__getitem__(tl.unsigned(number - past + past // 2))
+        start = work.start + past % 2 * half
+        stop = tl.where(number < whole, work.stop, tl.minimum(work.stop, start + half))
+        return replace(work, start=start, stop=stop)
+
+    def _split(self) -> tl.Value:
+        tail = tl.unsigned(super().count()) % tl.block_count()
+        return tl.where(2 * tail <= tl.block_count(), tail, 0)

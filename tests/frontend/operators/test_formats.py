@@ -166,6 +166,15 @@ def test_fp8_wgmma_takes_linear_rows_that_start_within_a_block_of_scales(run, to
     check_layer(run, inputs, WITH_FP8_ACTIVATIONS)
 
 
+@pytest.mark.parametrize("run", [Interpreter(cores=6), *GPUS])
+def test_fp8_wgmma_splits_the_tiles_of_a_short_last_wave(run):
+    """Seven tiles, the last of which has rows for both of its halves."""
+    inputs = Layer(2, 1, 128, 128, bf16).inputs(740)
+    inputs["ids"][:, 0] = np.arange(740) >= 400
+    inputs = quantized(inputs, "fp8_block")
+    check_layer(run, inputs, WITH_FP8_ACTIVATIONS, activation_format="fp8_block")
+
+
 @without_cpu
 def test_activations_with_a_scale_for_each_row(run):
     check_layer(
