@@ -40,7 +40,7 @@ mad.lo.s32 full, slot, {barrier_bytes}, {fulls};
 mov.b32 empty, {empties};
 setp.ne.u32 releases, 0, 0;
 setp.gt.s32 goes_on, left, 0;
-@!goes_on bra.uni done;
+@!goes_on bra.uni skipped;
 widths: .branchtargets {labels};
 brx.idx.uni {choice}, widths;
 """
@@ -69,7 +69,9 @@ bra.uni done;
 """
 _END = """done: wgmma.wait_group.sync.aligned 0;
 @releases mbarrier.arrive.shared::cta.b64 _, [empty];
+skipped:
 }}"""
+"""Were an empty loop to jump to the wait, ptxas would serialise the wgmmas of some kernels."""
 _VIEWS = tile.Slot | tile.Slice | tile.Transpose
 
 

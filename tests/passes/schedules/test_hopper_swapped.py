@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
 import tilegate as tg
 from tests.passes.graph.layers import GPUS, Layer, silu
+from tests.support.assemblers import check_ptx
 from tests.support.checks import assert_close
 from tests.support.passes import filecheck
 from tilegate import reference
@@ -22,6 +25,11 @@ LAYERS = {
 def test_it_takes_every_fusion(layer, where):
     assert 'schedule = "hopper_swapped"' in str(layer.after("select-schedules"))
     layer.check(where, 20)
+
+
+def test_ptxas_overlaps_the_wgmmas_of_merged_products():
+    layer = replace(LAYERS["merged"], shapes="8 2048, 4096 2048, 512 2048, 512 2048")
+    check_ptx(tg.compile(layer.function, *layer.specs, target="sm_90a").asm(), "sm_90a")
 
 
 def test_it_prefetches_before_it_waits_and_writes_no_tensor_map():
