@@ -96,6 +96,7 @@ class PortablePlanTiles(Schedule[PlanTiles]):
 
 class PortablePlacePairs(Schedule[PlacePairs]):
     COMPARED_AT_A_TIME = 16
+    warps = 8
 
     def blocks(self) -> Size:
         return self.types["offsets"].shape[1]
@@ -111,11 +112,12 @@ class PortablePlacePairs(Schedule[PlacePairs]):
         block, size, step = tl.block_id(), self.op.block_pairs, self.COMPARED_AT_A_TIME
         first = block * size
         pair, expert = tl.iota(size, tl.ROWS) + first, local_experts(self.op, ids, first, size).T
-        row = tl.Variable(starts[expert].load() + offsets[expert, block].load())
-        for start in tl.loop(first, first + size, step):
-            is_ahead = tl.iota(step, tl.COLUMNS) + start < pair
-            is_same_expert = local_experts(self.op, ids, start, step) == expert
-            row.set(row + tl.reduce("sum", (is_ahead & is_same_expert).to(i32), tl.COLUMNS))
+        ahead = tl.full((size, step), 0)
+        for start in range(0, size, step):
+            is_ahead = tl.iota(step, tl.COLUMNS) + start < tl.iota(size, tl.ROWS)
+            others = tl.as_index(ids[tl.Span(first + start, step)].load())
+            ahead = ahead + (is_ahead & (others == expert + self.op.expert_offset)).to(i32)
+        row = starts[expert].load() + offsets[expert, block].load() + tl.reduce("sum", ahead, tl.COLUMNS)
         placed = tl.where(expert >= 0, row, -1)
         pair_of_row[placed].store(pair)
         row_of_pair[tl.Span(first, size)].store(placed.T)
