@@ -21,14 +21,13 @@ from tilegate.dialect.targets import Target
 from tilegate.passes.kernels.decompose.rules import launches
 from tilegate.passes.kernels.variants import results_of
 from tilegate.passes.kernels.winners import keeps_old_launches
+from tilegate.passes.schedules.tile_scheduler import equal_blocks
 
 SHORTEST_SPLIT = 128
 FEWEST_KEYS = 512
 """Only so many pay for a tile's start, and for the combine kernel where that has many queries."""
 KEYS_PER_QUERY = 16
 """With fewer, the states' trip through memory costs more than equal runs could save."""
-COMBINE_BYTES = 48 << 10
-"""What an SM reads in the time of the combine kernel."""
 MOST_SEQUENCES = 2**15
 """The plan multiplies them by the runs."""
 
@@ -81,9 +80,8 @@ def _runs(op: Attention, target: Target) -> tuple[Size, Size, Size]:
     fills = may_split * sizes.at_most((1 - is_decoding) * FEWEST_KEYS, keys) * sizes.at_most(2, each)
     if not (target.warpgroup_warps and k.dtype.bits == 16):  # other blocks share SMs, which evens out waves
         return each * sequences, fills, 0
-    # Four fifths of the SMs keep memory busy. What a last wave of fewer wastes must pay for the combine.
-    last_wave = sequences * tiles - (sequences * tiles - 1) // sizes.CORES * sizes.CORES
-    wasted = (sizes.CORES * 4 // 5 - last_wave) * (keys * ((k.extent(3) + v.extent(3)) * k.dtype.bytes))
-    evens = may_split * is_decoding * sizes.at_most(rows * KEYS_PER_QUERY, keys) * sizes.at_most(2, runs)
-    evens *= sizes.at_most(sizes.CORES * COMBINE_BYTES, wasted)
+    # Blocks take equally many tiles, and keep memory busy unless they are only about half of the SMs.
+    blocks = equal_blocks(sequences * tiles)
+    evens = may_split * is_decoding * sizes.at_most(15 * blocks, 8 * sizes.CORES) * sizes.at_most(2, runs)
+    evens *= sizes.at_most(sizes.maximum(rows * KEYS_PER_QUERY, FEWEST_KEYS), keys)
     return runs, 1 - (1 - fills) * (1 - evens), is_decoding

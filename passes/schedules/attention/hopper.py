@@ -23,7 +23,7 @@ from tilegate.passes.schedules.schedule import (
     why_not_hopper,
 )
 from tilegate.passes.schedules.softmax import OnlineSoftmax
-from tilegate.passes.schedules.tile_scheduler import persistent_blocks
+from tilegate.passes.schedules.tile_scheduler import equal_blocks, persistent_blocks
 from tilegate.passes.schedules.tiling import Rule, Rules, Stages, one_of
 from tilegate.passes.work import Work
 
@@ -94,7 +94,7 @@ class HopperAttention(AttentionSchedule):
         return super().work()._replace(round_trips=1)
 
     def blocks(self) -> Size:
-        return persistent_blocks(self.most_tiles)
+        return equal_blocks(self.most_tiles) if self.op.is_decoding else persistent_blocks(self.most_tiles)
 
     def own_tiles(self, buffers: Buffers) -> Iterator[tuple[tl.Value, Queries, tl.Variable]]:
         """The block's queries by number, and a counter of their key tiles, which the caller keeps."""

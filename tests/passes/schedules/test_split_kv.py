@@ -111,3 +111,10 @@ def test_a_long_context_on_a_gpu(gpu, layer):
     for lengths in [(1, 1, 20_000), (5, 3, 1500), (70, 1, 700), (1, 70, 3000)]:
         inputs = layer.inputs(*lengths)
         assert_same_bits([check(gpu, inputs)], gpu("attention", **inputs))
+
+
+def test_many_sequences_are_split_only_if_equal_blocks_would_leave_half_of_the_sms_idle():
+    layer = Layer(32, 8, 128, 128, bf16)
+    assert "split_kv_attention" in launched(layer, 17, 1, 2000)
+    for sequences, keys in (17, 300), (20, 2000), (36, 2000):
+        assert launched(layer, sequences, 1, keys) == {"attention": 1}
