@@ -114,9 +114,10 @@ class Matrix:
         origin, shape = sliced(self.shape, key)
         return Matrix(tile.Slice.build([self.ir], [_smem_type(shape, self.dtype)], origin=origin).result)
 
-    def load(self, *, run: int | None = None) -> Value:
+    def load(self, *, run: int | None = None, is_last_use: bool = False) -> Value:
         """See `tile.Load`."""
-        return Value(tile.Load.build([self.ir], [TileType(self.shape, self.dtype).mlir], run=run).result)
+        result = TileType(self.shape, self.dtype).mlir
+        return Value(tile.Load.build([self.ir], [result], run=run, is_last_use=is_last_use or None).result)
 
     def store(self, value: Operand) -> None:
         """Writes `value`, rounded to this matrix's type and broadcast to its shape."""
@@ -248,15 +249,16 @@ class Channel:
         *,
         multicast: bool = False,
         without_tma: bool = False,
-        evict_first: bool = False,
+        evict_first: Operand = False,
+        l2_promotion: bool = False,
     ) -> None:
         """See `tile.Copy`."""
         operands = [source.ir, destination.ir, self.ir, as_value(item).ir]
         tile.Copy.build(
-            operands,
+            operands if evict_first is False else [*operands, as_value(evict_first).ir],
             multicast=multicast or None,
             without_tma=without_tma or None,
-            evict_first=evict_first or None,
+            l2_promotion=l2_promotion or None,
         )
 
     def commit(self, item: Operand) -> None:

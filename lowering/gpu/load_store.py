@@ -25,6 +25,7 @@ from tilegate.lowering.gpu.backend import Registers
 from tilegate.lowering.gpu.thread import Thread, both, provided
 
 SmemLoad: TypeAlias = Callable[[SmemView, Layout, DType, Thread], Registers]
+GlobalLoad: TypeAlias = Callable[[ir.Value, int, DType], ir.Value]
 SmemStore: TypeAlias = Callable[[Registers, SmemView, Layout, DType, Thread], None]
 
 
@@ -46,13 +47,15 @@ def read(op: tile.Read, thread: Thread) -> ir.Value:
     return llvm.zero_unless(is_inside, lambda: [llvm.load(pointer, 1, dtype)])[0]
 
 
-def load(op: tile.Load, thread: Thread, from_smem: SmemLoad = load_smem) -> Registers:
+def load(
+    op: tile.Load, thread: Thread, from_smem: SmemLoad = load_smem, from_global: GlobalLoad = llvm.load
+) -> Registers:
     layout, dtype = layout_of(op.result), dtype_of(op.result)
     if space_of(op.source) == "smem":
         return from_smem(SmemView.of(op.source), layout, dtype, thread)
     loaded: Registers = {}
     for run, pointer, is_inside in window_runs(tile.window_of(op.source), layout, thread):
-        (packed,) = llvm.zero_unless(is_inside, lambda: [llvm.load(pointer, len(run), dtype)])  # noqa: B023
+        (packed,) = llvm.zero_unless(is_inside, lambda: [from_global(pointer, len(run), dtype)])  # noqa: B023
         loaded.update(zip(run, thread.backend.unpack(packed), strict=True))
     return loaded
 

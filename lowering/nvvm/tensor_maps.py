@@ -8,7 +8,7 @@ from tilegate.dialect.ir.dtypes import i32, i64
 from tilegate.dialect.ir.types import dtype_of
 from tilegate.dialect.tile.control import when
 from tilegate.dialect.tile.layout import COLUMNS, ROWS
-from tilegate.dialect.tile.values import Operand, Value, as_value, maximum
+from tilegate.dialect.tile.values import Operand, Value, as_value, maximum, where
 from tilegate.lowering.gpu import llvm
 from tilegate.lowering.gpu.addresses import byte_strides
 from tilegate.lowering.nvvm import inline_ptx, sync
@@ -20,6 +20,8 @@ from tilegate.lowering.nvvm.thread import NvidiaThread
 # and another cancels the bias that keeps that coordinate positive, by wrapping around 2^64.
 ROW_BIAS = 2**30
 WRAPPING_STRIDE = 2**34
+PROMOTION_WORD, PROMOTE_256_BYTES = 2, 3 << 17
+"""PTX has no name for L2 promotion. `cuTensorMapEncodeTiled` sets these bits for it on Hopper."""
 _ELEMENT_CODES = {1: 0, 2: 1, 4: 2, 8: 4}
 _MAP_SWIZZLE_CODES = {32: 1, 64: 2, 128: 3}
 
@@ -32,7 +34,8 @@ def make_tensor_map(op: tile.MakeTensorMap, thread: NvidiaThread) -> None:
     draft = llvm.advance(thread.smem, op.offset)
     with when(thread.warp == thread.warps - 1 - op.index % thread.warps):  # the first warps may prefetch
         word_bytes = op.bytes // thread.target.lanes
-        llvm.store(llvm.advance(draft, thread.lane * word_bytes), as_value(0).ir, word_bytes)
+        word = where(thread.lane == PROMOTION_WORD, PROMOTE_256_BYTES, 0) if op.l2_promotion else as_value(0)
+        llvm.store(llvm.advance(draft, thread.lane * word_bytes), word.ir, word_bytes)
         sync.sync_warp()
         with when(thread.lane == 0):
             _fill_map(draft, op, thread)

@@ -20,8 +20,8 @@ from tilegate.lowering.nvvm.tensor_maps import ROW_BIAS
 from tilegate.lowering.nvvm.thread import NvidiaThread
 
 GATHERED_ROWS = 4
-EVICT_FIRST = 0x12F0 << 48
-"""What `createpolicy.fractional.L2::evict_first` gives."""
+EVICT_FIRST, EVICT_NORMAL = 0x12F0 << 48, 0x1000 << 48
+"""L2's cache policies, as `createpolicy` encodes them."""
 
 
 def copy(op: tile.Copy, thread: NvidiaThread) -> None:
@@ -55,7 +55,7 @@ def _copy_boxes(op: tile.Copy, thread: NvidiaThread) -> None:
             pointer = llvm.advance(slot_pointer(view, thread), own_rows * memory.pitch, panel)
             innermost_first = [corner[-1] + column, *corner[-2::-1]]
             if op.is_inbound:
-                _load_box(pointer, tensor_map, innermost_first, barrier_of(op, thread), op)
+                _load_box(pointer, tensor_map, innermost_first, op, thread)
             else:
                 _store_box(tensor_map, innermost_first, pointer)
         if not op.is_inbound:
@@ -75,18 +75,20 @@ def _gather(op: tile.Copy, thread: NvidiaThread) -> None:
 
 
 def _load_box(
-    destination: ir.Value, tensor_map: ir.Value, corner: Sequence[Value], barrier: ir.Value, op: tile.Copy
+    destination: ir.Value, tensor_map: ir.Value, corner: Sequence[Value], op: tile.Copy, thread: NvidiaThread
 ) -> None:
     """The box lands at the same place, and counts on the same barrier, in each block of a multicast."""
     opcode = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    operands = [smem_address(destination), tensor_map, smem_address(barrier), *(index.ir for index in corner)]
+    barrier = smem_address(barrier_of(op, thread))
+    operands = [smem_address(destination), tensor_map, barrier, *(index.ir for index in corner)]
     arguments = f"[$0], [$1, {inline_ptx.group(3, len(corner))}], [$2]"
     if (blocks := op.multicast_blocks) > 1:
         opcode, arguments = f"{opcode}.multicast::cluster", f"{arguments}, ${len(operands)}"
         operands.append(as_value((1 << blocks) - 1, i16).ir)
-    if op.evict_first:
+    if op.evict_first is not None:
         opcode, arguments = f"{opcode}.L2::cache_hint", f"{arguments}, ${len(operands)}"
-        operands.append(as_value(EVICT_FIRST, i64).ir)
+        policies = (as_value(policy, i64) for policy in (EVICT_FIRST, EVICT_NORMAL))
+        operands.append(where(thread.scalar(op.evict_first), *policies).ir)
     inline_ptx.emit(f"{opcode} {arguments};", operands)
 
 

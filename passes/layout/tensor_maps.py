@@ -21,6 +21,7 @@ class TensorMap(NamedTuple):
     box: tuple[int, int]
     swizzle_bytes: int
     is_ragged: bool
+    l2_promotion: bool | None
     packing: tile.PackedRing | None
     """If that cuts off the end of its box."""
 
@@ -56,7 +57,8 @@ def _map_for(copy: tile.Copy) -> TensorMap:
         layout.panel_columns,
     )
     is_ragged, packing = window.stop is not None, view.packing if view.loses_rows else None
-    return TensorMap(window.buffer, window.row_axis or 0, box, layout.swizzle_bytes, is_ragged, packing)
+    form = window.row_axis or 0, box, layout.swizzle_bytes, is_ragged
+    return TensorMap(window.buffer, *form, copy.l2_promotion or None, packing)
 
 
 def _add_result(launches: list[tile.Launch], block_bytes: int) -> ir.Value:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 from tilegate.dialect.ir.dtypes import DType
 from tilegate.dialect.tile import language as tl
@@ -96,7 +97,7 @@ class Stage:
     def get(self, buffer: str) -> tl.Matrix | None:
         return self[buffer] if buffer in self.pipeline.rings else None
 
-    def copy(self, source: tl.Matrix, destination: tl.Matrix | str, **hints: bool) -> None:
+    def copy(self, source: tl.Matrix, destination: tl.Matrix | str, **hints: Any) -> None:
         """Starts a TMA or cp.async load that consumers of this stage wait for."""
         matrix = self[destination] if isinstance(destination, str) else destination
         self.pipeline.channel.copy(self.item, source, matrix, **hints)

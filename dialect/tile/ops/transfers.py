@@ -41,6 +41,8 @@ class Load(Op, name="tile.load"):
     source = Operand(0)
     run = Attribute[int](0)
     """If given, the neighbours in a row that each thread gets. The load then anchors a layout."""
+    is_last_use = Attribute[bool](False)
+    """Nothing will read the window again, so it should push nothing else out of the caches."""
 
     def check(self) -> None:
         _check_transfer(self.source, self.result)
@@ -75,12 +77,14 @@ class Copy(Op, name="tile.copy"):
     destination = Operand(1)
     channel = Operand(2)
     item = Operand(3)
+    evict_first = Operand(4)
+    """If this holds, nothing will read the window again soon, and TMA tells L2 to replace it first."""
     multicast = Attribute[bool](False)
     """Every block of the cluster makes this same copy for this item, so they may share the load."""
     without_tma = Attribute[bool](False)
     """For a kernel that is over so soon that writing a tensor map would cost more than TMA saves."""
-    evict_first = Attribute[bool](False)
-    """Nothing will read this again soon, so TMA tells L2 to replace it first."""
+    l2_promotion = Attribute[bool](False)
+    """The next copy goes on with these rows, so TMA has L2 fetch 256 B of each, which suits DRAM's pages."""
     # derived
     engine = Attribute[str]("")
     """Either "tma" or "cp.async". Any other copy becomes a load and a store."""
@@ -139,6 +143,7 @@ class MakeTensorMap(Op, name="tile.make_tensor_map"):
     swizzle_bytes = Attribute[int]()
     is_ragged = Attribute[bool]()
     """Whether each copy brings its own last row."""
+    l2_promotion = Attribute[bool](False)
     offset = Attribute[int](0)
     """Where in shared memory the map is put together."""
 

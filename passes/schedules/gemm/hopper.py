@@ -27,6 +27,8 @@ MOST_STAGED = 192
 """A variant stages so many columns at once, as it has too few tiles to hide the waits between subtiles."""
 FEW_TILES_ROWS = 256
 """Up to so many rows, prefetching what the epilogue reads would only hold up the first loads."""
+PROMOTED_BYTES = 256 * 2**20
+"""With more experts' weights, longer reads from DRAM gain more than keeping the activations in L2."""
 
 
 class TileQueue:
@@ -162,6 +164,18 @@ class HopperGemm(GemmSchedule):
         return self.is_small_variant and not self.quantised and (self.op.most_rows or 0) > WGMMA_ROWS
 
     @property
+    def strip(self) -> int:
+        """Some 16 neighbouring blocks have their loads merged, so their tiles should form a square."""
+        if (
+            not self.is_small_variant
+            or self.quantised
+            or self.cluster * self.splits > 1
+            or self.rows < WGMMA_ROWS
+        ):
+            return 1
+        return max(self.rows // (self.parts * self.columns), 2)
+
+    @property
     def is_brief(self) -> bool:
         """Whether it is over too soon to repay a tensor map."""
         return False
@@ -289,8 +303,8 @@ class HopperGemm(GemmSchedule):
     def fill(
         self, stage: Stage, buffers: Buffers, work: WorkTile, x: Operand, k_tile: tl.Value, multicast: bool
     ) -> None:
-        """L2 need not keep weights that stream. Their tiles' spare rows cost cp.async no time."""
-        hints = {"multicast": multicast, "evict_first": self.streams_experts, "without_tma": self.is_brief}
+        """The spare rows of a tile whose weights stream cost cp.async no time."""
+        hints = {"multicast": multicast, "without_tma": self.is_brief} | self.cache_hints(work, multicast)
         for w, part in zip(self.weights(buffers, work), self.slices(self.columns), strict=True):
             stage.copy(w.window(k_tile, self.depth), w.k_major(w.k_major(stage["weights"])[part, :]), **hints)
         stage.copy(
@@ -298,6 +312,15 @@ class HopperGemm(GemmSchedule):
             stage["tokens"][: work.height, :],
             without_tma=self.streams_experts or self.is_brief,
         )
+
+    def cache_hints(self, work: WorkTile, multicast: bool = False) -> dict[str, tl.Operand]:
+        """For weights. The two exclude each other, as L2 would evict what it has fetched ahead."""
+        if self.streams_experts or not self.is_routed:
+            return {"evict_first": self.streams_experts}
+        w = self.types["w"]
+        if w.is_fixed and prod(map(w.extent, range(3))) * w.dtype.bytes > PROMOTED_BYTES:
+            return {"l2_promotion": not self.op.transposed}
+        return {"evict_first": work.readers <= 1 + multicast}
 
     def mainloop(
         self, operands: Pipeline, queue: TileQueue, iteration: tl.Value, output: DeferredStore

@@ -19,6 +19,8 @@ class WorkTile:
     column: tl.Value
     height: int
     width: int
+    readers: tl.Operand = 1
+    """The tiles that read its weights at about the same time."""
 
     @property
     def rows(self) -> tl.Span:
@@ -59,7 +61,7 @@ class TileVariable:
 
 @dataclass(frozen=True, eq=False)
 class Tiles:
-    """They are numbered down the columns of each band of row tiles, and no band spans two groups."""
+    """They are numbered down the strips of each band of row tiles, and no band spans two groups."""
 
     buffers: Buffers
     height: tl.Operand
@@ -74,6 +76,8 @@ class Tiles:
     """Whether a cluster can ask for a tile past the last. That one repeats the last, without rows."""
     stays_inside: bool
     """Whether the last tile moves up to end with the rows. The one before it then stops early."""
+    strip: int = 1
+    """The tiles that are numbered across before the next row's."""
 
     def count(self) -> tl.Value:
         return self._row_tiles() * self._column_tiles()
@@ -90,12 +94,21 @@ class Tiles:
             tl.unsigned(number - (row_tile - above) * column_tiles),
         )
         band_tiles = tl.clamp(ceil_div(tl.unsigned(stop - top), self.height), 1, self.band)
-        start, column = top + within_band % band_tiles * self.height, within_band // band_tiles * self.width
+        down, across = self._within_band(within_band, band_tiles)
+        start, column = top + down * self.height, across * self.width
         if self.stays_inside:
             latest = tl.maximum(stop - self.height, 0)
             start, stop = tl.unsigned(tl.minimum(start, latest)), tl.where(start < latest, latest, stop)
         stop = tl.where(is_live, stop, 0) if self.may_overrun else stop
-        return WorkTile(group, start, stop, column, self.most_height, self.width)
+        return WorkTile(group, start, stop, column, self.most_height, self.width, band_tiles)
+
+    def _within_band(self, number: tl.Value, band_tiles: tl.Value) -> tuple[tl.Value, tl.Value]:
+        left, rest = number // self.strip // band_tiles * self.strip, number % (self.strip * band_tiles)
+        down, across = rest // self.strip, rest % self.strip
+        if self.column_tiles and (narrow := self.column_tiles % self.strip):
+            is_last = left == self.column_tiles - narrow
+            down, across = tl.where(is_last, rest // narrow, down), tl.where(is_last, rest % narrow, across)
+        return tl.unsigned(down), tl.unsigned(left + across)
 
     def _row_tile(self, number: tl.Value) -> Sequence[tl.Value]:
         """A row of the tile table; see `PlanTiles`. Equal groups need none in memory."""

@@ -51,10 +51,10 @@ class PortableCombine(Schedule[Combine]):
 
         def plus(total: tl.Value, choices: Sequence[tl.Operand]) -> tl.Value:
             chosen = [row_of_pair.read(token, choice) for choice in choices]
-            terms = [rows[row, columns].load() for row in chosen]
-            for choice, row, term in zip(choices, chosen, terms, strict=True):
-                weight = tl.where(row >= 0, weights.read(token, choice).to(f32), 0.0) if weights else 1
-                total = total + term.to(f32) * weight
+            shares = [weights.read(token, choice).to(f32) if weights else None for choice in choices]
+            terms = [rows[row, columns].load(is_last_use=True) for row in chosen]
+            for row, share, term in zip(chosen, shares, terms, strict=True):
+                total = total + term.to(f32) * (1 if share is None else tl.where(row >= 0, share, 0.0))
             return total
 
         region, shared = self.op.epilogue, shared_term(others, token, columns)

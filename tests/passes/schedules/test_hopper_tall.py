@@ -50,3 +50,9 @@ def test_the_heights_share_their_accumulators_registers(monkeypatch, tmp_path, l
     monkeypatch.setenv("TILEGATE_CACHE_DIR", str(tmp_path))
     large = replace(layer, shapes=layer.shapes.replace("136", "1536"))
     check_ptx(tg.compile(large.function, *large.specs, target="sm_90a").asm(), "sm_90a")
+
+
+@pytest.mark.parametrize("columns", [256, 320, 448])
+def test_strips_cover_every_band_also_where_the_last_is_narrow(monkeypatch, columns):
+    use_tall_tiles(monkeypatch, 64)
+    Layer(lambda x, w: x @ w.T, f"T 64, {columns} 64").check("interpreter", 4400)

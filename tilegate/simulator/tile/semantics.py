@@ -252,7 +252,7 @@ def _copy(op: tile.Copy) -> Function:
     dtype = dtype_of(op.destination)
 
     def copy(
-        role: Role, source: Any, destination: Any, channel: Channel | None = None, item: Any = 0
+        role: Role, source: Any, destination: Any, channel: Channel | None = None, item: Any = 0, *_: Any
     ) -> None:
         values = converted(source.read(role), dtype).copy()
         values = values[: len(destination.values)] if isinstance(destination, Smem) else values

@@ -63,6 +63,11 @@ def _prefetch_bulk(lanes: Lanes, opcode: Opcode, addresses: Array, sizes: Number
     check_alignment(addresses | lanes.spread(sizes), 16, "global memory")
 
 
+@instruction(r"ld.global.cs.v4.b32", has_result=True)
+def _load_streamed(lanes: Lanes, opcode: Opcode, addresses: Array) -> list[Array]:
+    return list(lanes.memory.read(addresses, 16).view(np.int32).T)
+
+
 @instruction(r"ld.volatile.global.b(32|64)", has_result=True)
 def _peek(lanes: Lanes, opcode: Opcode, addresses: Array) -> list[Array]:
     """It may race with the kernel before, so a result that depends on it should be wrong."""

@@ -25,11 +25,11 @@ _HINT = r"(?:.L2::cache_hint)?"
 _TO_SHARED, _REPORTING = r"shared::(?:cta|cluster).global", ".mbarrier::complete_tx::bytes"
 _LOAD_OPTIONS = rf"(.multicast::cluster)?(?:.cta_group::1)?{_HINT}"
 
-# The hardware's encoding is not published; any that fits the 128 bytes will do.
+# The hardware's encoding is not published; any will do that fits, and leaves room for L2 promotion.
 _FIELDS = np.dtype([
-    ("global_address", "i8"), ("global_stride", "i8", 4), ("global_dim", "u4", 5), ("box_dim", "u4", 5),
-    ("element_stride", "u4", 5), ("rank", "u4"), ("elemtype", "u4"), ("interleave_layout", "u4"),
-    ("swizzle_mode", "u4"), ("fill_mode", "u4"), ("unused", "u8"),
+    ("global_address", "i8"), ("l2_promotion", "u8"), ("global_stride", "i8", 4), ("global_dim", "u4", 5),
+    ("box_dim", "u4", 5), ("element_stride", "u4", 5), ("rank", "u4"), ("elemtype", "u4"),
+    ("interleave_layout", "u4"), ("swizzle_mode", "u4"), ("fill_mode", "u4"),
 ])  # fmt: skip
 
 
