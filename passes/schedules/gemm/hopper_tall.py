@@ -25,8 +25,8 @@ SHAPES = {(128, 1): 256, (64, 1): 256, (192, 1): 192, (256, 1): 128, (128, 2): 1
 """The most rows of a tile, by its columns and parts. A thread holds at most 128 sums."""
 HEIGHT_STEP, LEAST_HEIGHT = 8, 24
 STAGING_BYTES = 32 * 1024
-PAUSE_SECONDS = 0.8e-6
-"""To find a tile, and for what no mainloop hides of its epilogue."""
+PAUSE_SECONDS, COLUMN_SECONDS = 0.8e-6, 10e-9
+"""What no mainloop hides between two tiles, and for each column of the last one's epilogue."""
 DRIFT = 1.7
 """L2 merges the requests of blocks that keep step. The narrowest tiles need that, and drift after a wave."""
 MANY_WAVES, SLOWER_CLOCK = 4, 1.03
@@ -89,11 +89,12 @@ class HopperTallGemm(HopperGemm):
 
     def work_at(self, rows: int) -> Work:
         work = HopperGemm.work_at(self.at_height(self.height(rows, self.cores)), rows)
-        drifts = work.tiles > self.cores and self.parts * self.columns == WGMMA_ROWS
+        waves = ceil_div(work.tiles, self.cores)
+        drifts = waves > 1 and self.parts * self.columns == WGMMA_ROWS
         return work._replace(
-            flops=int(work.flops * (SLOWER_CLOCK if work.tiles > MANY_WAVES * self.cores else 1)),
+            flops=int(work.flops * (SLOWER_CLOCK if waves > MANY_WAVES else 1)),
             loaded_bytes=int(work.loaded_bytes * (DRIFT if drifts else 1)),
-            pause_seconds=PAUSE_SECONDS,
+            pause_seconds=((waves - 1) * PAUSE_SECONDS + self.columns * COLUMN_SECONDS) / waves,
         )
 
     def blocks(self) -> Size:
