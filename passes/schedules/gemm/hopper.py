@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from math import gcd, inf, prod
 from typing import ClassVar
 
-from tilegate.dialect.ir.dtypes import DType, i32
+from tilegate.dialect.ir.dtypes import DType
 from tilegate.dialect.ir.sizes import Size
 from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.layout import Shape
 from tilegate.passes.schedules.gemm.common import GemmSchedule
 from tilegate.passes.schedules.gemm.epilogue import DeferredStore, epilogue
 from tilegate.passes.schedules.gemm.prefetching import prefetch_expert, prefetch_weights
+from tilegate.passes.schedules.gemm.tile_queue import TileQueue
 from tilegate.passes.schedules.gemm.tiles import Tiles, WorkTile
 from tilegate.passes.schedules.pipeline import Pipeline, Stage
 from tilegate.passes.schedules.quantization.operands import Operand
@@ -29,30 +30,6 @@ FEW_TILES_ROWS = 256
 """Up to so many rows, prefetching what the epilogue reads would only hold up the first loads."""
 PROMOTED_BYTES = 256 * 2**20
 """With more experts' weights, longer reads from DRAM gain more than keeping the activations in L2."""
-
-
-class TileQueue:
-    """The work tiles that the producer has looked up. The consumer would wait for global memory to do so."""
-
-    def __init__(self, height: int, width: int) -> None:
-        self.height, self.width = height, width
-        self.pipeline = Pipeline("work tiles", 2, {"work": ((1, 4), i32)})
-
-    def put(self, iteration: tl.Value, work: WorkTile) -> None:
-        with self.pipeline.produce(iteration) as stage:
-            for place, value in enumerate((work.group, work.start, work.stop, work.column // self.width)):
-                stage["work"][:, place : place + 1].store(value)
-
-    def take(self, iteration: tl.Value) -> WorkTile:
-        work = self.peek(iteration)
-        self.pipeline.release(iteration)
-        return work
-
-    def peek(self, iteration: tl.Value) -> WorkTile:
-        stage = self.pipeline.wait(iteration)
-        fields = [tl.unsigned(tl.scalar(stage["work"][:, i : i + 1].load())) for i in range(4)]
-        group, start, stop, column_tile = fields
-        return WorkTile(group, start, stop, column_tile * self.width, self.height, self.width)
 
 
 class HopperGemm(GemmSchedule):
@@ -166,14 +143,8 @@ class HopperGemm(GemmSchedule):
     @property
     def strip(self) -> int:
         """Some 16 neighbouring blocks have their loads merged, so their tiles should form a square."""
-        if (
-            not self.is_small_variant
-            or self.quantised
-            or self.cluster * self.splits > 1
-            or self.rows < WGMMA_ROWS
-        ):
-            return 1
-        return max(self.rows // (self.parts * self.columns), 2)
+        is_plain = self.is_small_variant and not self.quantised and self.cluster == self.splits == 1
+        return max(self.rows // (self.parts * self.columns), 2) if is_plain and self.rows >= WGMMA_ROWS else 1
 
     @property
     def is_brief(self) -> bool:
@@ -314,7 +285,7 @@ class HopperGemm(GemmSchedule):
         )
 
     def cache_hints(self, work: WorkTile, multicast: bool = False) -> dict[str, tl.Operand]:
-        """For weights. The two exclude each other, as L2 would evict what it has fetched ahead."""
+        """For weights. Never both, as L2 would evict what promotion has fetched before it is read."""
         if self.streams_experts or not self.is_routed:
             return {"evict_first": self.streams_experts}
         w = self.types["w"]

@@ -12,7 +12,8 @@ from tilegate.dialect.ir.sizes import ceil_div
 from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.layout import Shape
 from tilegate.passes.schedules.gemm.epilogue import DeferredStore, epilogue
-from tilegate.passes.schedules.gemm.hopper import HopperGemm, TileQueue
+from tilegate.passes.schedules.gemm.hopper import HopperGemm
+from tilegate.passes.schedules.gemm.tile_queue import TileQueue
 from tilegate.passes.schedules.gemm.tiles import SplitTailTiles, Tiles, WorkTile
 from tilegate.passes.schedules.pipeline import Pipeline, Stage
 from tilegate.passes.schedules.quantization.formats import decode_scales

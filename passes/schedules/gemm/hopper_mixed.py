@@ -14,7 +14,8 @@ from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.layout import Shape
 from tilegate.passes.schedules.gemm.common import DECODING_ROWS
 from tilegate.passes.schedules.gemm.epilogue import TransposedStore
-from tilegate.passes.schedules.gemm.hopper import SWIZZLE_BYTES, HopperGemm, TileQueue
+from tilegate.passes.schedules.gemm.hopper import SWIZZLE_BYTES, HopperGemm
+from tilegate.passes.schedules.gemm.tile_queue import TileQueue
 from tilegate.passes.schedules.gemm.tiles import HalvedTiles, Tiles, WorkTile
 from tilegate.passes.schedules.gemm.tiling import FEW_ROWS
 from tilegate.passes.schedules.pipeline import Pipeline, Stage

@@ -6,7 +6,8 @@ from operator import add
 from tilegate.dialect.ir.sizes import ceil_div
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.gemm.epilogue import epilogue, epilogue_arguments
-from tilegate.passes.schedules.gemm.hopper import SWIZZLE_BYTES, HopperGemm, TileQueue
+from tilegate.passes.schedules.gemm.hopper import SWIZZLE_BYTES, HopperGemm
+from tilegate.passes.schedules.gemm.tile_queue import TileQueue
 from tilegate.passes.schedules.gemm.tiling import FEW_ROWS
 from tilegate.passes.schedules.pipeline import Pipeline
 from tilegate.passes.schedules.schedule import WGMMA_ROWS, Buffers

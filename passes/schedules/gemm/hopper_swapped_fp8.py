@@ -9,8 +9,8 @@ from typing import Any
 from tilegate.dialect.formats import BLOCK_ROWS
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.gemm.epilogue import epilogue
-from tilegate.passes.schedules.gemm.hopper import TileQueue
 from tilegate.passes.schedules.gemm.hopper_fp8 import HopperFp8Gemm
+from tilegate.passes.schedules.gemm.tile_queue import TileQueue
 from tilegate.passes.schedules.gemm.tiles import WorkTile
 from tilegate.passes.schedules.gemm.tiling import FEW_ROWS
 from tilegate.passes.schedules.pipeline import Pipeline

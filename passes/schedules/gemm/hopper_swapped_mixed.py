@@ -11,9 +11,9 @@ from tilegate.dialect.ir.sizes import ceil_div
 from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.layout import Shape
 from tilegate.passes.schedules.gemm.epilogue import epilogue
-from tilegate.passes.schedules.gemm.hopper import TileQueue
 from tilegate.passes.schedules.gemm.hopper_mixed import HopperMixedGemm, fill_blocks, source_of
 from tilegate.passes.schedules.gemm.swapped import LANE_RUN
+from tilegate.passes.schedules.gemm.tile_queue import TileQueue
 from tilegate.passes.schedules.gemm.tiles import WorkTile
 from tilegate.passes.schedules.gemm.tiling import FEW_ROWS
 from tilegate.passes.schedules.pipeline import Pipeline, Stage

@@ -103,6 +103,7 @@ class Tiles:
         return WorkTile(group, start, stop, column, self.most_height, self.width, band_tiles)
 
     def _within_band(self, number: tl.Value, band_tiles: tl.Value) -> tuple[tl.Value, tl.Value]:
+        """A tile's row and column. The last strip may be narrower."""
         left, rest = number // self.strip // band_tiles * self.strip, number % (self.strip * band_tiles)
         down, across = rest // self.strip, rest % self.strip
         if self.column_tiles and (narrow := self.column_tiles % self.strip):
