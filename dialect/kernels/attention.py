@@ -20,6 +20,11 @@ def most_rows(*head_widths: int) -> int:
     return 192 if max(head_widths) <= 64 else 128
 
 
+def equal_blocks(tiles: sizes.Size) -> sizes.Size:
+    """For decoding: the fewest that need no more waves than a full device, and so end together."""
+    return sizes.ceil_div(tiles, sizes.maximum(sizes.ceil_div(tiles, sizes.CORES), 1))
+
+
 class AttentionKernel(KernelOp, name="kernel.attention"):
     """As `tg.attention`."""
 

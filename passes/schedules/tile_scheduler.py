@@ -15,11 +15,6 @@ def persistent_blocks(most_tiles: Size, *, per_sm: int = 1, cluster: int = 1) ->
     return sizes.minimum(ceil_div(most_tiles, cluster), sizes.CORES * per_sm // cluster) * cluster
 
 
-def equal_blocks(tiles: Size) -> Size:
-    """The fewest that need no more waves than a full device. They all end at about the same time."""
-    return ceil_div(tiles, sizes.maximum(ceil_div(tiles, sizes.CORES), 1))
-
-
 def round_robin(tiles: tl.Value, *, cluster: int = 1) -> Iterator[tuple[tl.Value, tl.Value]]:
     """A loop over this block's tiles, each with the count of its earlier ones.
 

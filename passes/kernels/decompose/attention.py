@@ -16,12 +16,12 @@ from tilegate.dialect.kernels.attention import (
     AttentionKernel,
     CombineAttention,
     SplitKvAttention,
+    equal_blocks,
 )
 from tilegate.dialect.targets import Target
 from tilegate.passes.kernels.decompose.rules import launches
 from tilegate.passes.kernels.variants import results_of
 from tilegate.passes.kernels.winners import keeps_old_launches
-from tilegate.passes.schedules.tile_scheduler import equal_blocks
 
 SHORTEST_SPLIT = 128
 FEWEST_KEYS = 512

@@ -11,7 +11,7 @@ from typing import Any
 
 from tilegate.dialect.ir.dtypes import DType, i32
 from tilegate.dialect.ir.sizes import Size, ceil_div
-from tilegate.dialect.kernels.attention import most_rows
+from tilegate.dialect.kernels.attention import equal_blocks, most_rows
 from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.layout import Shape
 from tilegate.passes.schedules.attention.common import AttentionSchedule, Queries
@@ -23,7 +23,7 @@ from tilegate.passes.schedules.schedule import (
     why_not_hopper,
 )
 from tilegate.passes.schedules.softmax import OnlineSoftmax
-from tilegate.passes.schedules.tile_scheduler import equal_blocks, persistent_blocks
+from tilegate.passes.schedules.tile_scheduler import persistent_blocks
 from tilegate.passes.schedules.tiling import Rule, Rules, Stages, one_of
 from tilegate.passes.work import Work
 
