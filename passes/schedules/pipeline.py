@@ -3,13 +3,13 @@
 Items 0, 1, 2, ... pass through the stages in order. The passes derive the full and empty mbarriers.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from tilegate.dialect.ir.dtypes import DType
+from tilegate.dialect.ir.dtypes import DType, i32
 from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.layout import Shape
 
@@ -57,6 +57,23 @@ class Pipeline:
     def consume(self, item: tl.Operand) -> Iterator["Stage"]:
         yield self.wait(item)
         self.release(item)
+
+
+class ScalarPipeline(Pipeline):
+    """Hands a few counts and positions to roles that should not stop to work them out."""
+
+    def __init__(self, label: str, most: int) -> None:
+        super().__init__(label, 2, {"scalars": ((1, most), i32)})
+
+    def send(self, item: tl.Value, scalars: Iterable[tl.Value]) -> None:
+        with self.produce(item) as stage:
+            for i, scalar in enumerate(scalars):
+                stage["scalars"][:, i : i + 1].store(scalar)
+
+    def read(self, item: tl.Value, count: int) -> list[tl.Value]:
+        """Waits for the item, which the caller must release."""
+        stage = self.wait(item)
+        return [tl.unsigned(tl.scalar(stage["scalars"][:, i : i + 1].load())) for i in range(count)]
 
 
 class PackedPipeline(Pipeline):

@@ -9,14 +9,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tilegate.dialect.ir.dtypes import DType, i32
+from tilegate.dialect.ir.dtypes import DType
 from tilegate.dialect.ir.sizes import Size, ceil_div
 from tilegate.dialect.kernels.attention import equal_blocks, most_rows
 from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.layout import Shape
 from tilegate.passes.schedules.attention.common import AttentionSchedule, Queries
 from tilegate.passes.schedules.attention.redo import store_or_redo
-from tilegate.passes.schedules.pipeline import Pipeline
+from tilegate.passes.schedules.pipeline import Pipeline, ScalarPipeline
 from tilegate.passes.schedules.schedule import (
     WGMMA_ROWS,
     Buffers,
@@ -114,7 +114,7 @@ class HopperAttention(AttentionSchedule):
             for number, queries, first in self.own_tiles(buffers):
                 start, stop = queries.key_range(self.keys)
                 count = ceil_div(tl.maximum(stop - start, 1), self.keys)
-                places.send(number, queries, start, count)
+                places.put(number, queries, start, count)
                 if q:
                     q.load(number, queries)
                 for index in tl.loop(0, count):
@@ -142,7 +142,7 @@ class HopperAttention(AttentionSchedule):
             return item * self.consumers + consumer
 
         for number, blank, first in self.own_tiles(buffers):
-            tile, start, count = places.receive(number, blank)
+            tile, start, count = places.take(number, blank)
             queries = tile.part(consumer, WGMMA_ROWS)
             if q_tiles:
                 q_tiles.wait(number)
@@ -194,25 +194,22 @@ class HopperAttention(AttentionSchedule):
         tl.copy(staging, queries.out(self.v_width))
 
 
-class PlacePipeline(Pipeline):
+class PlacePipeline(ScalarPipeline):
     """Tells the consumers where a tile lies. To work that out would hold up the tensor cores."""
 
     SCALARS = 16
 
     def __init__(self) -> None:
-        super().__init__("place", 2, {"place": ((1, self.SCALARS), i32)})
+        super().__init__("place", self.SCALARS)
 
-    def send(self, number: tl.Value, tile: Queries, start: tl.Value, count: tl.Value) -> None:
-        with self.produce(number) as stage:
-            for i, value in enumerate([start, count, *self._scalars(tile).values()]):
-                stage["place"][:, i : i + 1].store(value)
+    def put(self, number: tl.Value, tile: Queries, start: tl.Value, count: tl.Value) -> None:
+        self.send(number, [start, count, *self._scalars(tile).values()])
 
-    def receive(self, number: tl.Value, blank: Queries) -> tuple[Queries, tl.Value, tl.Value]:
+    def take(self, number: tl.Value, blank: Queries) -> tuple[Queries, tl.Value, tl.Value]:
         """The tile, its first key and the count of its key tiles."""
         fields = self._scalars(blank)
-        with self.consume(number) as stage:
-            cells = (stage["place"][:, i : i + 1].load() for i in range(2 + len(fields)))
-            start, count, *values = (tl.unsigned(tl.scalar(cell)) for cell in cells)
+        start, count, *values = self.read(number, 2 + len(fields))
+        self.release(number)
         fields.update(zip(fields, values, strict=True))
         return replace(blank, **fields), start, count
 

@@ -97,7 +97,7 @@ class HopperFp8Gemm(HopperGemm):
                     parts = self.mainloop(operands, queue, iteration, output)
                     output.hold(epilogue(self, buffers, work, parts), work)
                     output.store_all()
-            queue.pipeline.release(iteration)
+            queue.release(iteration)
 
     def _store_low(self, buffers: Buffers, tile: WorkTile, parts: list[tl.Value]) -> None:
         for top in range(0, tile.height, STAGED_ROWS):
@@ -144,7 +144,7 @@ class HopperFp8Gemm(HopperGemm):
                 if half:
                     operands.wait(following)
                 else:
-                    queue.pipeline.wait(iteration)  # the cheapest: it is long over, and never moves
+                    queue.wait(iteration)  # the cheapest: it is long over, and never moves
                 partial = tl.mma(stage["tokens"], stage["weights"][rows, :].T)
                 scales, ahead = [scale.get() for scale in next_scales], operands[following if half else item]
                 for scale, new in zip(
