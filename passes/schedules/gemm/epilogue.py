@@ -139,7 +139,8 @@ class TransposedStore:
         dtypes, own = {name: m.dtype for name, m in windows.items() if m.shape == shape}, buffers["y"].dtype
         shared = next((name for name, dtype in dtypes.items() if in_place and dtype == own), None)
         self.staged = {name: tl.smem(name, shape, dtype) for name, dtype in dtypes.items()}
-        self.output = self.staged[shared] if shared else tl.smem("output", shape, own)
+        stored = height, gemm.stored_columns(gemm.columns)
+        self.output = self.staged[shared] if shared else tl.smem("output", stored, own)
 
     def _arguments(self, rows: tl.Span, columns: tl.Span) -> dict[str, tl.Matrix]:
         region = self.gemm.op.epilogue

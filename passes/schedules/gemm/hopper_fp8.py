@@ -3,7 +3,6 @@
 wgmma keeps few bits of an FP8 sum, so each K tile's partial sum is scaled and promoted to an f32 accumulator.
 """
 
-from dataclasses import replace
 from math import gcd
 
 from tilegate.dialect.formats import BLOCK_ROWS
@@ -11,7 +10,7 @@ from tilegate.dialect.ir.dtypes import DType, f32
 from tilegate.dialect.ir.sizes import ceil_div
 from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.layout import Shape
-from tilegate.passes.schedules.gemm.epilogue import DeferredStore, epilogue
+from tilegate.passes.schedules.gemm.epilogue import DeferredStore, TransposedStore, epilogue
 from tilegate.passes.schedules.gemm.hopper import HopperGemm
 from tilegate.passes.schedules.gemm.tile_queue import TileQueue
 from tilegate.passes.schedules.gemm.tiles import SplitTailTiles, Tiles, WorkTile
@@ -101,11 +100,8 @@ class HopperFp8Gemm(HopperGemm):
 
     def _store_low(self, buffers: Buffers, tile: WorkTile, parts: list[tl.Value]) -> None:
         for top in range(0, tile.height, STAGED_ROWS):
-            work = replace(tile, start=tile.start + top, height=STAGED_ROWS)
-            y = epilogue(self, buffers, work, [part[top : top + STAGED_ROWS, :] for part in parts])
-            staging = tl.smem("output", y.shape, y.dtype)
-            staging.store(y)
-            tl.copy(staging, self.output(buffers, work))
+            some = [part[:, top : top + STAGED_ROWS] for part in parts]
+            TransposedStore(self, buffers, STAGED_ROWS).store(tile, top, some)
 
     def mainloop(
         self, operands: Pipeline, queue: TileQueue, iteration: tl.Value, output: DeferredStore
@@ -167,7 +163,7 @@ class HopperFp8Gemm(HopperGemm):
                 scales = scales * tl.broadcast(w.load(), acc.shape) if w else scales
                 (partial,) = tl.mma_wait(partial)
             acc += partial * scales
-        return [acc[part, :].T for part in self.slices(self.columns)]
+        return [acc[part, :] for part in self.slices(self.columns)]
 
     def _scales(self, stage: Stage, first: int, count: int) -> list[tl.Value]:
         """A column of the tokens' scales for each `scaled_rows` of `count` rows of weights."""

@@ -50,5 +50,5 @@ class HopperSwappedFp8Gemm(HopperFp8Gemm):
         for _, iteration in round_robin(self.tiles(buffers).count()):
             for work in queue.take(iteration).shortened(self.HEIGHTS):
                 parts, output = self.swapped_sums(operands, iteration, work.height), staging[: work.height, :]
-                output.store(epilogue(self, buffers, work, parts))
+                output.store(epilogue(self, buffers, work, [part.T for part in parts]))
                 self.output(buffers, work).store(output.load())
