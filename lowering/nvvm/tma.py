@@ -21,7 +21,7 @@ from tilegate.lowering.nvvm.thread import NvidiaThread
 
 GATHERED_ROWS = 4
 EVICT_FIRST, EVICT_NORMAL = 0x12F0 << 48, 0x1000 << 48
-"""L2's cache policies, as `createpolicy` encodes them."""
+"""L2's cache policies, as CUTLASS's `CacheHintSm90` encodes them."""
 
 
 def copy(op: tile.Copy, thread: NvidiaThread) -> None:
