@@ -41,6 +41,7 @@ _PARAMETERS: dict[str, list[Any]] = {
     "cuStreamEndCapture": [c_void_p, c_void_p],
     "cuStreamIsCapturing": [c_void_p, c_void_p],
     "cuStreamSynchronize": [c_void_p],
+    "cuTensorMapReplaceAddress": [c_void_p, c_void_p],
 }
 
 

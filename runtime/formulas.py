@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 _FUNCTIONS = {"min": min, "max": max}
 _COMPILERS_FUNCTIONS = {"ceil_div": lambda size, step: (size + step - 1) // step}
+_SCOPE = {"__builtins__": {}, **_FUNCTIONS, **_COMPILERS_FUNCTIONS}
 
 
 def is_valid(text: str, *, from_compiler: bool = False) -> bool:
@@ -35,12 +36,24 @@ def evaluator(sizes: Iterable[int | str]) -> Callable[[Mapping[str, int]], list[
     """A function from the symbols' values to those of all `sizes`, as fast as Python can be."""
     texts = list(map(str, sizes))
     places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
-    for text in places:
-        if not is_valid(text, from_compiler=True):
-            raise ValueError(f"{text!r} is not a size formula")
-    code = compile("[" + "".join(f"({text}\n)," for text in places) + "]", "<sizes>", "eval")
-    scope, order = (
-        {"__builtins__": {}, **_FUNCTIONS, **_COMPILERS_FUNCTIONS},
-        list(map(places.__getitem__, texts)),
-    )
-    return lambda symbols: list(map(eval(code, scope, symbols).__getitem__, order))
+    code = compile("[" + "".join(f"{_checked(text)}," for text in places) + "]", "<sizes>", "eval")
+    order = list(map(places.__getitem__, texts))
+    return lambda symbols: list(map(eval(code, _SCOPE, symbols).__getitem__, order))
+
+
+def deriver(derived: Mapping[str, str]) -> Callable[[Mapping[str, int]], dict[str, int]]:
+    """A function that gives the symbols with the `derived` ones added, in their order."""
+    lines = (f"{_checked(name)} = {_checked(formula)}\n" for name, formula in derived.items())
+    code = compile("".join(lines), "<sizes>", "exec")
+
+    def derive(symbols: Mapping[str, int]) -> dict[str, int]:
+        exec(code, _SCOPE, known := dict(symbols))
+        return known
+
+    return derive
+
+
+def _checked(text: str) -> str:
+    if not is_valid(text, from_compiler=True):
+        raise ValueError(f"{text!r} is not a size formula")
+    return f"({text}\n)"

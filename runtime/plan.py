@@ -98,6 +98,20 @@ class IndexCheck:
 
 
 @dataclass(frozen=True)
+class TensorMap:
+    """What TMA knows of an array, which begins `start` bytes into its buffer. Axes go from the innermost."""
+
+    start: int
+    element_bytes: int
+    extents: list[Size]
+    strides: list[Size]
+    """In bytes, of all axes but the first."""
+    box: list[Size]
+    swizzle_bytes: int
+    l2_promotion: bool
+
+
+@dataclass(frozen=True)
 class Dispatch:
     kernel: str
     blocks: Size
@@ -107,6 +121,10 @@ class Dispatch:
     constants: list[Size]
     addressed: list[int] = field(default_factory=list)
     """More buffers, whose addresses follow the constants, each as its low and its high half."""
+    tensor_maps: list[list[int]] = field(default_factory=list)
+    """For each that the kernel can take by value, its place in `Plan.tensor_maps` and its buffer."""
+    may_follow_anything: bool = False
+    """Whether it can be a dependent launch even of work that writes its inputs, or uses its workspace."""
 
 
 @dataclass(frozen=True)
@@ -152,6 +170,9 @@ class Plan:
     calls: list[Call] = field(default_factory=list)
     conditions: list[Condition] = field(default_factory=list)
     checks: list[IndexCheck] = field(default_factory=list)
+    derived: dict[str, str] = field(default_factory=dict)
+    """More symbols for constants and tensor maps, each a formula of those before it."""
+    tensor_maps: list[TensorMap] = field(default_factory=list)
 
     @property
     def buffers(self) -> list[Array]:
@@ -204,6 +225,8 @@ class Sizes:
     constants: list[int]
     grids: list[int]
     output_shapes: list[tuple[int, ...]]
+    by_name: dict[str, int]
+    """The symbols, with the derived ones."""
 
     def addresses(self, own: Sequence[int], weights: Sequence[int]) -> list[int]:
         """Of all the plan's buffers. `own` are those of the inputs, the results and the workspace."""
@@ -222,6 +245,7 @@ _LISTS: dict[str, type] = {
     "calls": Call,
     "conditions": Condition,
     "checks": IndexCheck,
+    "tensor_maps": TensorMap,
 }
 
 

@@ -38,6 +38,7 @@ class Program:
         """The MLIR of a stage by its name, where the compiler's record is at hand."""
         aligned = plan.aligned
         self._alignments = [arrays.ALIGNMENT if i in aligned else 1 for i in range(len(plan.inputs))]
+        self._derive = formulas.deriver(plan.derived)
         self._evaluate = formulas.evaluator(
             [buffer.bytes for buffer in plan.buffers]
             + [size for dispatch in plan.dispatches for size in dispatch.constants]
@@ -182,7 +183,7 @@ class Program:
         return latest[1]
 
     def _sizes(self, symbols: dict[str, int], scratch: int) -> Sizes:
-        plan, values = self.plan, iter(self._evaluate(symbols))
+        plan, values = self.plan, iter(self._evaluate(by_name := self._derive(symbols)))
         lengths = list(islice(values, self._buffer_count))
         *starts, workspace = accumulate((max(lengths[n] for n in slot) for slot in plan.slots), initial=0)
         offsets = [starts[slot] for slot in self._slots]
@@ -195,7 +196,7 @@ class Program:
                 f"arguments: got {given}, which makes an axis longer than 2**31 - 1; split the call"
             )
         buffers = [*lengths[: plan.own], workspace + scratch + SPARE_BYTES]
-        return Sizes(list(symbols.values()), buffers, offsets, constants, grids, shapes)
+        return Sizes(list(symbols.values()), buffers, offsets, constants, grids, shapes, by_name)
 
     def _outputs(self, inputs: Sequence[Any], buffers: Sequence[Any], sizes: Sizes) -> list[Any]:
         """Only an input that was updated in place shares memory with an output."""

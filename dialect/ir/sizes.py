@@ -102,7 +102,7 @@ def ceil_div(size: Any, step: Any) -> Any:
     """Works on integers, formulas and the run-time scalars of a tile program alike."""
     if isinstance(size, Formula) or isinstance(step, Formula):
         return size if step == 1 else Formula(f"ceil_div({size}, {step})")
-    return (size + (step - 1)) // step
+    return step.steps_in(size) if hasattr(step, "steps_in") else (size + (step - 1)) // step
 
 
 def round_up(size: int, step: int) -> int:

@@ -99,6 +99,10 @@ class Value:
             raise TypeError(f"cannot bitcast {self.dtype} to {dtype}, which has another width")
         return self.get() if dtype == self.dtype else elementwise("arith.bitcast", [self], dtype)
 
+    def steps_in(self, size: Operand) -> Value:
+        """See `ceil_div`. One less than an unsigned divisor is unsigned too."""
+        return (size + Value((self - 1).ir, is_unsigned=self.get().is_unsigned)) // self
+
     def __abs__(self) -> Value:
         return elementwise("math.absf", [self]) if self.dtype.is_float else unsigned(maximum(self, -self))
 

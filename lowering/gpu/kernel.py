@@ -16,6 +16,8 @@ from tilegate.lowering.gpu.backend import Backend
 from tilegate.lowering.gpu.thread import Buffer, Thread
 
 SMEM_ALIGNMENT = 1024
+MOST_BINDINGS, MOST_CONSTANTS = 16, 64
+"""The buffers and 32-bit constants that IREE passes to a GPU kernel. Further buffers take two constants."""
 
 
 def lower_kernels(module: ir.OpView, target: Target, backend: type[Backend]) -> None:
@@ -59,6 +61,12 @@ def _lower_kernel(
         for buffer, pointer, array, shape in zip(buffers, body.arguments, arrays, extents, strict=False):
             thread.lowered[buffer] = _buffer(pointer, shape, array, given)
         thread.lower([kernel])
+    function.attributes["function_type"] = llvm.function_type(list(body.arguments.types))
+
+
+def spare_constants(body: ir.Block) -> int:
+    constants = list(body.arguments.types).count(i32.mlir)
+    return MOST_CONSTANTS - constants - 2 * max(len(body.arguments) - constants - MOST_BINDINGS, 0)
 
 
 def _buffer(

@@ -7,7 +7,7 @@ from iree.compiler import ir
 from tilegate.dialect import tile
 from tilegate.dialect.ir.dtypes import i32, i64
 from tilegate.dialect.tile import SmemView
-from tilegate.dialect.tile.values import Operand, Value, as_value, minimum
+from tilegate.dialect.tile.values import Operand, Value
 from tilegate.lowering.gpu import llvm
 from tilegate.lowering.gpu.thread import Thread
 
@@ -29,12 +29,6 @@ class Slots:
 
     def slot(self, item: Value) -> Value:
         return item % self.count if self.reciprocal is None else item - self.lap(item) * self.count
-
-
-def pack(op: tile.PackedRing, thread: Thread) -> Slots:
-    room = SmemView.of(op.ring).allocation.slots * op.choices[-1]
-    count = as_value(minimum(room // thread.scalar(op.rows), tile.channel_of(op).slots))
-    return Slots(count, ((2**31 - 1) // count + 1).to(i64))
 
 
 def slot_number(view: SmemView, thread: Thread) -> Operand:

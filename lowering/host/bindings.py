@@ -10,10 +10,8 @@ from tilegate.dialect import tile
 from tilegate.dialect.ir.dtypes import i32, i64
 from tilegate.dialect.ir.ops import body_of, create, error_at, symbol
 from tilegate.lowering.gpu import llvm
+from tilegate.lowering.gpu.kernel import MOST_BINDINGS, MOST_CONSTANTS
 from tilegate.runtime.plan import Dispatch, Plan
-
-GPU_BINDINGS, _GPU_CONSTANTS = 16, 64
-"""The most buffers and 32-bit constants that IREE passes to one GPU kernel."""
 
 
 def merge_bindings(module: ir.OpView, plan: Plan) -> Plan:
@@ -21,7 +19,7 @@ def merge_bindings(module: ir.OpView, plan: Plan) -> Plan:
     for name in dict.fromkeys(dispatch.kernel for dispatch in dispatches):
         kernel = symbol(module, name)
         own = _merge_repeated(kernel, [dispatch for dispatch in dispatches if dispatch.kernel == name])
-        if len(own[0].buffers) > GPU_BINDINGS or len(own[0].constants) > _GPU_CONSTANTS:
+        if len(own[0].buffers) > MOST_BINDINGS or len(own[0].constants) > MOST_CONSTANTS:
             own = _pass_by_address(kernel, _merge_constants(kernel, own))
         kernel.attributes["function_type"] = llvm.function_type([a.type for a in body_of(kernel).arguments])
         dispatches = [own.pop(0) if dispatch.kernel == name else dispatch for dispatch in dispatches]
@@ -58,10 +56,10 @@ def _drop_repeats(body: ir.Block, start: int, passed: Sequence[Sequence[Any]]) -
 def _pass_by_address(kernel: ir.OpView, dispatches: list[Dispatch]) -> list[Dispatch]:
     """Replaces the first pointers by two more constants each."""
     body, count = body_of(kernel), len(dispatches[0].buffers)
-    excess, sizes = max(count - GPU_BINDINGS, 0), len(dispatches[0].constants)
-    if sizes + 2 * excess > _GPU_CONSTANTS:
+    excess, sizes = max(count - MOST_BINDINGS, 0), len(dispatches[0].constants)
+    if sizes + 2 * excess > MOST_CONSTANTS:
         message = f"this kernel takes {count} arrays and {sizes} sizes, more than IREE passes on a GPU"
-        note = f"beyond {GPU_BINDINGS} arrays, each counts as two of at most {_GPU_CONSTANTS} sizes"
+        note = f"beyond {MOST_BINDINGS} arrays, each counts as two of at most {MOST_CONSTANTS} sizes"
         raise error_at(kernel, message, note=note, help="split it, or join some of its arrays")
     with ir.InsertionPoint.at_block_begin(body), kernel.location:
         for _ in range(excess):
@@ -69,5 +67,5 @@ def _pass_by_address(kernel: ir.OpView, dispatches: list[Dispatch]) -> list[Disp
             pointer, address = body.arguments[0], llvm.bitcast(llvm.vector(halves), i64.mlir)
             pointer.replace_all_uses_with(create("llvm.inttoptr", [address], [pointer.type]).result)
             body.erase_argument(0)
-    tile.record_facts(kernel, outputs=min(tile.kernel_facts(kernel)["outputs"], GPU_BINDINGS))
+    tile.record_facts(kernel, outputs=min(tile.kernel_facts(kernel)["outputs"], MOST_BINDINGS))
     return [replace(d, buffers=d.buffers[excess:], addressed=d.buffers[:excess]) for d in dispatches]

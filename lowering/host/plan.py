@@ -16,6 +16,7 @@ from tilegate.dialect.ir.types import ArrayType, dtype_of
 from tilegate.dialect.targets import Target
 from tilegate.dialect.tile.strides import Strides, row_major_stride, stride_symbol, strided_arguments
 from tilegate.lowering.host import signature
+from tilegate.lowering.host.derived import HostWork
 from tilegate.lowering.host.explanation import explain
 from tilegate.lowering.host.signature import before_reshapes
 from tilegate.lowering.host.workspace import WORKSPACE_ALIGNMENT, share_slots
@@ -78,6 +79,7 @@ def plan_launches(main: ir.OpView, target: Target) -> Plan:
         for value, each in strided_arguments(main).items()
     }
 
+    host = HostWork()
     fields: dict[str, Any] = {
         "target": target.name,
         "driver": target.driver,
@@ -91,7 +93,9 @@ def plan_launches(main: ir.OpView, target: Target) -> Plan:
         "results": [_array(names[value], retyped.get(value, value)) for value in results],
         "temporaries": [_array(names[value], value, WORKSPACE_ALIGNMENT) for value in temporaries],
         "weights": [Weight(**asdict(_array(names[value], value)), **more) for value, more in weights.items()],
-        "dispatches": [_dispatch(launch, touched[launch]) for launch in launches],
+        "dispatches": [_dispatch(launch, touched[launch], host) for launch in launches],
+        "derived": host.derived,
+        "tensor_maps": host.tensor_maps,
         "calls": [Call(step.callee, touched[step]) for step in steps if isinstance(step, graph.Call)],
         "outputs": [
             Output(numbers[_storage(value)], _spell(ArrayType.of(value).shape), {"output": place} in unsigned)
@@ -171,15 +175,18 @@ def _stride_symbols(
     ]
 
 
-def _dispatch(launch: tile.Launch, buffers: list[int]) -> Dispatch:
-    facts = tile.kernel_facts(launch.function)
+def _dispatch(launch: tile.Launch, buffers: list[int], host: HostWork) -> Dispatch:
+    facts, (blocks, *constants) = tile.kernel_facts(launch.function), _spell([launch.grid, *launch.constants])
+    scalars, maps = host.add(launch.kernel, facts, blocks, constants)
     return Dispatch(
         kernel=launch.kernel,
-        blocks=_spell([launch.grid])[0],
+        blocks=blocks,
         threads=facts.get("threads", 1),
         shared_bytes=facts.get("smem_bytes", 0),
         buffers=buffers,
-        constants=_spell(launch.constants),
+        constants=[*constants, *scalars],
+        tensor_maps=[[form, buffers[place]] for form, place in maps],
+        may_follow_anything=facts.get("may_follow_anything", False),
     )
 
 

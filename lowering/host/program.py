@@ -106,6 +106,7 @@ def _build_entry(
     body = _function(ENTRY, parameters, [], **reflection)
     with ir.InsertionPoint(body):
         indices = Indices(dict(zip(names, body.arguments, strict=False)))
+        indices.derive(plan.derived)
         given = list(body.arguments)[len(names) :]
         outside, places = _import_all(plan, given[: len(buffer_types)], indices, commands)
         halves = dict(zip(plan.addressed, map(_halves, given[len(buffer_types) :]), strict=True))

@@ -1,6 +1,7 @@
 """Size formulas as arithmetic in the host program."""
 
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -25,6 +26,7 @@ class Indices:
 
     def __init__(self, symbols: dict[str, ir.Value]) -> None:
         self.symbols = symbols
+        self.derived: dict[str, ir.Value] = {}
         self.known: dict[object, ir.Value] = {}
         self.arithmetic: dict[str, Callable[..., Any]] = {
             key: partial(self.apply, name) for key, name in _INDEX_OPS.items()
@@ -38,8 +40,13 @@ class Indices:
                 value = ir.IntegerAttr.get(ir.IndexType.get(), size)
                 self.known[size] = create("arith.constant", [], [value.type], value=value).result
             else:
-                self.known[size] = self[sizes.evaluate(sizes.parse(size), self.symbols, self.arithmetic)]
+                named = ChainMap(self.derived, self.symbols)
+                self.known[size] = self[sizes.evaluate(sizes.parse(size), named, self.arithmetic)]
         return self.known[size]
+
+    def derive(self, derived: Mapping[str, str]) -> None:
+        for name, formula in derived.items():
+            self.derived[name] = self[formula]
 
     def apply(self, name: str, left: int | ir.Value, right: int | ir.Value) -> ir.Value:
         return create(f"arith.{name}", [self[left], self[right]], [ir.IndexType.get()]).result

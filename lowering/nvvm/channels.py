@@ -3,8 +3,9 @@
 from iree.compiler import ir
 
 from tilegate.dialect import tile
+from tilegate.dialect.ir.dtypes import i64
 from tilegate.dialect.tile.control import when
-from tilegate.dialect.tile.values import Operand, Value
+from tilegate.dialect.tile.values import Operand, Value, minimum
 from tilegate.lowering.gpu import llvm
 from tilegate.lowering.gpu.rings import Slots, slot_bytes
 from tilegate.lowering.gpu.thread import provided
@@ -17,6 +18,12 @@ def initialize(op: tile.Channel, thread: NvidiaThread) -> None:
         for is_empty, arrivals in ((False, op.full_arrivals), (True, op.empty_arrivals)):
             for slot in range(op.slots if arrivals else 0):
                 mbarrier.init(slot_barrier(op, slot, thread, is_empty=is_empty), arrivals)
+
+
+def pack(op: tile.PackedRing, thread: NvidiaThread) -> Slots:
+    room = tile.SmemView.of(op.ring).allocation.slots * op.choices[-1]
+    count = minimum(thread.host.divide(room, thread.scalar(op.rows))[0], tile.channel_of(op).slots)
+    return Slots(count, (thread.host.divide(2**31 - 1, count)[0] + 1).to(i64))
 
 
 def slots_of(channel: tile.Channel, thread: NvidiaThread) -> Slots:

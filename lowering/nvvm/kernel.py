@@ -13,12 +13,14 @@ from tilegate.lowering.gpu import llvm
 from tilegate.lowering.gpu.addresses import locate
 from tilegate.lowering.gpu.thread import Thread
 from tilegate.lowering.nvvm import inline_ptx
+from tilegate.lowering.nvvm.host_scalars import HostScalars
 from tilegate.lowering.nvvm.thread import NvidiaThread
 from tilegate.passes.layout.registers import launch_registers
 
 
 def body(kernel: ir.OpView, common: Thread) -> None:
-    thread = NvidiaThread(**vars(common), launch_registers=launch_registers(common.warps, common.target))
+    lowered, registers = ir.InsertionPoint.current.block, launch_registers(common.warps, common.target)
+    thread = NvidiaThread(**vars(common), launch_registers=registers, host=HostScalars(lowered))
     ops = list(body_of(kernel).operations)
     settled = {body_of(kernel).arguments[place] for place in tile.kernel_facts(kernel).get("settled", ())}
     prologue = list(takewhile(partial(_is_independent, settled=settled), ops))
@@ -30,6 +32,13 @@ def body(kernel: ir.OpView, common: Thread) -> None:
     if not find(kernel, tile.LaunchDependents):
         launch_dependents(kernel, thread)
     thread.lower(ops[len(prologue) :])
+    is_safe = _touches_nothing(prologue) and len(thread.passed_maps) == len(thread.tensor_maps)
+    tile.record_facts(
+        lowered.owner,
+        host_scalars=thread.host.formulas or None,
+        passed_maps=thread.passed_maps or None,
+        may_follow_anything=(is_safe and thread.target.has_dependent_launch) or None,
+    )
 
 
 def launch_dependents(op: ir.OpView, thread: Thread) -> None:
@@ -48,6 +57,12 @@ def peek(op: tile.Peek, thread: Thread) -> ir.Value:
 def _gains_by_starting_early(op: ir.OpView) -> bool:
     set_up = tile.MakeTensorMap | tile.TmemReserve | tile.Channel | tile.LaunchDependents
     return any(isinstance(each, set_up | tile.Prefetch | tile.Read | tile.Load) for each in (op, *walk(op)))
+
+
+def _touches_nothing(prologue: list[ir.OpView]) -> bool:
+    """Nor lets the next kernel start, whose own prologue may read the inputs."""
+    ops = (each for op in prologue for each in (op, *walk(op)))
+    return not any(isinstance(op, tile.Read | tile.Load | tile.LaunchDependents) for op in ops)
 
 
 def _is_independent(op: ir.OpView, settled: set[ir.Value]) -> bool:

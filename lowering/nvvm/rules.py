@@ -5,8 +5,10 @@ from functools import partial
 from iree.compiler import ir
 
 from tilegate.dialect import tile
+from tilegate.dialect.ir.dtypes import i32
+from tilegate.dialect.ir.ops import name_of
 from tilegate.dialect.targets import WGMMA
-from tilegate.lowering.gpu import control, load_store, reductions, rings, shapes
+from tilegate.lowering.gpu import control, load_store, reductions, shapes
 from tilegate.lowering.gpu.backend import Registers, Rules
 from tilegate.lowering.gpu.kernel import barrier
 from tilegate.lowering.gpu.mma import warp_mma
@@ -31,10 +33,18 @@ from tilegate.lowering.nvvm.mainloop import Mainloop
 from tilegate.lowering.nvvm.mma import lane_sums
 from tilegate.lowering.nvvm.thread import NvidiaThread
 
+_DIVISIONS = ("arith.divui", "arith.remui")
+
 
 def _loop(op: ir.OpView, thread: NvidiaThread) -> list[Registers]:
     mainloop = Mainloop.of(op, thread)
     return mainloop.lower(thread) if mainloop else control.for_(op, thread, enter=without_hoisting)
+
+
+def _elementwise(op: ir.OpView, thread: NvidiaThread) -> ir.Value | Registers:
+    if name_of(op) in _DIVISIONS and op.result.type == i32.mlir:
+        return thread.host.divide(*map(thread.scalar, op.operands))[_DIVISIONS.index(name_of(op))].ir
+    return logic.elementwise(op, thread)
 
 
 def _mma(op: tile.Mma, thread: NvidiaThread) -> Registers:
@@ -57,7 +67,7 @@ RULES: Rules = {
     **COMMON_RULES,
     "func.func": kernel.body,
     "scf.for": _loop,
-    ELEMENTWISE: logic.elementwise,
+    ELEMENTWISE: _elementwise,
     tile.Barrier: _barrier,
     tile.Load: loads.load,
     tile.Store: partial(load_store.store, to_smem=ldmatrix.store_smem),
@@ -73,7 +83,7 @@ RULES: Rules = {
     tile.TmaStoreWait: tma.wait_for_stores,
     tile.Role: roles.lower_roles,
     tile.Channel: channels.initialize,
-    tile.PackedRing: rings.pack,
+    tile.PackedRing: channels.pack,
     tile.Acquire: channels.acquire,
     tile.Commit: channels.commit,
     tile.Wait: channels.wait,

@@ -41,7 +41,8 @@ def kernel_facts(kernel: ir.OpView) -> dict[str, Any]:
     From the schedule: `warps` of a block, blocks in a `cluster`, `buffers` (the arguments' names),
     `outputs` (how many of the last ones it writes), `schedule`, `tiling` and `why`. Derived: `threads`,
     `smem_bytes`, the places of the `settled` buffers that no launch writes,
-    and notes on its `roles`, its `memory` and its `conversions` of layout.
+    and notes on its `roles`, its `memory` and its `conversions` of layout. Once it is lowered: the formulas
+    of its `host_scalars` and of the `passed_maps` that it can take by value, and `may_follow_anything`.
     """
     return dict(_facts_in(kernel.attributes[KERNEL_ATTRIBUTE]))
 
@@ -67,7 +68,7 @@ class Launch(Op, name="tile.launch"):
     """Runs `blocks` blocks of a kernel on the operands followed by the uninitialised results.
 
     The last `updates` operands are written in place, and come back as the first results.
-    A lowered kernel takes one pointer per array, and then its `constants` as i32s.
+    A lowered kernel takes one pointer per array, and then its `constants` and its host scalars as i32s.
     """
 
     kernel = Attribute[str]()

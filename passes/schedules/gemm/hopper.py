@@ -10,7 +10,7 @@ from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.layout import Shape
 from tilegate.passes.schedules.gemm.common import GemmSchedule
 from tilegate.passes.schedules.gemm.epilogue import DeferredStore, epilogue
-from tilegate.passes.schedules.gemm.prefetching import prefetch_expert, prefetch_weights
+from tilegate.passes.schedules.gemm.prefetching import prefetch_dense, prefetch_expert
 from tilegate.passes.schedules.gemm.tile_queue import TileQueue
 from tilegate.passes.schedules.gemm.tiles import Tiles, WorkTile
 from tilegate.passes.schedules.pipeline import Pipeline, Stage
@@ -201,7 +201,7 @@ class HopperGemm(GemmSchedule):
         operands = Pipeline("operands", self.stages, self.stage_buffers())
         queue = TileQueue(self.rows, self.columns)
         if self.is_small_variant and not self.op.transposed:
-            prefetch_weights(self, buffers, self.tiles(buffers)[tl.block_id()])
+            prefetch_dense(self, buffers)
         elif self.streams_experts and not (self.op.transposed or self.is_swapped or "route_map" in buffers):
             prefetch_expert(self, buffers)
         with tl.role("producer", warps=4, registers=self.PRODUCER_REGISTERS):

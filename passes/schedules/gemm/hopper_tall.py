@@ -12,7 +12,7 @@ from tilegate.dialect.ir.sizes import Size, ceil_div
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.gemm.epilogue import TransposedStore
 from tilegate.passes.schedules.gemm.hopper import SWIZZLE_BYTES, HopperGemm
-from tilegate.passes.schedules.gemm.prefetching import prefetch_weights
+from tilegate.passes.schedules.gemm.prefetching import prefetch_dense
 from tilegate.passes.schedules.gemm.tiles import Tiles, TileVariable, WorkTile
 from tilegate.passes.schedules.pipeline import PackedPipeline, Pipeline, Stage
 from tilegate.passes.schedules.quantization.operands import Operand
@@ -107,7 +107,7 @@ class HopperTallGemm(HopperGemm):
     def program(self, **buffers: tl.Buffer) -> None:
         tiles, stage = self.tiles(buffers), dict(reversed(self.stage_buffers().items()))
         operands = PackedPipeline("operands", self.stages, stage, tl.as_value(tiles.height), self.heights)
-        prefetch_weights(self, buffers, tiles[tl.block_id()])
+        prefetch_dense(self, buffers)
         # As a role of four warps, its loop would branch around each thing that only the first does.
         with tl.role("producer", warps=1, warpgroups=4) as warp, tl.when(warp == 0):
             for number, iteration in round_robin(tiles.count()):

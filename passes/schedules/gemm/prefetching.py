@@ -25,6 +25,13 @@ def prefetch_weights(gemm: GemmSchedule, buffers: Buffers, work: WorkTile) -> No
             tl.prefetch(operand.window(0, depth))
 
 
+def prefetch_dense(gemm: GemmSchedule, buffers: Buffers) -> None:
+    """Only the top row of tiles asks. Requests for the same lines would queue up in front of the loads."""
+    work = gemm.tiles(buffers)[tl.block_id()]
+    with tl.when(work.start == 0):
+        prefetch_weights(gemm, buffers, work)
+
+
 def prefetch_expert(gemm: GemmSchedule, buffers: Buffers) -> None:
     """For a layer's second GEMM, which starts on the SMs that the first one's last wave leaves idle."""
     tables = {name: buffers[name].peeked for name in ("tiles", "live") if name in buffers}

@@ -89,12 +89,17 @@ class Tiles:
         row_tile = number // column_tiles
         group, start, stop, place = self._row_tile(row_tile)
         above = place % self.band
-        top, within_band = (
-            tl.unsigned(start - above * self.height),
-            tl.unsigned(number - (row_tile - above) * column_tiles),
-        )
-        band_tiles = tl.clamp(ceil_div(tl.unsigned(stop - top), self.height), 1, self.band)
-        down, across = self._within_band(within_band, band_tiles)
+        top = tl.unsigned(start - above * self.height)
+        within_band = tl.unsigned(number - (row_tile - above) * column_tiles)
+        if "tiles" in self.buffers:
+            band_tiles = tl.clamp(ceil_div(tl.unsigned(stop - top), self.height), 1, self.band)
+            strips = within_band // self.strip // band_tiles
+        else:  # so that every divisor is a size, which is far cheaper
+            each = self._group_tiles()
+            lowest, is_whole = tl.unsigned(each - 1) % self.band + 1, place - above + self.band < each
+            band_tiles = tl.where(is_whole, self.band, lowest)
+            strips = tl.where(is_whole, *(within_band // self.strip // n for n in (self.band, lowest)))
+        down, across = self._within_strip(within_band - strips * self.strip * band_tiles, strips)
         start, column = top + down * self.height, across * self.width
         if self.stays_inside:
             latest = tl.maximum(stop - self.height, 0)
@@ -102,9 +107,9 @@ class Tiles:
         stop = tl.where(is_live, stop, 0) if self.may_overrun else stop
         return WorkTile(group, start, stop, column, self.most_height, self.width, band_tiles)
 
-    def _within_band(self, number: tl.Value, band_tiles: tl.Value) -> tuple[tl.Value, tl.Value]:
-        """A tile's row and column. The last strip may be narrower."""
-        left, rest = number // self.strip // band_tiles * self.strip, number % (self.strip * band_tiles)
+    def _within_strip(self, number: tl.Value, strip: tl.Value) -> tuple[tl.Value, tl.Value]:
+        """A tile's row and column in its band. The last strip may be narrower."""
+        left, rest = strip * self.strip, tl.unsigned(number)
         down, across = rest // self.strip, rest % self.strip
         if self.column_tiles and (narrow := self.column_tiles % self.strip):
             is_last = left == self.column_tiles - narrow
@@ -115,8 +120,7 @@ class Tiles:
         """A row of the tile table; see `PlanTiles`. Equal groups need none in memory."""
         if table := self.buffers.get("tiles"):
             return table_row(table, number)
-        rows = self._group_rows()
-        each = tl.maximum(ceil_div(rows, self.height), 1)
+        rows, each = self._group_rows(), self._group_tiles()
         group, place = (tl.as_value(0), number) if self.is_one_group else (number // each, number % each)
         return group, group * rows + place * self.height, (group + 1) * rows, place
 
@@ -127,6 +131,9 @@ class Tiles:
 
     def _column_tiles(self) -> tl.Operand:
         return self.column_tiles or ceil_div(self.buffers["y"].size(1), self.width)
+
+    def _group_tiles(self) -> tl.Value:
+        return tl.maximum(ceil_div(self._group_rows(), self.height), 1)
 
     def _group_rows(self) -> tl.Value:
         return self.buffers["y"].size(0) // tl.maximum(self.buffers["w"].size(0), 1)

@@ -12,7 +12,7 @@ from tests.support.places import GPUS, PLACES, Cpu, Interpreter
 from tilegate import reference
 from tilegate.compiling import lower
 from tilegate.dialect.ir.ops import MAIN, body_of, symbol
-from tilegate.lowering.host.bindings import GPU_BINDINGS
+from tilegate.lowering.gpu.kernel import MOST_BINDINGS
 from tilegate.simulator.tile import interpret
 from tilegate.tools.bench.calls import split_call
 
@@ -345,7 +345,7 @@ def test_every_array_reaches_the_kernels_although_a_gpu_has_too_few_bindings():
     program, _ = split_call("linear_attention", with_every_array())
     hal = lower(program, *program.specs, target="sm_90a", stage="hal")
     layouts = re.findall(r"bindings = \[(.*?)\]", str(hal))
-    assert 13 < max(layout.count("storage_buffer") for layout in layouts) <= GPU_BINDINGS
+    assert 13 < max(layout.count("storage_buffer") for layout in layouts) <= MOST_BINDINGS
 
 
 @pytest.mark.parametrize("run", GPUS)

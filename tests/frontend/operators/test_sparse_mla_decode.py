@@ -14,7 +14,7 @@ from tests.support.checks import assert_close, assert_same_bits, bf16, f32, norm
 from tests.support.places import GPUS, Interpreter, compiled
 from tilegate import reference
 from tilegate.compat import flash_mla
-from tilegate.lowering.host.bindings import GPU_BINDINGS
+from tilegate.lowering.gpu.kernel import MOST_BINDINGS
 from tilegate.tools.bench.calls import split_call
 
 # FlashMLA's limit on the whole output, 1 - cosine < 5e-6, as a relative RMS error.
@@ -68,7 +68,7 @@ every_cache = pytest.mark.parametrize("decoding", [V3, V4, PLAIN], ids=str)
 def test_the_views_of_two_fp8_caches_fit_the_bindings_of_a_gpu():
     program, _ = split_call("sparse_mla_decode", V4.inputs(3))
     layouts = re.findall(r"bindings = \[(.*?)\]", compiled(program, "sm_90a").ir("hal"))
-    assert 0 < max(layout.count("storage_buffer") for layout in layouts) <= GPU_BINDINGS
+    assert 0 < max(layout.count("storage_buffer") for layout in layouts) <= MOST_BINDINGS
 
 
 def check(run, inputs):

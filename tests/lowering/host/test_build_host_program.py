@@ -7,10 +7,10 @@ import tilegate as tg
 from tests.lowering.host.launches import module_with, result_of, saved_plan
 from tests.lowering.programs import small_integers
 from tests.support.passes import filecheck, run_pass
-from tilegate.lowering.host.bindings import GPU_BINDINGS
+from tilegate.lowering.gpu.kernel import MOST_BINDINGS
 
 CHAIN = [[0], [1]]
-MANY_TEMPORARIES = [[number] for number in range(GPU_BINDINGS)] + [range(GPU_BINDINGS + 1)]
+MANY_TEMPORARIES = [[number] for number in range(MOST_BINDINGS)] + [range(MOST_BINDINGS + 1)]
 
 
 def test_launches_become_one_list_of_commands_on_the_callers_memory():
@@ -63,7 +63,7 @@ def test_arrays_beyond_the_limit_of_bindings_are_passed_by_address(target):
     plan = tg.compile(module_with(MANY_TEMPORARIES, target))._program.plan
     last = plan.dispatches[-1]
     assert [plan.buffers[number].name for number in last.addressed] == ["arg0", "step1.y"]
-    assert len(last.buffers) == GPU_BINDINGS and plan.addressed == last.addressed
+    assert len(last.buffers) == MOST_BINDINGS and plan.addressed == last.addressed
 
 
 def test_more_arrays_than_constants_can_hold_are_refused():

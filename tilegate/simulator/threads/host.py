@@ -14,7 +14,7 @@ from tilegate.dialect.ir import sizes
 from tilegate.dialect.ir.ops import MAIN, new_context, symbol
 from tilegate.lowering.host.plan import plan_launches
 from tilegate.passes.manager import target_of
-from tilegate.runtime import arrays, checks
+from tilegate.runtime import arrays, checks, formulas
 from tilegate.runtime.binding import Signature
 from tilegate.runtime.errors import InputError
 from tilegate.runtime.plan import CORES, Size
@@ -122,6 +122,7 @@ class Simulation:
             held.append(allocation := memory.allocate(made.name, math.prod(shape) * dtype.itemsize))
             allocation.writer = self._writers.get(len(held) - 1)
         held += (memory.upload(w.name, array) for w, array in zip(plan.weights, weights, strict=True))
+        symbols = formulas.deriver(plan.derived)(symbols)
         for launch, dispatch in enumerate(plan.dispatches):
             blocks, *extents = _evaluate([dispatch.blocks, *dispatch.constants], symbols)
             memory.launch, memory.visible = launch, [held[number] for number in dispatch.buffers]
@@ -149,8 +150,8 @@ def type_at(array: DeclaredArray, symbols: dict[str, int]) -> tuple[list[int], n
     return _evaluate(array.shape, symbols), NUMPY_DTYPES[array.dtype]
 
 
-def _evaluate(formulas: Sequence[Size], symbols: dict[str, int]) -> list[int]:
-    return [sizes.evaluate(sizes.parse(formula), symbols) for formula in formulas]
+def _evaluate(texts: Sequence[Size], symbols: dict[str, int]) -> list[int]:
+    return [sizes.evaluate(sizes.parse(text), symbols) for text in texts]
 
 
 @lru_cache(maxsize=4)
