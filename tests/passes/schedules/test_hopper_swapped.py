@@ -37,7 +37,7 @@ def test_it_prefetches_before_it_waits_and_writes_no_tensor_map():
         LAYERS["residual"].after("lower-to-threads"),
         """
         CHECK-NOT: tensormap
-        CHECK: cp.async.bulk.prefetch.L2
+        CHECK: prefetch.global.L2
         CHECK: griddepcontrol.wait
         CHECK-NOT: griddepcontrol
         CHECK: cp.async.cg.shared.global
