@@ -32,7 +32,9 @@ class StreamExecutor:
         self._slots = array("B", bytes(self._addresses.size + self._constants.size))
         self._lock = threading.Lock()
         self._kernels = []
-        encoded = cache(lambda form, _place: EncodedMap(plan.tensor_maps[form]))  # a kernel may have two alike
+        encoded = cache(
+            lambda form, _place: EncodedMap(plan.tensor_maps[form])
+        )  # a kernel may have two alike
         first_slot, next_constant = self._slots.buffer_info()[0], len(plan.buffers)
         loaded = _load_kernels(plan, ptx, gpu)
         for dispatch in plan.dispatches:

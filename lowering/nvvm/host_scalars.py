@@ -14,7 +14,7 @@ from tilegate.dialect.tile.values import Operand, Value, as_value, where
 from tilegate.lowering.gpu.addresses import is_below
 from tilegate.lowering.gpu.kernel import spare_constants
 
-_QUOTIENT, _LESS = "({0} // max({1}, 1))", "max(min({1} - {0}, 1), 0)"
+_QUOTIENT, _LESS = "({0} // {1})", "max(min({1} - {0}, 1), 0)"
 _ON_INTEGERS = {
     "arith.addi": "({0} + {1})",
     "arith.subi": "({0} - {1})",
@@ -30,7 +30,8 @@ _ON_INTEGERS = {
 }
 _COMPARISONS = {2: _LESS, 4: _LESS.format("{1}", "{0}")}
 """By the number of `arith.cmpi`'s predicate."""
-_RECIPROCAL = f"({2**32 - 1} // max({{0}}, 1) - 1 // max({{0}}, 1) * {2**32})"
+_DIVISIONS = {"arith.divui", "arith.remui"}
+_RECIPROCAL = f"({2**32 - 1} // {{0}} - 1 // {{0}} * {2**32})"
 """The bits of (2^32 - 1) // divisor, as a signed number."""
 
 
@@ -53,7 +54,7 @@ class HostScalars:
     def divide(self, dividend: Operand, divisor: Value) -> tuple[Value, Value]:
         """The unsigned quotient and remainder of two i32s."""
         dividend = as_value(dividend)
-        if constant_of(divisor.ir) is not None or not (below := self.spell(divisor)):
+        if constant_of(divisor.ir) is not None or not (below := self._spell_divisor(divisor)):
             return dividend // divisor, dividend % divisor
         above = self.spell(dividend)
         passed = self._pass(f"min({_QUOTIENT.format(above, below)}, {2**31 - 1})") if above else None
@@ -76,6 +77,10 @@ class HostScalars:
             self._spelled[scalar.ir] = None if op is None else self._spell_result(op)
         return self._spelled[scalar.ir]
 
+    def _spell_divisor(self, divisor: Value) -> str | None:
+        formula = self.spell(divisor)
+        return formula if constant_of(divisor.ir) else formula and f"max({formula}, 1)"
+
     def _spell_result(self, op: ir.OpView) -> str | None:
         if name_of(op) == "arith.constant":
             return None if dtype_of(op.result) == i1 else self.spell(op.attributes["value"].value)
@@ -84,6 +89,8 @@ class HostScalars:
         if not (form := form or _ON_INTEGERS.get(name_of(op))):
             return None
         operands = [self.spell(Value(operand)) for operand in op.operands]
+        if name_of(op) in _DIVISIONS:
+            operands[1] = self._spell_divisor(Value(op.operands[1]))
         return form.format(*operands) if all(operands) else None
 
     def _pass(self, formula: str) -> Value | None:

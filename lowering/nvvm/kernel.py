@@ -19,7 +19,7 @@ from tilegate.passes.layout.registers import launch_registers
 
 
 def body(kernel: ir.OpView, common: Thread) -> None:
-    lowered, registers = ir.InsertionPoint.current.block, launch_registers(common.warps, common.target)
+    lowered, registers = ir.InsertionPoint.current.block, launch_registers(kernel, common.target)
     thread = NvidiaThread(**vars(common), launch_registers=registers, host=HostScalars(lowered))
     ops = list(body_of(kernel).operations)
     settled = {body_of(kernel).arguments[place] for place in tile.kernel_facts(kernel).get("settled", ())}

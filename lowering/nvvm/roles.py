@@ -10,7 +10,6 @@ from tilegate.dialect import tile
 from tilegate.dialect.ir.ops import body_of, create, find, parent_of
 from tilegate.lowering.nvvm import inline_ptx, mbarrier, sync, tmem
 from tilegate.lowering.nvvm.thread import NvidiaThread
-from tilegate.passes.layout.registers import launch_registers
 from tilegate.passes.layout.scopes import roles_in
 
 
@@ -41,11 +40,11 @@ def _branch(roles: Sequence[tile.Role], index: int, thread: NvidiaThread) -> Non
 
 
 def _lower_role(role: tile.Role, barrier: int, first_warp: int, thread: NvidiaThread) -> None:
-    lanes = thread.target.lanes
+    target, lanes = thread.target, thread.target.lanes
     with role.location:
         is_increase = role.registers >= thread.launch_registers
         # A small block has all that it can use, and would only keep other blocks out of its SM.
-        if role.registers and thread.launch_registers < launch_registers(1, thread.target):
+        if role.registers and thread.launch_registers + target.register_step <= target.thread_registers:
             nvvm.SetMaxRegisterOp(role.registers, "increase" if is_increase else "decrease")
         number = (thread.number - first_warp * lanes) % (role.warps * lanes)
         warp = thread.warp - first_warp

@@ -73,18 +73,20 @@ def register_excess(budgets: dict[tile.Role, int], target: Target) -> str | None
     if _spare(budgets, target) >= 0:
         return None
     needs = ", ".join(f"{registers} for {role.label}" for role, registers in budgets.items())
-    average = launch_registers(sum(role.all_warps for role in budgets), target)
+    average = launch_registers(parent_of(next(iter(budgets))), target)
     return f"needs more registers a thread ({needs}) than the {average} that its roles have on average"
 
 
 def _spare(budgets: dict[tile.Role, int], target: Target) -> int:
-    at_launch = launch_registers(sum(role.all_warps for role in budgets), target)
+    at_launch = launch_registers(parent_of(next(iter(budgets))), target)
     return sum((at_launch - registers) * role.all_warps for role, registers in budgets.items())
 
 
-def launch_registers(warps: int, target: Target) -> int:
+def launch_registers(kernel: ir.OpView, target: Target) -> int:
     """What each thread has before `setmaxnreg`."""
-    share = min(target.block_registers // (warps * target.lanes), target.thread_registers)
+    facts = tile.kernel_facts(kernel)
+    threads = facts.get("per_sm", 1) * facts["warps"] * target.lanes
+    share = min(target.block_registers // threads, target.thread_registers)
     return share - share % target.register_step
 
 

@@ -95,7 +95,9 @@ def test_tensor_maps_are_encoded_for_new_sizes_moved_for_new_arrays_and_passed_b
     def maps_after(rows, arrays):
         sizes = program.sizes_for({"T": rows}, executor)
         executor.run(STREAM, sizes, arrays, [])
-        (dispatch,) = (each for each, blocks in zip(program.plan.dispatches, sizes.grids, strict=True) if blocks)
+        (dispatch,) = (
+            each for each, blocks in zip(program.plan.dispatches, sizes.grids, strict=True) if blocks
+        )
         passed = zip(dispatch.tensor_maps[::-1], driver.table[::-1], strict=False)
         return {buffer: driver.maps[at] for (_, buffer), at in passed}
 

@@ -1,6 +1,7 @@
 """Dense attention as launches."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from iree.compiler import ir
 
@@ -30,6 +31,19 @@ KEYS_PER_QUERY = 16
 """With fewer, the states' trip through memory costs more than equal runs could save."""
 MOST_SEQUENCES = 2**15
 """The plan multiplies them by the runs."""
+WIDEST_SHARING = 128
+"""Two blocks with such heads fit into an SM."""
+BRIEF_BYTES = 384 * 1024
+"""With more keys and values for each SM, memory is the limit, and a second block's loads only hinder."""
+
+
+class _Plan(NamedTuple):
+    runs: Size
+    """How many equal ones the keys of all sequences are cut into, under the guard `splits`."""
+    splits: Size
+    is_decoding: Size = 0
+    """The guard under which whole sequences too gain by the small tiles of split-KV."""
+    shares_sms: Size = 0
 
 
 @launches.register
@@ -37,11 +51,15 @@ def _attention(op: Attention, target: Target) -> Sequence[ir.Value]:
     """A few queries cannot fill the device, so split-KV shares out their keys. The sizes of a call decide."""
     if keeps_old_launches(parent_of(parent_of(op))):
         return AttentionKernel.apply(op.inputs, **op.options).results
-    (runs, gains, is_decoding), sequences = _runs(op, target), op.input_types["q"].shape[0]
+    (runs, gains, is_decoding, shares_sms), sequences = _plan(op, target), op.input_types["q"].shape[0]
     is_split, out = gains * sizes.at_most(sequences, MOST_SEQUENCES), None
-    for guard, kind in (1 - is_decoding, None), (is_decoding, True):
+    for guard, kind in (
+        (1 - is_decoding, {}),
+        (is_decoding * (1 - shares_sms), {"is_decoding": True}),
+        (is_decoding * shares_sms, {"is_decoding": True, "shares_sms": True}),
+    ):
         if guard != 0:
-            options = {"only_if": str(guard * (1 - is_split)), "is_decoding": kind}
+            options = {"only_if": str(guard * (1 - is_split)), **kind}
             out = AttentionKernel.apply(op.inputs | {"out": out}, **op.options, **options).result
     if is_split == 0:
         return [out]
@@ -60,11 +78,7 @@ def combine_variants(runs: Size, sequences: Size, target: Target) -> list[tuple[
     return [(guard, kind) for guard, kind in ((1 - are_few, None), (are_few, True)) if guard != 0]
 
 
-def _runs(op: Attention, target: Target) -> tuple[Size, Size, Size]:
-    """How many equal runs the keys of all sequences are cut into, and the guard under which they are.
-
-    Under the last guard, whole sequences too gain by the small tiles of split-KV.
-    """
+def _plan(op: Attention, target: Target) -> _Plan:
     q, k, v = (op.input_types[name] for name in "qkv")
     rows = q.shape[1] * (q.extent(2) // k.extent(2))
     tile_rows = GPU_SPLIT_ROWS if target.is_gpu else CPU_SPLIT_ROWS
@@ -75,13 +89,18 @@ def _runs(op: Attention, target: Target) -> tuple[Size, Size, Size]:
     each = runs // sequences
     if not target.is_gpu:
         # A core multiplies a tile's padding too, so short tiles gain even if they get just one split.
-        return sizes.maximum(each, 1) * sequences, is_decoding, 0
+        return _Plan(sizes.maximum(each, 1) * sequences, is_decoding)
     may_split = 0 if isinstance(bound := op.window or keys, int) and bound < FEWEST_KEYS else 1
     fills = may_split * sizes.at_most((1 - is_decoding) * FEWEST_KEYS, keys) * sizes.at_most(2, each)
     if not (target.warpgroup_warps and k.dtype.bits == 16):  # other blocks share SMs, which evens out waves
-        return each * sequences, fills, 0
+        return _Plan(each * sequences, fills)
     # Blocks take equally many tiles, and keep memory busy unless they are only about half of the SMs.
-    blocks = equal_blocks(sequences * tiles)
-    evens = may_split * is_decoding * sizes.at_most(15 * blocks, 8 * sizes.CORES) * sizes.at_most(2, runs)
+    are_few = sizes.at_most(15 * equal_blocks(sequences * tiles), 8 * sizes.CORES)
+    shares_sms: Size = 0
+    if max(widths := (k.extent(3), v.extent(3))) <= WIDEST_SHARING:
+        head_bytes = keys * (sum(widths) * k.dtype.bytes)
+        is_brief = sizes.at_most(sequences * tiles * head_bytes, BRIEF_BYTES * sizes.CORES)
+        shares_sms = sizes.at_most(sizes.CORES + 1, sequences * tiles) * sizes.maximum(is_brief, are_few)
+    evens = may_split * is_decoding * are_few * (1 - shares_sms) * sizes.at_most(2, runs)
     evens *= sizes.at_most(sizes.maximum(rows * KEYS_PER_QUERY, FEWEST_KEYS), keys)
-    return runs, 1 - (1 - fills) * (1 - evens), is_decoding
+    return _Plan(runs, 1 - (1 - fills) * (1 - evens), is_decoding, shares_sms)

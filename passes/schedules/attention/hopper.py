@@ -64,7 +64,8 @@ class HopperAttention(AttentionSchedule):
             ),
             "keys": self._keys,
             "query_stages": one_of(ahead, "the producer can load queries ahead, but not rotate them"),
-            "stages": lambda **_: Stages(enough=3 if self.has_few_queries else 2),
+            **({"per_sm": one_of([2], "they hide each other's waits")} if self.op.shares_sms else {}),
+            "stages": lambda **_: Stages(enough=3 if self.has_few_queries and not self.op.shares_sms else 2),
         }
 
     @property
@@ -94,7 +95,9 @@ class HopperAttention(AttentionSchedule):
         return super().work()._replace(round_trips=1)
 
     def blocks(self) -> Size:
-        return equal_blocks(self.most_tiles) if self.op.is_decoding else persistent_blocks(self.most_tiles)
+        if self.op.is_decoding and not self.op.shares_sms:
+            return equal_blocks(self.most_tiles)
+        return persistent_blocks(self.most_tiles, per_sm=self.per_sm or 1)
 
     def own_tiles(self, buffers: Buffers) -> Iterator[tuple[tl.Value, Queries, tl.Variable]]:
         """The block's queries by number, and a counter of their key tiles, which the caller keeps."""

@@ -76,7 +76,7 @@ class Tiles:
     """Whether a cluster can ask for a tile past the last. That one repeats the last, without rows."""
     stays_inside: bool
     """Whether the last tile moves up to end with the rows. The one before it then stops early."""
-    strip: int = 1
+    strip: tl.Operand = 1
     """The tiles that are numbered across before the next row's."""
 
     def count(self) -> tl.Value:
@@ -111,8 +111,9 @@ class Tiles:
         """A tile's row and column in its band. The last strip may be narrower."""
         left, rest = strip * self.strip, tl.unsigned(number)
         down, across = rest // self.strip, rest % self.strip
-        if self.column_tiles and (narrow := self.column_tiles % self.strip):
-            is_last = left == self.column_tiles - narrow
+        if self.column_tiles and (isinstance(self.strip, tl.Value) or self.column_tiles % self.strip):
+            narrow = tl.maximum(tl.as_value(self.column_tiles) % self.strip, 1)
+            is_last = left + self.strip > self.column_tiles
             down, across = tl.where(is_last, rest // narrow, down), tl.where(is_last, rest % narrow, across)
         return tl.unsigned(down), tl.unsigned(left + across)
 

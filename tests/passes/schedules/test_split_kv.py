@@ -33,17 +33,24 @@ class WithCores:
         return as_tuple(interpret(tile_stage(program), *arrays, cores=self.cores))
 
 
-def launched(layer, sequences, queries, keys, target="sm_90a"):
-    """The labels of the launches that run on 132 cores, with their splits."""
+def running(layer, sequences, queries, keys, target="sm_90a", cores=132):
+    """The options of the launches that run, with their labels and the number of their splits."""
     program, _ = split_call("attention", layer.inputs(1, 1, 1))
     module = run_pass("decompose-operators", lower(program, *program.specs, target=target, stage="graph"))
-    symbols = {"B": sequences, "T": queries, "S": keys, str(sizes.CORES): 132}
+    symbols = {"B": sequences, "T": queries, "S": keys, str(sizes.CORES): cores}
+
+    def value_of(formula):
+        return sizes.evaluate(sizes.parse(formula), symbols)
+
     with module.context:
-        return {
-            op.label: sizes.evaluate(sizes.parse(op.options.get("splits", 1)), symbols)
-            for op in find(module, KernelOp)
-            if sizes.evaluate(sizes.parse(op.only_if), symbols)
-        }
+        ops = [op for op in find(module, KernelOp) if value_of(op.only_if)]
+        return [
+            op.options | {"label": op.label, "splits": value_of(op.options.get("splits", 1))} for op in ops
+        ]
+
+
+def launched(*arguments, **options):
+    return {op["label"]: op["splits"] for op in running(*arguments, **options)}
 
 
 def test_the_sizes_of_a_call_decide():
@@ -114,7 +121,28 @@ def test_a_long_context_on_a_gpu(gpu, layer):
 
 
 def test_many_sequences_are_split_only_if_equal_blocks_would_leave_half_of_the_sms_idle():
-    layer = Layer(32, 8, 128, 128, bf16)
+    layer = Layer(32, 8, 256, 256, bf16)
     assert "split_kv_attention" in launched(layer, 17, 1, 2000)
     for sequences, keys in (17, 300), (20, 2000), (36, 2000):
         assert launched(layer, sequences, 1, keys) == {"attention": 1}
+
+
+@pytest.mark.parametrize(
+    ("sequences", "keys", "shares"),
+    [(17, 600, True), (17, 9000, True), (40, 200, True), (16, 600, False), (40, 2000, False)],
+)
+def test_narrow_heads_share_sms_where_tiles_are_brief_or_just_outnumber_them(sequences, keys, shares):
+    (op,) = running(Layer(32, 8, 128, 128, bf16), sequences, 1, keys)
+    assert op.get("shares_sms", False) == shares
+
+
+def test_blocks_that_share_sms():
+    layer = Layer(4, 2, 24, 16, bf16)
+    assert running(layer, 4, 2, 140, cores=3)[0]["shares_sms"]
+    check(WithCores(3, "sm_90a"), layer.inputs(4, 2, 140))
+
+
+@pytest.mark.parametrize("width", [64, 128])
+def test_blocks_that_share_sms_on_a_gpu(gpu, width):
+    for lengths in [(17, 1, 1100), (45, 3, 150)]:
+        check(gpu, Layer(32, 8, width, width, bf16).inputs(*lengths))
