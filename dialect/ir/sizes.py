@@ -12,6 +12,7 @@ import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, reduce
+from math import prod
 from typing import Any, TypeAlias
 
 
@@ -92,6 +93,10 @@ def at_most(size: Size, limit: Size) -> Size:
         base, scale = _scaled(limit)
         return Formula(f"{_term(base)} >= {ceil_div(size, scale)}")
     return Formula(f"{_term(size)} <= {_term(limit)}")
+
+
+def any_of(*guards: Size) -> Size:
+    return 1 - prod(1 - guard for guard in guards)
 
 
 def is_guard(size: Size) -> bool:

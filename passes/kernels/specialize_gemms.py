@@ -1,9 +1,7 @@
 """Turns one GEMM into the launches that its sizes and pins call for."""
 
 from collections.abc import Iterable, Sequence
-from functools import reduce
 from itertools import chain
-from operator import mul
 
 from iree.compiler import ir
 
@@ -60,7 +58,7 @@ def _is_in(rows: Size, ranges: Iterable[tuple[int | None, int | None]]) -> Size:
         for after, upto in ranges
         if after != upto
     )
-    return 1 - reduce(mul, (1 - guard for guard in guards), 1)
+    return sizes.any_of(*guards)
 
 
 def _few_rows(op: GroupedGemm, target: Target) -> tuple[int, int]:

@@ -100,7 +100,7 @@ def _plan(op: Attention, target: Target) -> _Plan:
     if max(widths := (k.extent(3), v.extent(3))) <= WIDEST_SHARING:
         head_bytes = keys * (sum(widths) * k.dtype.bytes)
         is_brief = sizes.at_most(sequences * tiles * head_bytes, BRIEF_BYTES * sizes.CORES)
-        shares_sms = sizes.at_most(sizes.CORES + 1, sequences * tiles) * sizes.maximum(is_brief, are_few)
+        shares_sms = sizes.at_most(sizes.CORES + 1, sequences * tiles) * sizes.any_of(is_brief, are_few)
     evens = may_split * is_decoding * are_few * (1 - shares_sms) * sizes.at_most(2, runs)
     evens *= sizes.at_most(sizes.maximum(rows * KEYS_PER_QUERY, FEWEST_KEYS), keys)
-    return _Plan(runs, 1 - (1 - fills) * (1 - evens), is_decoding, shares_sms)
+    return _Plan(runs, sizes.any_of(fills, evens), is_decoding, shares_sms)

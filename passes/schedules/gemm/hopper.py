@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from math import gcd, inf, prod
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from tilegate.dialect.ir.dtypes import DType
 from tilegate.dialect.ir.sizes import Size
@@ -140,11 +140,19 @@ class HopperGemm(GemmSchedule):
         """
         return self.is_small_variant and not self.quantised and (self.op.most_rows or 0) > WGMMA_ROWS
 
-    @property
-    def strip(self) -> int:
-        """Some 16 neighbouring blocks have their loads merged, so their tiles should form a square."""
+    def strip(self, rows: Any) -> Any:
+        """L2 merges the loads of neighbouring blocks, whose tiles should thus share both operands.
+
+        With few rows, the weights from device memory matter most, and all who read them are neighbours.
+        """
+        width = self.parts * self.columns
+        few_rows = min(160 + 4 * width, 544)
         is_plain = self.is_small_variant and not self.quantised and self.cluster == self.splits == 1
-        return max(self.rows // (self.parts * self.columns), 2) if is_plain and self.rows >= WGMMA_ROWS else 1
+        if not is_plain or (self.op.most_rows or 0) <= few_rows:
+            return 1
+        tiles = 4 if width < 2 * WGMMA_ROWS else 2
+        is_few = rows <= few_rows
+        return tl.unsigned(tl.where(is_few, 1, tiles)) if isinstance(rows, tl.Value) else 1 if is_few else tiles
 
     @property
     def is_brief(self) -> bool:

@@ -41,6 +41,9 @@ class HopperSwappedGemm(HopperGemm):
         """cp.async fills with zeros for free."""
         return False
 
+    def strip(self, rows: object) -> int:
+        return 1
+
     def rules(self) -> Rules:
         return {
             "rows": self._rows,

@@ -101,10 +101,8 @@ class HopperTallGemm(HopperGemm):
         return HopperGemm.blocks(self.at_height(LEAST_HEIGHT))
 
     def tiles(self, buffers: Buffers) -> Tiles:
-        """Low tiles load mostly weights, so neighbouring blocks should all share theirs."""
-        height = tl.unsigned(self.height(buffers["y"].size(0), tl.block_count(), tl.maximum))
-        strip = tl.unsigned(tl.where(height < self.parts * self.columns, 1, self.strip))
-        return replace(super().tiles(buffers), height=height, strip=strip)
+        height = self.height(buffers["y"].size(0), tl.block_count(), tl.maximum)
+        return replace(super().tiles(buffers), height=tl.unsigned(height))
 
     def program(self, **buffers: tl.Buffer) -> None:
         tiles, stage = self.tiles(buffers), dict(reversed(self.stage_buffers().items()))

@@ -41,8 +41,8 @@ def test_equal_ops_share_one_kernel_and_see_their_arrays_through_views():
         (
             ("attention", test_attention.SLIDING.inputs(1, 1, 1)),
             "keys = 128",
-            "keys = 80",
-            "memref<2x80x128x",
+            "keys = 96",
+            "memref<2x96x128x",
         ),
     ],
 )
