@@ -27,8 +27,6 @@ class Work(NamedTuple):
     """Of a tile's MMAs, padding included."""
     zero_bytes: int = 0
     """What TMA fills in for the average tile, where it reaches past the end of an array."""
-    edge_zero_bytes: int = 0
-    """What it fills in for a tile at the edge, for which the launch waits."""
     round_trips: float = 1
     """How often a tile waits out a load. The stages of a pipeline wait together."""
     resident: int = 1

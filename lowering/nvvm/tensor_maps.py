@@ -1,4 +1,4 @@
-"""Builds TMA's tensor maps. The stream executor passes them by value. Under IREE each block writes its own."""
+"""Builds TMA's tensor maps. The stream executor passes them by value, and under IREE blocks write them."""
 
 from typing import NamedTuple
 

@@ -11,8 +11,8 @@ from tilegate.passes.work import Work
 
 OVERLAP = 3
 """Limits combine as this norm, as two that are close hinder each other."""
-ZERO_IN_L2, ZERO_IN_SM = 8.5, 2
-"""What a byte of zeros from TMA costs there, in bytes that are loaded."""
+ZERO_COST = 8
+"""Of a byte of zeros from TMA, in bytes that L2 loads."""
 
 
 class Estimate(NamedTuple):
@@ -23,16 +23,15 @@ class Estimate(NamedTuple):
 
 def estimate(work: Work, chip: Chip) -> Estimate:
     waves = ceil_div(work.tiles, chip.cores)
-    sm_zero_bytes = waves * work.zero_bytes + work.edge_zero_bytes
     limits = {
         "device memory": work.memory_bytes / chip.memory_bandwidth,
-        "L2": work.tiles * (work.loaded_bytes + ZERO_IN_L2 * work.zero_bytes) / chip.l2_bandwidth,
-        "an SM's loads": (waves * work.loaded_bytes + ZERO_IN_SM * sm_zero_bytes) / chip.core_bandwidth,
+        "L2": work.tiles * (work.loaded_bytes + ZERO_COST * work.zero_bytes) / chip.l2_bandwidth,
+        "an SM's loads": waves * work.loaded_bytes / chip.core_bandwidth,
         "the tensor cores": waves * work.flops * chip.cores / chip.flops,
         "latency": ceil_div(waves, work.resident) * work.round_trips * chip.load_seconds,
     }
     mainloop = sum(seconds**OVERLAP for seconds in limits.values()) ** (1 / OVERLAP)
-    epilogue = min(waves, work.resident) * work.stored_bytes / chip.core_bandwidth
+    epilogue = min(work.tiles, work.resident * chip.cores) * work.stored_bytes / chip.memory_bandwidth
     epilogue += waves * work.pause_seconds
     start = chip.launch_seconds + work.has_roles * chip.pipeline_seconds
     start += (work.cluster > 1) * chip.cluster_seconds

@@ -1,7 +1,8 @@
 """Chooses a dense GEMM's variants by the cost model: tiles and splits of K that fill the SMs."""
 
+from bisect import bisect
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from math import inf, log
 from typing import Any, NamedTuple, cast
 
@@ -35,7 +36,7 @@ WEIGHTS = {16: 24, 32: 8, 64: 4, 256: 2}
 SPLITS = (1, 2, 3, 4, 6, 8, 16)
 LEAST_SECONDS = 5e-6
 """A GEMM that is over so soon after its launch is not worth the search."""
-KERNEL_GAIN = 1.02
+KERNEL_GAIN = 1.005
 """A kernel takes time to compile, so it must gain as much as this speed-up over one doubling of the rows."""
 SHARE_SECONDS = 5e-6
 """A GEMM's share of a layer's other launches, beside which a short one's gain counts for less."""
@@ -132,11 +133,11 @@ def _plan(
     ]
     usual = [estimate(default.work_at(rows), chip).seconds for rows in counts]
     variants, times, kernels = [Variant(0, default.name, {}, splits=1)], [usual], [1]
-    for variant, launches in _variants(op, bounds[-1], target):
+    for variant, launches in chain(_low_variants(op, bounds, target), _variants(op, bounds[-1], target)):
         variants.append(variant)
         kernels.append(len(launches))
         times.append([inf] * len(bounds))
-        for place, rows in enumerate(counts):
+        for place, rows in enumerate(counts[: bisect(bounds, variant.most_rows)]):
             estimates = [estimate(launch.work_at(rows), chip) for launch in launches]
             seconds = sum(each.seconds for each in estimates)
             is_full = rows > FEW_WAVES or (_is_pipelined(launches[0]) and estimates[0].waves > 1)
@@ -193,6 +194,16 @@ def _variants(
                 yield Variant(most_rows, schedule.name, pins, splits), [schedule.tiled(tiling), *after]
         for draft in reversed(drafts):
             draft.erase()
+
+
+def _low_variants(
+    op: GroupedGemm, bounds: Sequence[int], target: Target
+) -> Iterator[tuple[Variant, list[GemmSchedule]]]:
+    """Where their rows never fill a tile, Hopper's are other kernels than the same tiles for more rows."""
+    if bounds[0] <= WGMMA_ROWS < bounds[-1] and target.warpgroup_warps and "w_format" not in op.options:
+        for variant, launches in _variants(op, WGMMA_ROWS, target):
+            if launches[0].rows == WGMMA_ROWS:
+                yield variant, launches
 
 
 def _is_pipelined(schedule: GemmSchedule) -> bool:

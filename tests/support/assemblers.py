@@ -10,6 +10,7 @@ import pytest
 
 from tilegate.compiler.report.resources import find_ptxas
 from tilegate.dialect.targets import TARGETS
+from tilegate.runtime.tensor_maps import with_map_parameters
 
 
 @cache
@@ -18,12 +19,13 @@ def ptxas():
 
 
 def check_ptx(ptx, target):
-    """No kernel spills, and no wgmma is serialised."""
+    """No kernel spills, and no wgmma is serialised, whether it writes its tensor maps or is passed them."""
     kernels = re.split(r"(?m)^(?=\.version)", ptx)[1:]
     assert kernels
     assert constant_operand_registers(ptx) == []
     with tempfile.TemporaryDirectory() as folder:
-        for kernel in kernels:
+        passed = [with_map_parameters(kernel, kernel.count("is not passed")) for kernel in kernels]
+        for kernel in dict.fromkeys([*kernels, *passed]):
             (source := Path(folder, "kernel.ptx")).write_text(kernel)
             command = [ptxas(), "-v", f"-arch={target}", source, "-o", source.with_suffix(".cubin")]
             report = subprocess.run(command, capture_output=True, text=True, check=True).stderr

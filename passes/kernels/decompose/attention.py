@@ -66,9 +66,9 @@ def _attention(op: Attention, target: Target) -> Sequence[ir.Value]:
     given = op.inputs
     sinks, splits = given.pop("sinks", None), (runs + sequences - 1) * is_split
     split = SplitKvAttention.apply(given, **op.options, splits=str(splits), only_if=str(is_split))
-    for guard, kind in combine_variants(runs, sequences, target):
+    for guard, are_few in combine_variants(runs, sequences, target):
         inputs = results_of(split) | {"sinks": sinks, "out": out}
-        out = CombineAttention.apply(inputs, only_if=str(is_split * guard), has_few_splits=kind).result
+        out = CombineAttention.apply(inputs, only_if=str(is_split * guard), has_few_splits=are_few).result
     return [out]
 
 

@@ -218,15 +218,19 @@ class GemmSchedule(Schedule[GroupedGemm]):
         """Whether tiles overlap rather than reach past the last row."""
         return False
 
-    def strip(self, rows: Any) -> Any:
+    def strip(self, rows: tl.Value, height: tl.Operand) -> tl.Operand:
         """See `Tiles`. More than one needs weights of a fixed shape."""
         return 1
+
+    def tile_height(self, rows: tl.Value) -> tl.Operand:
+        return self.rows
 
     def tiles(self, buffers: Buffers) -> Tiles:
         across = self.column_tiles(self.columns) if self.has_fixed_weights else None
         kind = self.types["w"].shape[0] == 1, self.cluster > 1, self.stays_inside
-        strip = self.strip(buffers["y"].size(0))
-        return Tiles(buffers, self.rows, self.rows, self.columns, self.band, across, *kind, strip)
+        height = self.tile_height(rows := buffers["y"].size(0))
+        strip = self.strip(rows, height)
+        return Tiles(buffers, height, self.rows, self.columns, self.band, across, *kind, strip)
 
     def products(self, buffers: Buffers, work: WorkTile) -> Iterator[tuple[Buffers, WorkTile]]:
         """A branch for each result. The one that the tile lies in runs, as if it were the only one."""

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from math import gcd, inf, prod
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from tilegate.dialect.ir.dtypes import DType
-from tilegate.dialect.ir.sizes import Size
+from tilegate.dialect.ir.sizes import Size, ceil_div
 from tilegate.dialect.tile import language as tl
 from tilegate.dialect.tile.layout import Shape
 from tilegate.passes.schedules.gemm.common import GemmSchedule
@@ -30,6 +30,9 @@ FEW_TILES_ROWS = 256
 """Up to so many rows, prefetching what the epilogue reads would only hold up the first loads."""
 PROMOTED_BYTES = 256 * 2**20
 """With more experts' weights, longer reads from DRAM gain more than keeping the activations in L2."""
+FEW_ROW_TILES = 6
+TMA_SECONDS = 0.43e-6
+"""For fetching tensor maps, and for the last tile's way out through shared memory."""
 
 
 class HopperGemm(GemmSchedule):
@@ -140,19 +143,29 @@ class HopperGemm(GemmSchedule):
         """
         return self.is_small_variant and not self.quantised and (self.op.most_rows or 0) > WGMMA_ROWS
 
-    def strip(self, rows: Any) -> Any:
+    @property
+    def pads_tokens(self) -> bool:
+        """Whether most tiles have spare rows, which cost cp.async no time."""
+        is_low = self.is_small_variant and not self.quantised and (self.op.most_rows or 0) <= WGMMA_ROWS
+        return is_low or self.streams_experts
+
+    @property
+    def drift(self) -> float:
+        """By so much more L2 loads for a dense GEMM of several waves, whose blocks no longer keep step."""
+        return 1.25
+
+    def strip(self, rows: tl.Value, height: tl.Operand) -> tl.Operand:
         """L2 merges the loads of neighbouring blocks, whose tiles should thus share both operands.
 
         With few rows, the weights from device memory matter most, and all who read them are neighbours.
         """
         width = self.parts * self.columns
         few_rows = min(160 + 4 * width, 544)
-        is_plain = self.is_small_variant and not self.quantised and self.cluster == self.splits == 1
-        if not is_plain or (self.op.most_rows or 0) <= few_rows:
+        is_plain = self.is_small_variant and not (self.quantised or self.is_brief) and self.splits == 1
+        if not is_plain or self.cluster > 1 or (self.op.most_rows or 0) <= few_rows:
             return 1
-        tiles = 4 if width < 2 * WGMMA_ROWS else 2
-        is_few = rows <= few_rows
-        return tl.unsigned(tl.where(is_few, 1, tiles)) if isinstance(rows, tl.Value) else 1 if is_few else tiles
+        is_few = rows <= tl.maximum(FEW_ROW_TILES * height, few_rows)
+        return tl.unsigned(tl.where(is_few, 1, 4 if width < 2 * WGMMA_ROWS else 2))
 
     @property
     def is_brief(self) -> bool:
@@ -161,7 +174,9 @@ class HopperGemm(GemmSchedule):
 
     def pipelined_work(self, rows: int) -> Work:
         """A block has its SM alone, and its producer hides the latency of loads."""
-        return super().work_at(rows)._replace(round_trips=0, resident=1, cluster=self.cluster, has_roles=True)
+        work = super().work_at(rows)._replace(round_trips=0, resident=1, cluster=self.cluster, has_roles=True)
+        uses_tma = self.is_dense and not self.is_brief
+        return work._replace(pause_seconds=uses_tma * TMA_SECONDS / max(ceil_div(work.tiles, self.cores), 1))
 
     @property
     def round_trips(self) -> float:
@@ -179,15 +194,15 @@ class HopperGemm(GemmSchedule):
         work, weight_rows = self.pipelined_work(rows), self.parts * self.columns
         live_rows, read = min(rows, self.rows), self.rows_read(weight_rows)
         row_bytes = work.loaded_bytes / (weight_rows + live_rows)
-        spare_rows = (
-            self.edge_rows / self.column_tiles(self.columns) + (self.rows - live_rows) * self.is_dense
-        )
+        spare_rows = self.edge_rows / self.column_tiles(self.columns)
+        spare_rows += (self.rows - live_rows) * (self.is_dense and not self.pads_tokens)
+        waves = ceil_div(work.tiles, self.cores)
         # A narrow wgmma waits for its tokens from shared memory. Experts' tiles go by those reads alone.
         pace = max(1, read / weight_rows / 2) if self.is_dense else read / weight_rows
         return work._replace(
             flops=int(work.flops * pace) * self.types["x"].dtype.bytes // 2,  # FP8 runs twice as fast
+            loaded_bytes=int(work.loaded_bytes * (self.drift if self.is_dense and waves > 1 else 1)),
             zero_bytes=int(spare_rows * row_bytes),
-            edge_zero_bytes=int(self.edge_rows * row_bytes) * self.is_dense,
             round_trips=self.round_trips,
         )
 
@@ -282,14 +297,13 @@ class HopperGemm(GemmSchedule):
     def fill(
         self, stage: Stage, buffers: Buffers, work: WorkTile, x: Operand, k_tile: tl.Value, multicast: bool
     ) -> None:
-        """The spare rows of a tile whose weights stream cost cp.async no time."""
         hints = {"multicast": multicast, "without_tma": self.is_brief} | self.cache_hints(work, multicast)
         for w, part in zip(self.weights(buffers, work), self.slices(self.columns), strict=True):
             stage.copy(w.window(k_tile, self.depth), w.k_major(w.k_major(stage["weights"])[part, :]), **hints)
         stage.copy(
             x.window(k_tile, self.depth),
             stage["tokens"][: work.height, :],
-            without_tma=self.streams_experts or self.is_brief,
+            without_tma=self.pads_tokens or self.is_brief,
         )
 
     def cache_hints(self, work: WorkTile, multicast: bool = False) -> dict[str, tl.Operand]:

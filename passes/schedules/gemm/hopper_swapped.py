@@ -18,7 +18,7 @@ from tilegate.passes.work import Work
 STAGE_BYTES = 40 * 1024
 PIPELINE_BYTES = 128 * 1024
 """More would gain nothing, and leave the next GEMVs too little L1: overlapping launches keep its size."""
-MMA_LATENCY = 64 * 40
+MMA_LATENCY = 64 * 48
 """Waiting for an MMA takes as long as multiplying so many more weights times tokens."""
 
 
@@ -40,9 +40,6 @@ class HopperSwappedGemm(HopperGemm):
     def stays_inside(self) -> bool:
         """cp.async fills with zeros for free."""
         return False
-
-    def strip(self, rows: object) -> int:
-        return 1
 
     def rules(self) -> Rules:
         return {
@@ -76,7 +73,10 @@ class HopperSwappedGemm(HopperGemm):
 
     def work_at(self, rows: int) -> Work:
         flops = 2 * self.parts * (self.rows * self.columns + MMA_LATENCY) * self.k_tiles * self.depth
-        return self.pipelined_work(rows)._replace(flops=flops)
+        stages = PIPELINE_BYTES // (self.depth * self._column_bytes(self.rows, self.columns))
+        return self.pipelined_work(rows)._replace(
+            flops=flops, round_trips=self.k_tiles / stages * self.is_dense
+        )
 
     @property
     def is_brief(self) -> bool:

@@ -25,10 +25,8 @@ SHAPES = {(128, 1): 256, (64, 1): 256, (192, 1): 192, (256, 1): 128, (128, 2): 1
 """The most rows of a tile, by its columns and parts. A thread holds at most 128 sums."""
 HEIGHT_STEP, LEAST_HEIGHT = 8, 24
 STAGING_BYTES = 32 * 1024
-PAUSE_SECONDS, COLUMN_SECONDS = 0.8e-6, 10e-9
+PAUSE_SECONDS, COLUMN_SECONDS = 0.3e-6, 5e-9
 """What no mainloop hides between two tiles, and for each column of the last one's epilogue."""
-DRIFT = 1.7
-"""L2 merges the requests of blocks that keep step. The narrowest tiles need that, and drift after a wave."""
 MANY_WAVES, SLOWER_CLOCK = 4, 1.03
 """A long launch is limited by power, of which the multicast of `HopperGemm` saves some."""
 
@@ -87,22 +85,25 @@ class HopperTallGemm(HopperGemm):
         """For each 64 tokens. The tokens are read again for each 64 rows of weights."""
         return weight_rows * (self.rows + WGMMA_ROWS) // self.rows
 
+    @property
+    def drift(self) -> float:
+        """The narrowest tiles depend most on L2 merging their loads."""
+        return super().drift * (2 if self.parts * self.columns == WGMMA_ROWS else 1)
+
     def work_at(self, rows: int) -> Work:
         work = HopperGemm.work_at(self.at_height(self.height(rows, self.cores)), rows)
         waves = ceil_div(work.tiles, self.cores)
-        drifts = waves > 1 and self.parts * self.columns == WGMMA_ROWS
+        pauses = (waves - 1) * PAUSE_SECONDS + self.columns * COLUMN_SECONDS
         return work._replace(
             flops=int(work.flops * (SLOWER_CLOCK if waves > MANY_WAVES else 1)),
-            loaded_bytes=int(work.loaded_bytes * (DRIFT if drifts else 1)),
-            pause_seconds=((waves - 1) * PAUSE_SECONDS + self.columns * COLUMN_SECONDS) / waves,
+            pause_seconds=work.pause_seconds + pauses / waves,
         )
 
     def blocks(self) -> Size:
         return HopperGemm.blocks(self.at_height(LEAST_HEIGHT))
 
-    def tiles(self, buffers: Buffers) -> Tiles:
-        height = self.height(buffers["y"].size(0), tl.block_count(), tl.maximum)
-        return replace(super().tiles(buffers), height=tl.unsigned(height))
+    def tile_height(self, rows: tl.Value) -> tl.Value:
+        return tl.unsigned(self.height(rows, tl.block_count(), tl.maximum))
 
     def program(self, **buffers: tl.Buffer) -> None:
         tiles, stage = self.tiles(buffers), dict(reversed(self.stage_buffers().items()))

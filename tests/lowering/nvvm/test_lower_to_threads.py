@@ -2,8 +2,10 @@
 
 import pytest
 
+import tilegate as tg
 from tests.lowering.programs import gram_matrix, to_threads, whole
 from tests.support.passes import filecheck
+from tests.support.tile_programs import module_of
 from tilegate.dialect.ir.dtypes import bf16, f32, i32
 from tilegate.dialect.tile import language as tl
 
@@ -83,3 +85,22 @@ def test_a_warp_reduces_integers_in_one_instruction_and_loads_narrow_rows_in_who
         y[tl.Span(0, 64), tl.Span(1, 64)].store(0.0)
 
     filecheck(to_threads(program, "sm_80"), "CHECK: llvm.load{{.*}}vector<8xbf16>\nCHECK: redux.sync.max.s32")
+
+
+@pytest.mark.parametrize(
+    ("start", "may_follow"),
+    [
+        (lambda x: tl.prefetch(whole(x)), True),
+        (lambda x: tl.prefetch(x[tl.Span(x.read(0, 0).to(i32), 1), tl.Span(0, 64)]), False),
+        (lambda x: tl.launch_dependents(), False),
+    ],
+    ids=["prefetches", "reads an input", "lets the next start"],
+)
+def test_a_first_launch_may_overlap_other_work_only_if_it_touches_nothing_before_its_wait(start, may_follow):
+    def program(x, y):
+        start(x)
+        whole(y).store(1.0)
+
+    module = module_of(program, {"x": "64,64:f32"}, {"y": "64,64:f32"}, target="sm_90a", settled=[0])
+    (dispatch,) = tg.compile(module)._program.plan.dispatches
+    assert dispatch.may_follow_anything == may_follow

@@ -124,3 +124,17 @@ def test_a_tile_of_any_width_stores_all_its_columns(monkeypatch, columns):
     variant = Variant(64, "hopper", {"rows": 64, "columns": columns, "cluster": 1}, splits=1)
     monkeypatch.setattr(specialize_gemms, "dense_variants", lambda *_: [variant])
     Product("Linear", f"20 136, {2 * columns} 136", bf16).check("interpreter")
+
+
+@pytest.mark.parametrize(
+    "where", ["simulated sm_90a", pytest.param("sm_90a", marks=pytest.mark.gpu(target="sm_90a"))]
+)
+@pytest.mark.parametrize("splits", [1, 2])
+def test_tokens_that_never_fill_a_tile_come_by_cp_async(monkeypatch, where, splits):
+    tiling = {"rows": 64, "columns": 32} | ({"cluster": 1} if splits == 1 else {})
+    monkeypatch.setattr(
+        specialize_gemms, "dense_variants", lambda *_: [Variant(64, "hopper", tiling, splits)]
+    )
+    product = Product("Linear", f"37 {264 * splits}, 72 {264 * splits}, 72", bf16)
+    assert "cp.async.cg" in str(lower(product, *product.specs, target="sm_90a", stage="nvvm"))
+    product.check(where)

@@ -11,6 +11,8 @@ from tests.support.checks import assert_close
 from tests.support.passes import filecheck
 from tilegate import reference
 from tilegate.compiling import lower
+from tilegate.passes.kernels import specialize_gemms
+from tilegate.passes.kernels.dense_variants import Variant
 from tilegate.simulator import simulate_ir
 
 LAYERS = {
@@ -18,6 +20,12 @@ LAYERS = {
     "gated": Layer(lambda x, gate, up: silu(x @ gate.T) * (x @ up.T), "20 1096, 40 1096, 40 1096"),
     "residual": Layer(lambda x, w, residual: x @ w.T + residual, "20 1096, 40 1096, 20 40"),
 }
+
+
+@pytest.fixture(autouse=True)
+def whatever_the_cost_model_prefers(monkeypatch):
+    variant = Variant(32, "hopper_swapped", {"rows": 32, "columns": 16}, splits=1)
+    monkeypatch.setattr(specialize_gemms, "dense_variants", lambda *_: [variant])
 
 
 @pytest.mark.parametrize("where", ["simulated sm_90a", GPUS[1]])
