@@ -60,8 +60,8 @@ class Chip:
     load_seconds: float = 1e-6
     """From asking device memory for a tile until it is there."""
     launch_seconds: float = 2e-6
-    pipeline_seconds: float = 1.1e-6
-    cluster_seconds: float = 0.7e-6
+    pipeline_seconds: float = 1e-6
+    cluster_seconds: float = 0.75e-6
     """What the blocks of a cluster lose by starting and ending together."""
 
 
@@ -176,7 +176,7 @@ SM_90A = replace(
     has_stmatrix=True,
     has_fp8=True,
     has_dependent_launch=True,
-    chip=Chip("an H100", 132, 950e12, 3.1e12, 26e12, 310e9, load_seconds=0.87e-6, launch_seconds=0.6e-6),
+    chip=Chip("an H100", 132, 950e12, 3.1e12, 20e12, core_bandwidth=185e9, launch_seconds=0.6e-6),
     mma_instructions=(
         *SM_80.mma_instructions,
         _fp8_instruction(WGMMA, 8, lhs="4c4 8r1", accumulator="4c2 8r1"),

@@ -11,7 +11,7 @@ from tilegate.passes.work import Work
 
 OVERLAP = 3
 """Limits combine as this norm, as two that are close hinder each other."""
-ZERO_COST = 8
+ZERO_COST = 6.5
 """Of a byte of zeros from TMA, in bytes that L2 loads."""
 
 

@@ -31,7 +31,9 @@ FEW_TILES_ROWS = 256
 PROMOTED_BYTES = 256 * 2**20
 """With more experts' weights, longer reads from DRAM gain more than keeping the activations in L2."""
 FEW_ROW_TILES = 6
-TMA_SECONDS = 0.43e-6
+PADDING_COST = 2
+"""Of a row that cp.async fills with zeros, in rows that it loads."""
+TMA_SECONDS = 0.45e-6
 """For fetching tensor maps, and for the last tile's way out through shared memory."""
 
 
@@ -145,14 +147,13 @@ class HopperGemm(GemmSchedule):
 
     @property
     def pads_tokens(self) -> bool:
-        """Whether most tiles have spare rows, which cost cp.async no time."""
+        """Whether most tiles have spare rows, which cp.async fills far sooner than TMA."""
         is_low = self.is_small_variant and not self.quantised and (self.op.most_rows or 0) <= WGMMA_ROWS
         return is_low or self.streams_experts
 
-    @property
-    def drift(self) -> float:
-        """By so much more L2 loads for a dense GEMM of several waves, whose blocks no longer keep step."""
-        return 1.25
+    def load_cost(self, waves: int) -> float:
+        """Of a dense GEMM's bytes. L2 merges the loads of blocks that keep step, as in their first wave."""
+        return 0.65 if waves == 1 else 0.85
 
     def strip(self, rows: tl.Value, height: tl.Operand) -> tl.Operand:
         """L2 merges the loads of neighbouring blocks, whose tiles should thus share both operands.
@@ -195,13 +196,18 @@ class HopperGemm(GemmSchedule):
         live_rows, read = min(rows, self.rows), self.rows_read(weight_rows)
         row_bytes = work.loaded_bytes / (weight_rows + live_rows)
         spare_rows = self.edge_rows / self.column_tiles(self.columns)
-        spare_rows += (self.rows - live_rows) * (self.is_dense and not self.pads_tokens)
-        waves = ceil_div(work.tiles, self.cores)
+        loaded_bytes: float = work.loaded_bytes
+        if self.is_dense:
+            if self.pads_tokens:
+                loaded_bytes += PADDING_COST * (self.rows - live_rows) * row_bytes
+            else:
+                spare_rows += self.rows - live_rows
+            loaded_bytes *= self.load_cost(ceil_div(work.tiles, self.cores))
         # A narrow wgmma waits for its tokens from shared memory. Experts' tiles go by those reads alone.
         pace = max(1, read / weight_rows / 2) if self.is_dense else read / weight_rows
         return work._replace(
             flops=int(work.flops * pace) * self.types["x"].dtype.bytes // 2,  # FP8 runs twice as fast
-            loaded_bytes=int(work.loaded_bytes * (self.drift if self.is_dense and waves > 1 else 1)),
+            loaded_bytes=int(loaded_bytes),
             zero_bytes=int(spare_rows * row_bytes),
             round_trips=self.round_trips,
         )

@@ -18,7 +18,7 @@ from tilegate.passes.work import Work
 STAGE_BYTES = 40 * 1024
 PIPELINE_BYTES = 128 * 1024
 """More would gain nothing, and leave the next GEMVs too little L1: overlapping launches keep its size."""
-MMA_LATENCY = 64 * 48
+MMA_LATENCY = 64 * 47
 """Waiting for an MMA takes as long as multiplying so many more weights times tokens."""
 
 

@@ -25,7 +25,7 @@ SHAPES = {(128, 1): 256, (64, 1): 256, (192, 1): 192, (256, 1): 128, (128, 2): 1
 """The most rows of a tile, by its columns and parts. A thread holds at most 128 sums."""
 HEIGHT_STEP, LEAST_HEIGHT = 8, 24
 STAGING_BYTES = 32 * 1024
-PAUSE_SECONDS, COLUMN_SECONDS = 0.3e-6, 5e-9
+PAUSE_SECONDS, COLUMN_SECONDS = 0.2e-6, 6e-9
 """What no mainloop hides between two tiles, and for each column of the last one's epilogue."""
 MANY_WAVES, SLOWER_CLOCK = 4, 1.03
 """A long launch is limited by power, of which the multicast of `HopperGemm` saves some."""
@@ -85,10 +85,13 @@ class HopperTallGemm(HopperGemm):
         """For each 64 tokens. The tokens are read again for each 64 rows of weights."""
         return weight_rows * (self.rows + WGMMA_ROWS) // self.rows
 
+    def load_cost(self, waves: int) -> float:
+        """The narrowest tiles depend most on that."""
+        return super().load_cost(waves) * (2 if waves > 1 and self.parts * self.columns == WGMMA_ROWS else 1)
+
     @property
-    def drift(self) -> float:
-        """The narrowest tiles depend most on L2 merging their loads."""
-        return super().drift * (2 if self.parts * self.columns == WGMMA_ROWS else 1)
+    def pads_tokens(self) -> bool:
+        return False
 
     def work_at(self, rows: int) -> Work:
         work = HopperGemm.work_at(self.at_height(self.height(rows, self.cores)), rows)

@@ -18,7 +18,7 @@ IDLE = Work("", tiles=10, memory_bytes=0, loaded_bytes=0, stored_bytes=0, round_
         ({"flops": 10**5}, "the tensor cores", 1e-6),
         ({"flops": 10**5, "tiles": 11}, "the tensor cores", 2e-6),
         ({"loaded_bytes": 1000}, "L2", 1.04e-6),
-        ({"zero_bytes": 200}, "L2", 1.6e-6),
+        ({"zero_bytes": 200}, "L2", 1.3e-6),
         ({"loaded_bytes": 2000, "tiles": 1}, "an SM's loads", 1e-6),
         ({"round_trips": 3, "tiles": 40, "resident": 2}, "latency", 6e-6),
     ],
