@@ -1,4 +1,4 @@
-"""Has each block write its own tensor maps, TMA's descriptors, as IREE cannot pass one by value."""
+"""Finds a kernel's tensor maps, TMA's descriptors. Blocks need room for theirs, as IREE cannot pass one."""
 
 from typing import NamedTuple
 

@@ -161,7 +161,7 @@ class HopperGemm(GemmSchedule):
         With few rows, the weights from device memory matter most, and all who read them are neighbours.
         """
         width = self.parts * self.columns
-        few_rows = min(160 + 4 * width, 544)
+        few_rows = min(160 + 4 * width, 544)  # where the two orders were timed alike
         is_plain = self.is_small_variant and not (self.quantised or self.is_brief) and self.splits == 1
         if not is_plain or self.cluster > 1 or (self.op.most_rows or 0) <= few_rows:
             return 1

@@ -129,9 +129,9 @@ def test_a_tile_of_any_width_stores_all_its_columns(monkeypatch, columns):
 @pytest.mark.parametrize(
     "where", ["simulated sm_90a", pytest.param("sm_90a", marks=pytest.mark.gpu(target="sm_90a"))]
 )
-@pytest.mark.parametrize("splits", [1, 2])
-def test_tokens_that_never_fill_a_tile_come_by_cp_async(monkeypatch, where, splits):
-    tiling = {"rows": 64, "columns": 32} | ({"cluster": 1} if splits == 1 else {})
+@pytest.mark.parametrize(("splits", "pins"), [(1, {"cluster": 1}), (1, {"cluster": 2}), (2, {})], ids=str)
+def test_tokens_that_never_fill_a_tile_come_by_cp_async(monkeypatch, where, splits, pins):
+    tiling = {"rows": 64, "columns": 32} | pins
     monkeypatch.setattr(
         specialize_gemms, "dense_variants", lambda *_: [Variant(64, "hopper", tiling, splits)]
     )
