@@ -32,9 +32,8 @@ class StreamExecutor:
         self._slots = array("B", bytes(self._addresses.size + self._constants.size))
         self._lock = threading.Lock()
         self._kernels = []
-        encoded = cache(
-            lambda form, _place: EncodedMap(plan.tensor_maps[form])
-        )  # a kernel may have two alike
+        # By their place too, as one kernel may have two of the same form.
+        encoded = cache(lambda form, _place: EncodedMap(plan.tensor_maps[form]))
         first_slot, next_constant = self._slots.buffer_info()[0], len(plan.buffers)
         loaded = _load_kernels(plan, ptx, gpu)
         for dispatch in plan.dispatches:

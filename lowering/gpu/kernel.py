@@ -61,7 +61,7 @@ def _lower_kernel(
         for buffer, pointer, array, shape in zip(buffers, body.arguments, arrays, extents, strict=False):
             thread.lowered[buffer] = _buffer(pointer, shape, array, given)
         thread.lower([kernel])
-    function.attributes["function_type"] = llvm.function_type(list(body.arguments.types))
+    llvm.retype(function)
 
 
 def spare_constants(body: ir.Block) -> int:

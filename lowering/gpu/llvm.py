@@ -95,6 +95,11 @@ def zero_unless(condition: Value | None, compute: Callable[[], Sequence[ir.Value
     return list(branch.results)
 
 
+def retype(function: ir.OpView) -> None:
+    """After its body has gained or lost arguments."""
+    function.attributes["function_type"] = function_type(list(function.regions[0].blocks[0].arguments.types))
+
+
 def function_type(parameters: Sequence[ir.Type]) -> ir.Attribute:
     return ir.TypeAttr.get(ir.Type.parse(f"!llvm.func<void ({', '.join(map(str, parameters))})>"))
 

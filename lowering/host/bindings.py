@@ -21,7 +21,7 @@ def merge_bindings(module: ir.OpView, plan: Plan) -> Plan:
         own = _merge_repeated(kernel, [dispatch for dispatch in dispatches if dispatch.kernel == name])
         if len(own[0].buffers) > MOST_BINDINGS or len(own[0].constants) > MOST_CONSTANTS:
             own = _pass_by_address(kernel, _merge_constants(kernel, own))
-        kernel.attributes["function_type"] = llvm.function_type([a.type for a in body_of(kernel).arguments])
+        llvm.retype(kernel)
         dispatches = [own.pop(0) if dispatch.kernel == name else dispatch for dispatch in dispatches]
     return replace(plan, dispatches=dispatches)
 

@@ -23,7 +23,7 @@ from tilegate.passes.layout.scopes import ancestors
 
 LINE_BYTES = 128
 LEAST_BULK_BYTES = 512
-"""A shorter row is prefetched line by line. So is any before the roles start, since a warp issues its lanes'
+"""A shorter row is prefetched line by line. So is any outside a role, since a warp issues its lanes'
 bulk prefetches one after another, in 1400 cycles."""
 
 
@@ -60,7 +60,7 @@ def prefetch(op: tile.Prefetch, thread: Thread) -> None:
     is_in_role = any(isinstance(outer, tile.Role) for outer in ancestors(op))
     for row in layout.offsets(ROWS, rows):
         pointer, is_inside = addresses.row(row)
-        if thread.target.has_tma and is_in_role and is_long and vector == SmemLayout.VECTOR_BYTES:
+        if is_in_role and is_long and vector == SmemLayout.VECTOR_BYTES:
             with provided(both(is_inside, thread.holds_first_copy(layout))):
                 inline_ptx.emit(f"cp.async.bulk.prefetch.L2.global [$0], {row_bytes};", [pointer])
         else:

@@ -30,7 +30,8 @@ _ON_INTEGERS = {
 }
 _COMPARISONS = {2: _LESS, 4: _LESS.format("{1}", "{0}")}
 """By the number of `arith.cmpi`'s predicate."""
-_DIVISIONS = {"arith.divui", "arith.remui"}
+DIVISIONS = ("arith.divui", "arith.remui")
+"""In the order of the results of `divide`."""
 _RECIPROCAL = f"({2**32 - 1} // {{0}} - 1 // {{0}} * {2**32})"
 """The bits of (2^32 - 1) // divisor, as a signed number."""
 
@@ -89,7 +90,7 @@ class HostScalars:
         if not (form := form or _ON_INTEGERS.get(name_of(op))):
             return None
         operands = [self.spell(Value(operand)) for operand in op.operands]
-        if name_of(op) in _DIVISIONS:
+        if name_of(op) in DIVISIONS:
             operands[1] = self._spell_divisor(Value(op.operands[1]))
         return form.format(*operands) if all(operands) else None
 

@@ -29,11 +29,10 @@ from tilegate.lowering.nvvm import (
     wgmma,
 )
 from tilegate.lowering.nvvm.hoisting import without_hoisting
+from tilegate.lowering.nvvm.host_scalars import DIVISIONS
 from tilegate.lowering.nvvm.mainloop import Mainloop
 from tilegate.lowering.nvvm.mma import lane_sums
 from tilegate.lowering.nvvm.thread import NvidiaThread
-
-_DIVISIONS = ("arith.divui", "arith.remui")
 
 
 def _loop(op: ir.OpView, thread: NvidiaThread) -> list[Registers]:
@@ -42,8 +41,8 @@ def _loop(op: ir.OpView, thread: NvidiaThread) -> list[Registers]:
 
 
 def _elementwise(op: ir.OpView, thread: NvidiaThread) -> ir.Value | Registers:
-    if name_of(op) in _DIVISIONS and op.result.type == i32.mlir:
-        return thread.host.divide(*map(thread.scalar, op.operands))[_DIVISIONS.index(name_of(op))].ir
+    if name_of(op) in DIVISIONS and op.result.type == i32.mlir:
+        return thread.host.divide(*map(thread.scalar, op.operands))[DIVISIONS.index(name_of(op))].ir
     return logic.elementwise(op, thread)
 
 

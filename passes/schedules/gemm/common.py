@@ -194,19 +194,23 @@ class GemmSchedule(Schedule[GroupedGemm]):
             sizes=f"{rows} rows", tiles=runs * work.tiles, memory_bytes=groups * work.memory_bytes
         )
 
+    @cached_property
+    def weight_bytes(self) -> float:
+        """Of one weight, as it is stored."""
+        w = self.types["w"]
+        return w.extent(2) * w.dtype.bytes / self.full_depth
+
     def work_at(self, rows: int) -> Work:
         """For one block to a tile, whose loop is double-buffered."""
         x, w, y = (self.types[name] for name in "xwy")
         weight_rows, depth, splits = self.parts * self.columns, self.k_tiles * self.depth, self.splits
-        weight_bytes = self.parts * self.width * w.extent(2) * w.dtype.bytes
-        element_bytes = weight_bytes / (self.parts * self.width * self.full_depth)
         live_rows, row_tiles = min(rows, self.rows), ceil_div(rows, self.rows)
-        stage_bytes = self.depth * (self.rows * x.dtype.bytes + weight_rows * element_bytes)
+        stage_bytes = self.depth * (self.rows * x.dtype.bytes + weight_rows * self.weight_bytes)
         return Work(
             sizes=f"{rows} rows",
             tiles=row_tiles * self.column_tiles(self.columns) * splits,
-            memory_bytes=weight_bytes,
-            loaded_bytes=int(depth * (live_rows * x.dtype.bytes + weight_rows * element_bytes)),
+            memory_bytes=self.parts * self.width * w.extent(2) * w.dtype.bytes,
+            loaded_bytes=int(depth * (live_rows * x.dtype.bytes + weight_rows * self.weight_bytes)),
             stored_bytes=live_rows * self.columns * y.dtype.bytes,
             flops=2 * self.rows * weight_rows * depth,
             round_trips=self.k_tiles,

@@ -135,8 +135,7 @@ class HopperMixedGemm(HopperGemm):
     def work_at(self, rows: int) -> Work:
         """A lone warpgroup has no other whose MMAs would fill its pauses."""
         work, share = self.pipelined_work(rows), 1.7 if self.consumer_warps == 4 else 1
-        weight_bytes = work.memory_bytes / (self.parts * self.width * self.full_depth)
-        decoding_rows = DECODING_ROWS * (1 + weight_bytes) * 3 / 4
+        decoding_rows = DECODING_ROWS * (1 + self.weight_bytes) * 3 / 4
         return work._replace(flops=int(work.flops * (decoding_rows / self.rows + 0.8) * share))
 
     def reads(self) -> Mapping[str, tuple[str, ArrayType]]:

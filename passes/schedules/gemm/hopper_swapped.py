@@ -69,14 +69,18 @@ class HopperSwappedGemm(HopperGemm):
         return Rule(depths, because)
 
     def _stages(self, rows: int, columns: int, depth: int) -> Stages:
-        return Stages(enough=PIPELINE_BYTES // (depth * self._column_bytes(rows, columns)))
+        return Stages(enough=self._enough_stages(rows, columns, depth))
+
+    def _enough_stages(self, rows: int, columns: int, depth: int) -> int:
+        return PIPELINE_BYTES // (depth * self._column_bytes(rows, columns))
+
+    @property
+    def round_trips(self) -> float:
+        return self.k_tiles / self._enough_stages(self.rows, self.columns, self.depth) * self.is_dense
 
     def work_at(self, rows: int) -> Work:
         flops = 2 * self.parts * (self.rows * self.columns + MMA_LATENCY) * self.k_tiles * self.depth
-        stages = PIPELINE_BYTES // (self.depth * self._column_bytes(self.rows, self.columns))
-        return self.pipelined_work(rows)._replace(
-            flops=flops, round_trips=self.k_tiles / stages * self.is_dense
-        )
+        return self.pipelined_work(rows)._replace(flops=flops, round_trips=self.round_trips)
 
     @property
     def is_brief(self) -> bool:

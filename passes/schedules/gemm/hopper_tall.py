@@ -86,7 +86,7 @@ class HopperTallGemm(HopperGemm):
         return weight_rows * (self.rows + WGMMA_ROWS) // self.rows
 
     def load_cost(self, waves: int) -> float:
-        """The narrowest tiles depend most on that."""
+        """The narrowest tiles depend most on L2 merging their loads."""
         return super().load_cost(waves) * (2 if waves > 1 and self.parts * self.columns == WGMMA_ROWS else 1)
 
     @property
