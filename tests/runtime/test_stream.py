@@ -2,6 +2,7 @@
 
 import ctypes
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 
@@ -73,6 +74,13 @@ def test_launches_depend_on_each_other_and_get_surplus_arrays_as_halves_of_addre
     (source, first_result, *_), last = driver.launches[0][1], driver.launches[-1][1]
     assert source == OWN[0] and last[15] == OWN[1]
     assert last[16:] == [3, 0x8000_0100, 0x7F00, first_result % 2**32, first_result >> 32]
+
+
+def test_a_first_launch_that_may_not_follow_anything_waits_as_usual(program, driver):
+    dispatches = program.plan.dispatches
+    dispatches[:] = [replace(dispatch, may_follow_anything=False) for dispatch in dispatches]
+    run(program)
+    assert [is_dependent for is_dependent, _ in driver.launches] == [0] + [1] * 16
 
 
 def test_a_call_that_repeats_is_captured_once_unless_the_caller_is_capturing(program, driver):

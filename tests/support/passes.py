@@ -11,7 +11,13 @@ from filecheck.parser import Parser, pattern_for_opts
 from tilegate.compiler.driver import passes_for, passes_run, stages_of, take_step
 from tilegate.compiling import open_pipeline
 from tilegate.dialect.ir.bytecode import from_bytecode, to_bytecode
+from tilegate.passes.kernels import specialize_gemms
 from tilegate.passes.manager import check, target_of
+
+
+def pin_variant(monkeypatch, variant):
+    """Dense GEMMs get just this one, or none, whatever the cost model prefers."""
+    monkeypatch.setattr(specialize_gemms, "dense_variants", lambda *_: [variant] if variant else [])
 
 
 def module_before(name, module, target=None):

@@ -5,14 +5,13 @@ from tests.frontend.operators.test_matmul import Product
 from tests.frontend.operators.test_moe import Layer, check
 from tests.passes.kernels.programs import graph_of
 from tests.support.checks import bf16
-from tests.support.passes import run_pass
+from tests.support.passes import pin_variant, run_pass
 from tests.support.places import GPUS, Interpreter
 from tilegate.compiling import lower
 from tilegate.dialect.ir import sizes
 from tilegate.dialect.ir.ops import find
 from tilegate.dialect.kernels.gemm import GroupedGemm, SplitKGemm, SplitKReduce
 from tilegate.dialect.targets import TARGETS
-from tilegate.passes.kernels import specialize_gemms
 from tilegate.passes.kernels.dense_variants import BOUNDS, Variant
 from tilegate.passes.kernels.tiling_space import TilingSpace
 from tilegate.passes.schedules.gemm.hopper import HopperGemm
@@ -113,16 +112,14 @@ def test_rows_that_leave_a_wave_nearly_empty_get_other_tiles():
 def test_the_last_tile_of_rows_overlaps_the_one_before(monkeypatch, where, splits):
     """The cluster also has a fourth tile, which does not exist."""
     tiling = {"rows": 64, "columns": 48} | ({"cluster": 2} if splits == 1 else {})
-    monkeypatch.setattr(
-        specialize_gemms, "dense_variants", lambda *_: [Variant(256, "hopper", tiling, splits)]
-    )
+    pin_variant(monkeypatch, Variant(256, "hopper", tiling, splits))
     Product("Linear", "130 136, 40 136, 40", bf16).check(where)
 
 
 @pytest.mark.parametrize("columns", HopperGemm.DENSE_COLUMNS)
 def test_a_tile_of_any_width_stores_all_its_columns(monkeypatch, columns):
     variant = Variant(64, "hopper", {"rows": 64, "columns": columns, "cluster": 1}, splits=1)
-    monkeypatch.setattr(specialize_gemms, "dense_variants", lambda *_: [variant])
+    pin_variant(monkeypatch, variant)
     Product("Linear", f"20 136, {2 * columns} 136", bf16).check("interpreter")
 
 
@@ -132,9 +129,7 @@ def test_a_tile_of_any_width_stores_all_its_columns(monkeypatch, columns):
 @pytest.mark.parametrize(("splits", "pins"), [(1, {"cluster": 1}), (1, {"cluster": 2}), (2, {})], ids=str)
 def test_tokens_that_never_fill_a_tile_come_by_cp_async(monkeypatch, where, splits, pins):
     tiling = {"rows": 64, "columns": 32} | pins
-    monkeypatch.setattr(
-        specialize_gemms, "dense_variants", lambda *_: [Variant(64, "hopper", tiling, splits)]
-    )
+    pin_variant(monkeypatch, Variant(64, "hopper", tiling, splits))
     product = Product("Linear", f"37 {264 * splits}, 72 {264 * splits}, 72", bf16)
     assert "cp.async.cg" in str(lower(product, *product.specs, target="sm_90a", stage="nvvm"))
     product.check(where)

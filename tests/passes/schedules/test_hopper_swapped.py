@@ -8,10 +8,9 @@ import tilegate as tg
 from tests.passes.graph.layers import GPUS, Layer, silu
 from tests.support.assemblers import check_ptx
 from tests.support.checks import assert_close
-from tests.support.passes import filecheck
+from tests.support.passes import filecheck, pin_variant
 from tilegate import reference
 from tilegate.compiling import lower
-from tilegate.passes.kernels import specialize_gemms
 from tilegate.passes.kernels.dense_variants import Variant
 from tilegate.simulator import simulate_ir
 
@@ -25,7 +24,7 @@ LAYERS = {
 @pytest.fixture(autouse=True)
 def whatever_the_cost_model_prefers(monkeypatch):
     variant = Variant(32, "hopper_swapped", {"rows": 32, "columns": 16}, splits=1)
-    monkeypatch.setattr(specialize_gemms, "dense_variants", lambda *_: [variant])
+    pin_variant(monkeypatch, variant)
 
 
 @pytest.mark.parametrize("where", ["simulated sm_90a", GPUS[1]])

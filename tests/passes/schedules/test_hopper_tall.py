@@ -5,7 +5,7 @@ import pytest
 import tilegate as tg
 from tests.passes.graph.layers import GPUS, Layer, silu
 from tests.support.assemblers import check_ptx
-from tilegate.passes.kernels import specialize_gemms
+from tests.support.passes import pin_variant
 from tilegate.passes.kernels.dense_variants import Variant
 
 PLAIN = Layer(lambda x, w: x @ w.T, "T 136, 136 136")
@@ -18,7 +18,7 @@ SLOW = pytest.mark.slow
 
 def use_tall_tiles(monkeypatch, columns):
     variant = Variant(16384, "hopper_tall", {"columns": columns}, splits=1)
-    monkeypatch.setattr(specialize_gemms, "dense_variants", lambda *_: [variant])
+    pin_variant(monkeypatch, variant)
 
 
 @pytest.mark.parametrize("where", ["simulated sm_90a", GPUS[1]])

@@ -11,10 +11,10 @@ from tests.frontend.operators.test_formats import check_layer, quantize, quantiz
 from tests.frontend.operators.test_moe import Layer
 from tests.passes.graph.layers import silu
 from tests.support.checks import RMS_LIMIT, assert_close, bf16, f16, normal
+from tests.support.passes import pin_variant
 from tests.support.places import GPUS, Interpreter, _from_gpu, _to_gpu, as_tuple
 from tilegate import reference
 from tilegate.compiling import lower
-from tilegate.passes.kernels import specialize_gemms
 from tilegate.passes.kernels.dense_variants import Variant
 from tilegate.runtime.quantized import arrays_in, gather
 from tilegate.simulator import simulate_ir
@@ -73,7 +73,7 @@ def cases():
 def test_products_are_those_of_the_dequantised_weights(where, format, way, fusion, monkeypatch):
     rng, (dtype, options), target = np.random.default_rng(0), FORMATS[format], where.split()[-1]
     function, (rows, variant), depth = PRODUCTS[fusion], WAYS[way], 1216 if way == "dots" else 320
-    monkeypatch.setattr(specialize_gemms, "dense_variants", lambda *_: [variant] if variant else [])
+    pin_variant(monkeypatch, variant)
     weights = [quantize(normal(rng, (72, depth), dtype, depth**-0.5), format, **options) for _ in range(2)]
     arguments = [normal(rng, (rows, depth), dtype), *weights, normal(rng, (rows, 72), dtype)]
     module = lower(function, *arguments, target=target, stage="tile")
@@ -137,7 +137,7 @@ def test_pins_of_the_swapped_schedule_still_select_it():
 def test_every_exponent_whose_weights_are_finite_is_a_scale(where, way, monkeypatch):
     """Blocks take turns at two scales, and small or large tokens make up for them."""
     rng, (rows, variant) = np.random.default_rng(0), WAYS[way]
-    monkeypatch.setattr(specialize_gemms, "dense_variants", lambda *_: [variant] if variant else [])
+    pin_variant(monkeypatch, variant)
     exponents = np.tile(np.stack([np.arange(128), np.arange(125, 253)], 1), 16).astype(np.uint8)
     w = tg.Quantized("mxfp4", rng.integers(-128, 128, (128, 512), np.int8), exponents.view(np.int8))
     x = (rng.standard_normal((rows, 1024)) * np.tile([2.0**62, 2.0**-63], 16).repeat(32)).astype(bf16)
