@@ -48,6 +48,8 @@ FEWEST_PREPARED_PARTS = 8
 """Unless there are SMs for so many parts, whole sequences of prepared chunks already keep memory busy."""
 MOST_SPLIT_SEQUENCES = 1024
 """In a batch that may be split, every block of the plan looks at all sequences."""
+MOST_UNORDERED_TOKENS = 256
+"""No order of so few saves as much as the launch that finds it takes."""
 LEAST_FUSED_SHARE = 512
 """Tokens for each SM. With fewer, a launch that may find nothing to do costs more than it could save."""
 SEGMENT_STEPS, PROMPTS = (512, 256, 1024, 2048), (1024, 2048, 4096, 8192, 32768)
@@ -83,7 +85,9 @@ def _linear_attention(op: LinearAttention, target: Target) -> Sequence[ir.Value]
     filling = sizes.maximum(sizes.CORES // blocks, 1)
     can_fuse = target.warpgroup_warps and options["delta"] and not why_not_fused_kda(packed)
     may_fuse = _may_fuse(packed["k"].shape[0], sequences, filling) if can_fuse else 0
+    is_planned = sizes.any_of(may_split, may_fuse, _gains_by_order(packed, sequences, blocks, target))
     planning = common | {"spare_rows": str(spare_rows), "delta": options["delta"]}
+    planning["only_if"] = str(is_planned * is_prefill)
     if may_split != 0:
         step = _segment_step(blocks, bool(options["delta"]), target).tuned()
         planning |= {"step": step.best, **step.options}
@@ -93,8 +97,8 @@ def _linear_attention(op: LinearAttention, target: Target) -> Sequence[ir.Value]
     raw = dict(given)
     given |= _some(results_of(plan), "segments", "segment_count")
     if preparation:
-        read = _some(given, "q", "k", *GATES, "cu_seqlens", "segment_count")
-        read |= _some(results_of(plan), "segments", "first_rows") if may_fuse != 0 else {}
+        read = _some(given, "q", "k", *GATES, "cu_seqlens")
+        read |= _some(results_of(plan), "segments", "segment_count", "first_rows") if may_fuse != 0 else {}
         given |= results_of(PrepareChunks.apply(read, **options | preparation | common, heads=heads))
     if may_split != 0:
         summary = options | {"heads": heads, "rows": str(spare_rows), "only_if": str(may_split)}
@@ -154,6 +158,18 @@ def _preparation(types: Mapping[str, ArrayType], delta: bool, target: Target) ->
     while chunk > CHUNK_STEP and 3 * chunk * width * dtype.bytes > target.smem_bytes * 2 // 3:
         chunk //= 2
     return {"chunk": chunk, "key_width": width, "operand_dtype": dtype.name}
+
+
+def _gains_by_order(types: Mapping[str, ArrayType], sequences: Size, blocks: int, target: Target) -> Size:
+    """1 if taking the longest sequences first could repay the plan's launch.
+
+    Not if all start at once, even in tiles of half the channels.
+    """
+    if "cu_seqlens" not in types:
+        return 0
+    fit_at_once = sizes.at_most(sequences, sizes.maximum(sizes.CORES // (2 * blocks), 1))
+    is_brief = sizes.at_most(types["k"].shape[0], MOST_UNORDERED_TOKENS)
+    return 1 - sizes.any_of(fit_at_once, is_brief) if target.is_gpu else 1
 
 
 def _may_fuse(tokens: Size, sequences: Size, filling: Size) -> Size:

@@ -10,7 +10,8 @@ from tilegate.dialect.tile.layout import Shape
 from tilegate.passes.schedules.linear_attention.chunk import Chunk
 from tilegate.passes.schedules.linear_attention.inputs import Head, State, state_of
 from tilegate.passes.schedules.linear_attention.recurrence import advance_token
-from tilegate.passes.schedules.schedule import Buffers, Schedule, table_row, uniform
+from tilegate.passes.schedules.linear_attention.table import PlannedSegments, Segments
+from tilegate.passes.schedules.schedule import Buffers, Schedule, uniform
 from tilegate.passes.work import PROMPT, Work, typical
 
 DEPENDENT_MMAS = 3
@@ -24,9 +25,8 @@ class SegmentHead:
         self.op, self.buffers, self.chunk_size = schedule.op, buffers, schedule.chunk
         self.row, self.keys = number // schedule.heads, tl.Span(0, schedule.key_width)
         self.head = Head(self.op, buffers, number % schedule.heads, schedule.heads)
-        self.sequence, self.start, self.stop, self.sequence_start, sequence_stop = table_row(
-            buffers["segments"], self.row
-        )
+        fields = schedule.segments(buffers).row(self.row)
+        self.sequence, self.start, self.stop, self.sequence_start, sequence_stop = fields
         self.is_last = self.stop == sequence_stop
         self.is_whole = self.is_last & (self.start == self.sequence_start)
         self.chunks = ceil_div(tl.unsigned(self.stop - self.start), self.chunk_size)
@@ -200,8 +200,12 @@ class ChunkedSchedule(Schedule[Recurrence]):
             round_trips=own * DEPENDENT_MMAS,
         )
 
+    def segments(self, buffers: Buffers) -> PlannedSegments:
+        counts = self.types["segment_count"].shape[0]
+        return PlannedSegments(buffers) if isinstance(counts, int) and counts else Segments(buffers)
+
     def segment_head_count(self, buffers: Buffers) -> tl.Value:
-        return tl.minimum(buffers["segment_count"].read(0), buffers["segments"].size(0)) * self.heads
+        return self.segments(buffers).count() * self.heads
 
     def zero_unowned_output(self, buffers: Buffers) -> None:
         """Tokens before the first sequence and after the last belong to none, and give zeros."""

@@ -191,11 +191,10 @@ class Block:
 
         It pays where there are blocks to spare, or no block then gets much more than the longest segment.
         """
-        table, count = self.buffers["segments"], self.buffers["segment_count"].read(0)
-        places = tl.block_count() // (self.schedule.heads * self.narrow_tiles)
+        segments = self.schedule.segments(self.buffers)
+        count, places = segments.count(), tl.block_count() // (self.schedule.heads * self.narrow_tiles)
         # The first that finds no place follows the shortest that does.
-        rows = (self.first_row + row for row in (0, places - 1, places))
-        longest, *pair = (table.read(row, 2) - table.read(row, 1) for row in rows)
+        longest, *pair = (segments.length(self.first_row + row) for row in (0, places - 1, places))
         share = tl.unsigned(self.buffers["v"].size(0) + SEGMENT_COST * count) // tl.maximum(places, 1)
         busiest = tl.maximum(share, pair[0] + pair[1])
         return (count <= places) | ((places > 0) & (busiest - busiest // 5 <= longest))

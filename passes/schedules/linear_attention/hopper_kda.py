@@ -17,6 +17,7 @@ from tilegate.passes.schedules.linear_attention.channel_gates import Panel, Span
 from tilegate.passes.schedules.linear_attention.chunk import ROUNDED_PANEL, Gates, squares_of
 from tilegate.passes.schedules.linear_attention.common import SegmentHead
 from tilegate.passes.schedules.linear_attention.hopper import Block, HopperChunks
+from tilegate.passes.schedules.linear_attention.table import PlannedSegments
 from tilegate.passes.schedules.pipeline import Pipeline
 from tilegate.passes.schedules.schedule import Buffers
 from tilegate.passes.schedules.tiling import Rule
@@ -33,6 +34,9 @@ class HopperKda(HopperChunks):
 
     def chunks(self) -> Rule:
         return Rule([STACKED_CHUNK], "a chunk's keys and queries are the rows of one wgmma")
+
+    def segments(self, buffers: Buffers) -> PlannedSegments:
+        return PlannedSegments(buffers)
 
     def program(self, **buffers: tl.Buffer) -> None:
         block = _KdaBlock(self, buffers)

@@ -10,7 +10,8 @@ from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.linear_attention.channel_gates import Panel, Spans, squares_from
 from tilegate.passes.schedules.linear_attention.chunk import Gates, parts_of, prepared_chunk, squares_of
 from tilegate.passes.schedules.linear_attention.inputs import Head
-from tilegate.passes.schedules.schedule import MMA_STEP, Buffers, Schedule, register_schedules, table_row
+from tilegate.passes.schedules.linear_attention.table import Segments
+from tilegate.passes.schedules.schedule import MMA_STEP, Buffers, Schedule, register_schedules
 from tilegate.passes.schedules.sequences import Sequences
 from tilegate.passes.schedules.tile_scheduler import persistent_blocks, round_robin
 from tilegate.passes.schedules.tiling import Rules, halving, one_of
@@ -44,15 +45,19 @@ class PortablePreparation(Schedule[PrepareChunks]):
         return persistent_blocks(tiles, per_sm=self.per_sm) if self.per_sm else tiles
 
     def program(self, **buffers: tl.Buffer) -> None:
-        heads, rows = buffers["gates"].extent(1), buffers["segment_count"].read(0)
-        prepare = self._with_token_gates
+        heads, prepare = buffers["gates"].extent(1), self._with_token_gates
         if "chunk_decay" in buffers:
             prepare = partial(self._with_channel_gates, Spans(self.chunk, self.types["scores"].dtype))
-        for number, _ in round_robin(tl.where(rows > 0, buffers["gates"].size(0) * heads, 0)):
+        tiles, segments = (
+            buffers["gates"].size(0) * heads,
+            Segments(buffers) if "segments" in buffers else None,
+        )
+        for number, _ in round_robin(tl.where(segments.count() > 0, tiles, 0) if segments else tiles):
             sequence, start, stop = self._find_chunk(buffers, number // heads)
-            if first_rows := buffers.get("first_rows"):
-                row = first_rows.read(sequence)
-                stop = tl.where(row < rows, tl.minimum(stop, table_row(buffers["segments"], row)[-1]), 0)
+            if segments:  # `HopperKda` may take the rest of a sequence
+                row = buffers["first_rows"].read(segments.if_planned(sequence))
+                row = tl.where(segments.is_planned, row, sequence)
+                stop = tl.where(row < segments.count(), tl.minimum(stop, segments.row(row)[-1]), 0)
             with tl.when(start < stop):
                 head, tokens = Head(self.op, buffers, number % heads, heads), tl.Span(start, self.chunk, stop)
                 for name, matrix in prepare(head, sequence, tokens).items():

@@ -17,6 +17,7 @@ from tilegate.dialect.kernels.linear_attention import (
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.linear_attention.handover import Handover
 from tilegate.passes.schedules.linear_attention.inputs import State, state_of
+from tilegate.passes.schedules.linear_attention.table import sequence_bounds
 from tilegate.passes.schedules.schedule import MMA_STEP, Buffers, Schedule, register_schedules, table_row
 from tilegate.passes.schedules.tiling import Rules, halving, one_of, power_of_two_above
 
@@ -34,13 +35,7 @@ class _Group:
         tokens, self.spare_rows = buffers["q"].size(0), tl.unsigned(buffers["splits"].size(0) - 1)
         self.sequences = tl.unsigned(buffers["segments"].size(0) - self.spare_rows)
         self.sequence = sequence = tl.iota(PLANNED_TOGETHER, tl.ROWS) + first
-        if cu_seqlens := buffers.get("cu_seqlens"):  # clamped, so that wild bounds stay inside the arrays
-            start, stop = (tl.as_index(cu_seqlens[sequence + shift].load()) for shift in (0, 1))
-            self.start = tl.clamp(start, 0, tokens)
-            self.stop = tl.clamp(stop, self.start, tokens)
-        else:
-            each = tokens // tl.maximum(self.sequences, 1)
-            self.start, self.stop = sequence * each, (sequence + 1) * each
+        self.start, self.stop = sequence_bounds(buffers, sequence, self.sequences)
         length = tl.unsigned(self.stop - self.start)
         each = _ceil_div(length, _parts(length, tokens, self.spare_rows, op))
         self.step = ceil_div(each, CHECKPOINT_UNIT) * CHECKPOINT_UNIT

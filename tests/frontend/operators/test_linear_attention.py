@@ -11,7 +11,9 @@ from tests.support.checks import assert_close, assert_same_bits, bf16, f16, f32,
 from tests.support.places import GPUS, PLACES, Cpu, Interpreter
 from tilegate import reference
 from tilegate.compiling import lower
-from tilegate.dialect.ir.ops import MAIN, body_of, symbol
+from tilegate.dialect.ir import sizes
+from tilegate.dialect.ir.ops import MAIN, body_of, find, symbol
+from tilegate.dialect.kernels.linear_attention import PlanSegments
 from tilegate.lowering.gpu.kernel import MOST_BINDINGS
 from tilegate.simulator.tile import interpret
 from tilegate.tools.bench.calls import split_call
@@ -377,10 +379,27 @@ def planned(lengths, cores):
 
 
 def test_the_plan_puts_long_segments_first_and_cuts_only_what_would_leave_cores_idle():
-    assert planned([5, 300, 0, 100], cores=8) == [[1, 5, 305], [3, 305, 405], [0, 0, 5], [2, 305, 305]]
+    assert planned([5, 300, 0, 100], cores=6) == [[1, 5, 305], [3, 305, 405], [0, 0, 5], [2, 305, 305]]
     assert planned([2100, 2100, 2100], cores=4) == [[0, 0, 2100], [1, 2100, 4200], [2, 4200, 6300]]
     cut = [[1, 10 + start, min(10 + start + 448, 3010)] for start in range(0, 3000, 448)]
     assert planned([10, 3000], cores=8) == [*cut, [0, 0, 10]]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "is_planned"),
+    [([7, 122, 71], False), ([600, 5], False), ([600, 5, 9], True), ([1] * 99, False), ([4000], True)],
+)
+def test_a_plan_is_launched_only_where_it_could_split_or_its_order_could_pay(lengths, is_planned):
+    specs = [tg.Spec(("T", 32, 128), bf16)] * 3 + [tg.Spec(("N+1",), "i32")]
+    module = lower(
+        lambda q, k, v, bounds: tg.linear_attention(q, k, v, cu_seqlens=bounds),
+        *specs,
+        target="sm_90a",
+        stage="kernels",
+    )
+    with module.context:
+        (guard,) = (sizes.parse(plan.only_if) for plan in find(module, PlanSegments))
+    assert sizes.evaluate(guard, {"T": sum(lengths), "N": len(lengths), str(sizes.CORES): 132}) == is_planned
 
 
 def test_the_plan_cuts_long_sequences_among_many_short_ones():
