@@ -7,7 +7,7 @@ from typing import TypeAlias
 from iree.compiler import ir
 
 from tilegate.dialect import tile
-from tilegate.dialect.ir.dtypes import DType
+from tilegate.dialect.ir.dtypes import DType, i8, i16, i32
 from tilegate.dialect.ir.types import dtype_of
 from tilegate.dialect.tile import SmemView
 from tilegate.dialect.tile.alignment import aligned_run
@@ -55,9 +55,17 @@ def load(
         return from_smem(SmemView.of(op.source), layout, dtype, thread)
     loaded: Registers = {}
     for run, pointer, is_inside in window_runs(tile.window_of(op.source), layout, thread):
-        (packed,) = llvm.zero_unless(is_inside, lambda: [from_global(pointer, len(run), dtype)])  # noqa: B023
-        loaded.update(zip(run, thread.backend.unpack(packed), strict=True))
+        # LLVM would widen a vector of two bytes inside the branch, and so wait for each load in turn.
+        is_pair = (len(run), dtype) == (2, i8)
+        count, kind = (1, i16) if is_pair else (len(run), dtype)
+        (packed,) = llvm.zero_unless(is_inside, lambda: [from_global(pointer, count, kind)])  # noqa: B023
+        elements = _bytes_of(Value(packed)) if is_pair else thread.backend.unpack(packed)
+        loaded.update(zip(run, elements, strict=True))
     return loaded
+
+
+def _bytes_of(pair: Value) -> list[ir.Value]:
+    return [(pair.to(i32, unsigned=True) >> shift).to(i8).ir for shift in (0, 8)]
 
 
 def store(op: tile.Store, thread: Thread, to_smem: SmemStore = store_smem) -> None:

@@ -73,7 +73,7 @@ class HopperSwappedMixedGemm(HopperMixedGemm):
 
     def _blocks(self, windows: dict[str, tl.Matrix]) -> Mapping[str, tl.Matrix | tl.Value]:
         if self.decoder.is_folded:
-            return self.decoder.folded(windows["scales"].load(run=4))
+            return self.decoder.folded(windows["scales"].load(run=8))
         return {name: source_of(window) for name, window in windows.items()}
 
     def consume(self, buffers: Buffers, operands: Pipeline, queue: TileQueue) -> None:
