@@ -109,6 +109,11 @@ class Target:
     def is_gpu(self) -> bool:
         return self.backend != "vector"
 
+    def registers_each(self, threads: int) -> int:
+        """Where so many share an SM."""
+        share = min(self.block_registers // threads, self.thread_registers)
+        return share - share % self.register_step
+
     def operand_dtype(self, dtype: DType) -> DType:
         """The type in which matrices of `dtype` are multiplied. A CPU widens them once."""
         return dtype if self.is_gpu else f32

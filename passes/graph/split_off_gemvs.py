@@ -34,8 +34,8 @@ STREAMING_LEAD = 2
 """Weights that need no decoding stream so well in tiles that sorting pays at so many times fewer pairs."""
 MOST_STAGED = 24 * 1024
 """The elements of x that a GEMV of quantised weights keeps in shared memory; half as many, if quantised."""
-DECODED_PAIRS = 24
-"""Each pair decodes its own weights. With more, or half as many of nibbles, sorting them pays."""
+DECODED_PAIRS = {1: 24, 2: 16}
+"""By the weights in a byte. Each pair decodes its own, so with more, sorting them pays."""
 DECODED_ROWS = 256
 """Unless the sorted tiles would leave each SM fewer rows of weights, which are too few warps to decode."""
 WIDENED_PAIRS, WIDENED_BYTES = 32, 56 * 2**20
@@ -121,7 +121,7 @@ def _most_tokens(experts: Experts, cores: int) -> int:
     if up.x_format:
         pairs = min(pairs, WIDENED_PAIRS, WIDENED_BYTES // read)
     elif format:
-        pairs = min(pairs, max(DECODED_PAIRS // format.per_byte, filling))
+        pairs = min(pairs, max(DECODED_PAIRS[format.per_byte], filling))
     else:
         pairs //= STREAMING_LEAD
     pairs = max(pairs, up.top_k)

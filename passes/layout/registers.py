@@ -85,9 +85,7 @@ def _spare(budgets: dict[tile.Role, int], target: Target) -> int:
 def launch_registers(kernel: ir.OpView, target: Target) -> int:
     """What each thread has before `setmaxnreg`."""
     facts = tile.kernel_facts(kernel)
-    threads = facts.get("per_sm", 1) * facts["warps"] * target.lanes
-    share = min(target.block_registers // threads, target.thread_registers)
-    return share - share % target.register_step
+    return target.registers_each(facts.get("per_sm", 1) * facts["warps"] * target.lanes)
 
 
 def _registers(value: ir.Value) -> int:

@@ -9,8 +9,9 @@ from tilegate.dialect.kernels.gemm import (
     SplitKReduce,
 )
 from tilegate.passes.schedules.gemm.blackwell import BlackwellGemm
+from tilegate.passes.schedules.gemm.combining_gemv import HopperCombiningGemv, PortableCombiningGemv
 from tilegate.passes.schedules.gemm.cpu_gemv import CpuCombiningGemv, CpuGemv
-from tilegate.passes.schedules.gemm.gemv import PortableCombiningGemv, PortableGemv, PortableRoutingGemv
+from tilegate.passes.schedules.gemm.gemv import PortableGemv, PortableRoutingGemv
 from tilegate.passes.schedules.gemm.hopper import HopperGemm
 from tilegate.passes.schedules.gemm.hopper_fp8 import HopperFp8Gemm
 from tilegate.passes.schedules.gemm.hopper_mixed import HopperMixedGemm
@@ -42,4 +43,4 @@ register_schedules(SplitKGemm, HopperSplitK, SwappedSplitK)
 register_schedules(SplitKReduce, PortableReduce)
 register_schedules(Gemv, CpuGemv, PortableGemv)
 register_schedules(RoutingGemv, PortableRoutingGemv)
-register_schedules(CombiningGemv, CpuCombiningGemv, PortableCombiningGemv)
+register_schedules(CombiningGemv, CpuCombiningGemv, HopperCombiningGemv, PortableCombiningGemv)

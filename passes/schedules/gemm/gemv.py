@@ -10,18 +10,15 @@ from tilegate.dialect.ir.dtypes import f32
 from tilegate.dialect.ir.sizes import Size, ceil_div, round_up
 from tilegate.dialect.ir.types import ArrayType
 from tilegate.dialect.kernels.gemm import Gemv, RoutingGemv
-from tilegate.dialect.kernels.regions import PRODUCT
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.gemm.common import GemmSchedule
-from tilegate.passes.schedules.gemm.epilogue import epilogue, epilogue_arguments, scale_and_shift
+from tilegate.passes.schedules.gemm.epilogue import epilogue, epilogue_arguments
 from tilegate.passes.schedules.gemm.prefetching import prefetch_weights
 from tilegate.passes.schedules.gemm.prologue import Prologue, folded_views
 from tilegate.passes.schedules.gemm.tiles import WorkTile
 from tilegate.passes.schedules.gemm.tiling import SM_THREADS
 from tilegate.passes.schedules.quantization.decoding import Decoder
 from tilegate.passes.schedules.quantization.operands import Operand
-from tilegate.passes.schedules.regions import apply_epilogue
-from tilegate.passes.schedules.routing.combine import shared_term
 from tilegate.passes.schedules.routing.router import Choice
 from tilegate.passes.schedules.schedule import Buffers, table_row
 from tilegate.passes.schedules.tiling import Rule, Rules, halving, power_of_two_above
@@ -29,8 +26,8 @@ from tilegate.passes.work import Work
 
 LOADS_IN_FLIGHT = 8
 """Vectors of weights that a lane asks for before it needs the first."""
-BATCH_LOADS = 12
-"""The same, over a batch of a token's experts."""
+DECODING_THREADS = 768
+"""Of an SM, for weights that are slow to decode. As two blocks, they spread a small layer over more SMs."""
 LEAST_RUN = 8
 """The quantised weights that a lane loads at once."""
 
@@ -60,7 +57,8 @@ class PortableGemv(GemmSchedule):
 
     def _warps(self) -> Rule:
         """Blocks that usually find nothing to do should be small. Others share a prologue, and are large."""
-        threads = [128, 256] if "overflows" in self.types else [768] * self.is_slow_to_decode + [512, 256]
+        usual = [DECODING_THREADS // 2, DECODING_THREADS] * self.is_slow_to_decode + [512, 256]
+        threads = [128, 256] if "overflows" in self.types else usual
         return Rule([size // self.target.lanes for size in threads], "a block has 128 to 768 threads")
 
     @property
@@ -85,7 +83,8 @@ class PortableGemv(GemmSchedule):
         return ceil_div(self.column_tiles(columns), self.cores) * columns
 
     def _per_sm(self, warps: int, **_: int) -> Rule:
-        threads = 2 * SM_THREADS if "overflows" in self.types else SM_THREADS
+        usual = DECODING_THREADS if self.is_slow_to_decode else SM_THREADS
+        threads = 2 * SM_THREADS if "overflows" in self.types else usual
         return Rule(
             [max(threads // (warps * self.target.lanes), 1)], "an SM has registers for so many blocks"
         )
@@ -264,92 +263,3 @@ class PortableRoutingGemv(PortableGemv):
             buffers["ids"][token, place].store(expert)
             buffers["weights"][token, place].store(choice.at(place, choice.all_weights()))
         return self.matrix_of(tl.scalar(expert))
-
-
-class PortableCombiningGemv(PortableGemv):
-    """A warp goes through all of a token's experts for its rows of their matrices."""
-
-    together: int
-
-    def work_at(self, rows: int) -> Work:
-        work, top_k = super().work_at(rows), self.types["ids"].extent(1)
-        return work._replace(memory_bytes=top_k * work.memory_bytes, loaded_bytes=top_k * work.loaded_bytes)
-
-    def _warps(self) -> Rule:
-        """One token's rows are all that there is to share out, so a block may be smaller than usual."""
-        rule = super()._warps()
-        if (rows := self.rows_of_warp) > 1:
-            needed = ceil_div(self.width, self.cores * rows)
-            warps = ceil_div(needed, ceil_div(needed, min(rule.values[0], SM_THREADS // self.target.lanes)))
-            return rule._replace(values=list(dict.fromkeys([round_up(warps, 2), *rule.values])))
-        most, fewer = rule.values[0], rule.values[0] * 3 // 4
-        if self.pairs_rows and self.rows_of_sm(2 * fewer) < min(map(self.rows_of_sm, (most, 2 * most))):
-            return rule._replace(values=[fewer, *rule.values])
-        return rule
-
-    @property
-    def has_nibbles(self) -> bool:
-        """Their rows are short, so lanes keep to whole vectors by taking several rows side by side."""
-        decoder, is_dense = self.decoder, "w_metadata" not in self.types
-        return decoder is not None and decoder.is_shuffled and decoder.format.per_byte == 2 and is_dense
-
-    @property
-    def run(self) -> int:
-        return 2 * self.target.vector_bytes if self.has_nibbles else super().run
-
-    @property
-    def least_step(self) -> int:
-        return 4 * self.run if self.has_nibbles else super().least_step
-
-    @property
-    def rows_of_warp(self) -> int:
-        return self.run * self.target.lanes // self.step
-
-    def _columns(self, warps: int) -> Rule:
-        if (rows := self.rows_of_warp) > 1:
-            return Rule([rows * warps], f"a warp takes {rows} rows side by side")
-        return super()._columns(warps)
-
-    def _per_sm(self, warps: int, **_: int) -> Rule:
-        """Small blocks would pile up on the SMs that the launch before leaves first."""
-        rule = super()._per_sm(warps)
-        return rule._replace(values=[1]) if self.rows_of_warp > 1 and "overflows" not in self.types else rule
-
-    @cached_property
-    def choices(self) -> int:
-        return self.types["ids"].extent(1)
-
-    def rules(self) -> Rules:
-        return {**super().rules(), "together": self._together}
-
-    def _together(self, warps: int, columns: int, depth: int, **_: int) -> Rule:
-        loads = depth * columns // (warps * self.run * self.target.lanes)
-        counts = [count for count in (1, 2, 3, 4, 5) if self.choices % count == 0]
-        counts.sort(key=lambda count: abs(count * loads - BATCH_LOADS))
-        return Rule(counts, "a token's choices are loaded in equal batches")
-
-    def program(self, **buffers: tl.Buffer) -> None:
-        token, ids = self.place(buffers)[0], buffers["ids"]
-        self.prefetch(buffers, self.matrix_of(ids.peeked.read(token, 0)))
-        x = self.rows_of_x(buffers, token * self.choices, self.choices)
-        for column, is_last in self.own_columns(buffers):
-            own = self.tile(tl.as_value(0), token, column)
-            columns, arguments = tl.Span(column, self.columns), epilogue_arguments(self, buffers, own)
-            shared, total = shared_term(buffers, token, columns), tl.Variable(tl.zeros((1, self.columns)))
-            for start in tl.loop(0, self.choices, self.together):
-                batch = [start + offset for offset in range(self.together)]
-                groups = [self.matrix_of(ids.read(token, choice)) for choice in batch]
-                works = [
-                    self.tile(g, token * self.choices + c, column) for g, c in zip(groups, batch, strict=True)
-                ]
-                shares = [buffers["weights"].read(token, c) if "weights" in buffers else None for c in batch]
-                weights = [self.weights(buffers, work)[0] for work in works]
-                rows: list[KTiles] = [partial(x, choice) for choice in batch]
-                sums = self.row_sums(weights, rows, is_last & (start + self.together == self.choices))
-                for work, w, acc, share in zip(works, weights, sums, shares, strict=True):
-                    term = scale_and_shift(self, buffers, work, w, acc)
-                    total += tl.where(work.group >= 0, term if share is None else term * share.to(f32), 0.0)
-            y = total.get() if shared is None else total + shared
-            if region := self.op.epilogue:
-                y = apply_epilogue(region, arguments | {PRODUCT: y})
-            buffers["y"][token, columns].store(y)

@@ -117,6 +117,22 @@ def test_experts_with_few_tokens(format, where, tokens):
     assert_close(y, reference.moe(**inputs), RMS_LIMIT[dtype])
 
 
+@pytest.mark.parametrize("where", ["simulated sm_90a", ON_HOPPER])
+@pytest.mark.parametrize(
+    ("format", "top_k"),
+    [("mxfp4", 4), ("int4", 10), *(pytest.param("int4", k, marks=pytest.mark.slow) for k in (1, 7, 16))],
+)
+def test_warpgroups_share_a_tokens_experts_of_nibbles(format, top_k, where):
+    """A simulated block has more tiles than can wait to be added up. Seven experts' warps make no fours."""
+    inputs = quantized(Layer(16, top_k, 288, 128, bf16).inputs(1), format)
+    inputs["ids"][0, 1:2] = -1
+    bias = normal(np.random.default_rng(0), (16, 288), bf16)
+    arguments = [bias, *inputs.values()]
+    module = lower(lambda b, *rest: tg.moe(*rest, down_bias=b), *arguments, target="sm_90a", stage="tile")
+    assert ("combiner" in str(module)) == (top_k != 7)
+    assert_close(*run_at(where, module, arguments), reference.moe(**inputs, down_bias=bias), RMS_LIMIT[bf16])
+
+
 @pytest.mark.parametrize(("format", "depth"), [("mxfp4", 32), ("int4", 64)])
 def test_rows_of_one_block_are_shorter_than_a_stage(format, depth):
     rng = np.random.default_rng(0)
