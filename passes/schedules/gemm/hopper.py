@@ -231,7 +231,7 @@ class HopperGemm(GemmSchedule):
         queue = TileQueue(self.rows, self.columns)
         if self.is_small_variant and not self.op.transposed:
             prefetch_dense(self, buffers)
-        elif self.streams_experts and not (self.op.transposed or self.is_swapped or "route_map" in buffers):
+        elif self.streams_experts and not (self.op.transposed or "route_map" in buffers):
             prefetch_expert(self, buffers)
         with tl.role("producer", warps=4, registers=self.PRODUCER_REGISTERS):
             self.produce(buffers, operands, queue)

@@ -72,6 +72,7 @@ class PortablePlanTiles(Schedule[PlanTiles]):
     ) -> None:
         group, groups = tl.block_id(), group_sizes.extent(0)
         tile_rows, row_count = self.op.tile_rows, rows.size(0)
+        given = tl.clamp(tl.as_index(group_sizes.read(group)), 0, row_count)
         start, first_tile = tl.Variable(tl.full((1, 1), 0)), tl.Variable(tl.full((1, 1), 0))
         for first in tl.loop(0, group, SWEEP):
             sizes = tl.clamp(tl.as_index(group_sizes[tl.Span(first, SWEEP)].load()), 0, row_count)
@@ -80,9 +81,7 @@ class PortablePlanTiles(Schedule[PlanTiles]):
             first_tile.set(first_tile + tl.reduce("sum", ceil_div(sizes, tile_rows), tl.COLUMNS))
         starts[group].store(start)
 
-        size = tl.where(
-            group < groups, tl.clamp(tl.as_index(group_sizes.read(group)), 0, row_count), row_count
-        )
+        size = tl.where(group < groups, given, row_count)
         stop = tl.minimum(start + size, row_count)
         for first in tl.loop(0, ceil_div(size, tile_rows), SWEEP):
             number = tl.iota(SWEEP, tl.ROWS) + first
