@@ -87,7 +87,8 @@ class HopperTallGemm(HopperGemm):
 
     def load_cost(self, waves: int) -> float:
         """The narrowest tiles depend most on L2 merging their loads."""
-        return super().load_cost(waves) * (2 if waves > 1 and self.parts * self.columns == WGMMA_ROWS else 1)
+        is_narrowest = self.parts * self.columns == WGMMA_ROWS
+        return super().load_cost(waves) * ((2 if waves > 1 else 1.08) if is_narrowest else 1)
 
     @property
     def pads_tokens(self) -> bool:
