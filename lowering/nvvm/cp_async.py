@@ -19,12 +19,8 @@ from tilegate.lowering.gpu.load_store import window_runs
 from tilegate.lowering.gpu.thread import Thread, both, provided
 from tilegate.lowering.nvvm import inline_ptx
 from tilegate.lowering.nvvm.inline_ptx import smem_address
-from tilegate.passes.layout.scopes import ancestors
 
 LINE_BYTES = 128
-LEAST_BULK_BYTES = 512
-"""A shorter row is prefetched line by line. So is any outside a role, since a warp issues its lanes'
-bulk prefetches one after another, in 1400 cycles."""
 
 
 def copy(op: tile.Copy, thread: Thread) -> None:
@@ -52,27 +48,19 @@ def wait_all() -> None:
 
 
 def prefetch(op: tile.Prefetch, thread: Thread) -> None:
+    """Threads that have the same row share out its lines. It need not start on one.
+
+    Bulk prefetches are slower: a warp issues those of its lanes one after another, in 1400 cycles.
+    """
     layout, (rows, columns), window = Layout.parse(op.threads), shape_of(op.source), tile.window_of(op.source)
     addresses = WindowAddresses(window, layout, thread)
     vector = gcd(aligned_run(window) * addresses.element_bytes, SmemLayout.VECTOR_BYTES)
-    row_bytes = columns * addresses.element_bytes
-    is_long = row_bytes >= LEAST_BULK_BYTES and addresses.column_is_inside(0) is None
-    is_in_role = any(isinstance(outer, tile.Role) for outer in ancestors(op))
+    last = columns * addresses.element_bytes - vector
+    lines, sharers = ceil_div(last, LINE_BYTES) + 1, layout.threads // layout.span(ROWS)
     for row in layout.offsets(ROWS, rows):
         pointer, is_inside = addresses.row(row)
-        if is_in_role and is_long and vector == SmemLayout.VECTOR_BYTES:
-            with provided(both(is_inside, thread.holds_first_copy(layout))):
-                inline_ptx.emit(f"cp.async.bulk.prefetch.L2.global [$0], {row_bytes};", [pointer])
-        else:
-            _prefetch_lines(pointer, row_bytes - vector, is_inside, layout, thread)
-
-
-def _prefetch_lines(
-    row: ir.Value, last: int, is_inside: Value | None, layout: Layout, thread: Thread
-) -> None:
-    """Threads that have the same row share out its lines, up to the byte `last`. It need not start on one."""
-    lines, sharers = ceil_div(last, LINE_BYTES) + 1, layout.threads // layout.span(ROWS)
-    for first in range(0, lines, sharers):
-        line = thread.number // layout.span(ROWS) + first
-        with provided(both(is_inside, line < lines if first + sharers > lines else None)):
-            inline_ptx.emit("prefetch.global.L2 [$0];", [llvm.advance(row, minimum(line * LINE_BYTES, last))])
+        for first in range(0, lines, sharers):
+            line = thread.number // layout.span(ROWS) + first
+            with provided(both(is_inside, line < lines if first + sharers > lines else None)):
+                address = llvm.advance(pointer, minimum(line * LINE_BYTES, last))
+                inline_ptx.emit("prefetch.global.L2 [$0];", [address])

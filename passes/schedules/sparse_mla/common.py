@@ -247,8 +247,8 @@ class PersistentMla(MlaSchedule):
             "heads": one_of([WGMMA_ROWS], "a block's heads are the rows of one wgmma"),
             "slots": one_of([SLOTS], "two blocks of rows and the queries fill shared memory"),
             "prefetches": one_of(
-                [1, 0] if self.dequantizes and self.types["q"].extent(2) == VALUE_WIDTH else [0, 1],
-                "asking L2 for rows early pays only where their scales lie apart from them",
+                [1, 0] if self.dequantizes else [0, 1],
+                "asking L2 for rows early pays only where the producer waits for its loads",
             ),
         }
 

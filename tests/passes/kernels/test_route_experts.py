@@ -78,7 +78,7 @@ def test_the_one_launch_sort_keeps_neighbouring_experts_counts_apart(experts):
 
 
 @pytest.mark.parametrize(("target", "prefetches"), [("sm_90a", True), ("sm_80", False)])
-def test_the_sort_of_few_tokens_prefetches_where_one_instruction_can_ask_for_a_row(target, prefetches):
+def test_the_sort_of_few_tokens_prefetches_from_hopper_on(target, prefetches):
     module = run_pass("route-experts", graph_of("moe", LAYER.inputs(20), target=target))
     (sort,) = (line for line in str(module).splitlines() if '"kernel.sort_pairs"' in line)
     assert ('"w"' in sort) == prefetches

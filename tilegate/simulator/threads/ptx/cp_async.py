@@ -9,7 +9,7 @@ from tilegate.simulator.threads.clocks import Activity
 from tilegate.simulator.threads.faults import require
 from tilegate.simulator.threads.global_memory import check_alignment
 from tilegate.simulator.threads.machine import Lanes
-from tilegate.simulator.threads.ptx.instructions import BLACKWELL, HOPPER, Number, Opcode, instruction
+from tilegate.simulator.threads.ptx.instructions import Number, Opcode, instruction
 from tilegate.simulator.threads.registers import Array
 
 
@@ -56,11 +56,6 @@ def _wait_for_all(lanes: Lanes, opcode: Opcode) -> None:
 @instruction(r"prefetch.global.L2")
 def _prefetch(lanes: Lanes, opcode: Opcode, addresses: Number) -> None:
     """A hint has no effect, and cannot fault."""
-
-
-@instruction(r"cp.async.bulk.prefetch.L2.global", chips=HOPPER + BLACKWELL)
-def _prefetch_bulk(lanes: Lanes, opcode: Opcode, addresses: Array, sizes: Number) -> None:
-    check_alignment(addresses | lanes.spread(sizes), 16, "global memory")
 
 
 @instruction(r"ld.global.cs.v4.b32", has_result=True)
