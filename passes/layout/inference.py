@@ -178,11 +178,18 @@ class Inference:
 
     def _follow_broadcasts(self, unsettled: set[ir.Value]) -> bool:
         """A carried vector that scales a settled tile is held as that tile's rows or columns need it."""
+
+        def carried_behind(value: ir.Value) -> ir.Value | None:
+            op = producer(value)
+            if value in self.layouts or not (op and is_tile(value) and tile.is_elementwise(op)):
+                return value if value in unsettled else None
+            return next(filter(None, map(carried_behind, op.operands)), None)
+
         for op in (op for op in self.anchored if op.result in self.working and tile.is_elementwise(op)):
             for broadcast in map(producer, op.operands):
-                if isinstance(broadcast, tile.Broadcast) and broadcast.source in unsettled:
+                if isinstance(broadcast, tile.Broadcast) and (vector := carried_behind(broadcast.source)):
                     (layout,) = filter(None, self.rules.operand_layouts(broadcast, self.working[op.result]))
-                    self.layouts[broadcast.source] = layout
+                    self.layouts[vector] = layout
                     return True
         return False
 

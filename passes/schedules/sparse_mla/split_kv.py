@@ -21,7 +21,7 @@ from tilegate.passes.schedules.sparse_mla.common import SPLIT_UNIT, list_prefixe
 from tilegate.passes.schedules.tile_scheduler import persistent_blocks, round_robin
 from tilegate.passes.schedules.tiling import Rules, one_of, power_of_two_above
 
-COMBINE_BLOCKS_PER_SM = 8
+COMBINED_HEADS = 4
 SPLIT_COST = 2
 """In units of a list: what it takes to start another split and to store its partial result."""
 
@@ -115,30 +115,35 @@ class PortableCombineSplits(Schedule[CombineSplits]):
     """A softmax over the splits, whose scores are their log-sum-exps and whose values are their outputs."""
 
     splits: int
-    """How many are loaded at once."""
+    """The outputs that a block loads at once."""
+    per_sm = 8
 
     def rules(self) -> Rules:
         return {"splits": one_of([8, 4], "a block holds the outputs of so many in registers")}
 
     def blocks(self) -> Size:
         tokens, heads, _ = self.types["out"].shape
-        return persistent_blocks(tokens * heads, per_sm=COMBINE_BLOCKS_PER_SM)
+        return persistent_blocks(tokens * heads, per_sm=self.per_sm)
 
     def program(self, split_tokens: tl.Buffer, live: tl.Buffer, **buffers: tl.Buffer) -> None:
-        heads = buffers["out"].extent(1)
-        for number, _ in round_robin(live.read(1) * heads):
-            token, first, count = table_row(split_tokens, number // heads)
-            self.combine(buffers, token, number % heads, first, first + count)
+        """Many tokens have few splits each, so a block then takes several heads at once."""
+        heads, tokens = buffers["out"].extent(1), live.read(1)
+        are_many = tokens * heads > tl.block_count()
+        for size, applies in (1, ~are_many), (COMBINED_HEADS, are_many):
+            tiles = ceil_div(heads, size)
+            for number, _ in round_robin(tl.where(applies, tokens * tiles, 0)):
+                token, first, count = table_row(split_tokens, number // tiles)
+                self.combine(buffers, token, tl.Span(number % tiles * size, size), first, first + count)
 
     def combine(
-        self, buffers: Buffers, token: tl.Value, head: tl.Value, start: tl.Value, stop: tl.Value
+        self, buffers: Buffers, token: tl.Value, heads: tl.Span, start: tl.Value, stop: tl.Value
     ) -> None:
         columns, lse = tl.Span(0, power_of_two_above(buffers["out"].extent(2))), buffers["lse"]
-        softmax, acc = OnlineSoftmax(1), tl.Variable(tl.zeros((1, columns.size)))
-        for first in tl.loop(start, stop, self.splits):
-            some = [tl.where(first + i < stop, first + i, -1) for i in range(self.splits)]
-            scores = [tl.where(split < 0, -inf, buffers["partial_lse"].read(split, head)) for split in some]
-            values = [buffers["partial_out"][split, head, columns].load() for split in some]
+        softmax, acc = OnlineSoftmax(heads.size), tl.Variable(tl.zeros((heads.size, columns.size)))
+        for first in tl.loop(start, stop, step := self.splits // heads.size):
+            some = [tl.where(first + i < stop, first + i, -1) for i in range(step)]
+            scores = [tl.where(each < 0, -inf, buffers["partial_lse"][each, heads].load().T) for each in some]
+            values = [buffers["partial_out"][split, heads, columns].load(run=4) for split in some]
             new_max = reduce(tl.maximum, scores, softmax.row_max.get())
             rescale, probs = (
                 tl.exp2(softmax.row_max - new_max),
@@ -147,9 +152,9 @@ class PortableCombineSplits(Schedule[CombineSplits]):
             acc.set(sum(map(mul, values, probs), acc * rescale))
             softmax.row_sum.set(sum(probs, softmax.row_sum * rescale))
             softmax.row_max.set(new_max)
-        normalizer = softmax.normalizer(sinks(buffers, tl.Span(head, 1)))
-        buffers["out"][token, head, columns].store(acc * normalizer)
-        lse[token // lse.extent(2), head, token % lse.extent(2)].store(softmax.lse())
+        normalizer = softmax.normalizer(sinks(buffers, heads))
+        buffers["out"][token, heads, columns].store(acc * normalizer)
+        lse[token // lse.extent(2), heads, token % lse.extent(2)].store(softmax.lse())
 
 
 register_schedules(PlanSplits, PortablePlanSplits)
