@@ -1,4 +1,4 @@
-"""Attention over a paged cache, and the short convolution: their cases, and torch's kernels."""
+"""Attention over a paged cache, and the short convolution: their cases, and other libraries' kernels."""
 
 from __future__ import annotations
 
@@ -107,6 +107,30 @@ def unpaged_sdpa(
     return lambda: list(map(layer, calls))
 
 
+def flash_attention_3(tokens: list[Tensor], tables: list[Tensor], caches: list[Tensor]) -> Call:
+    """With the cache write, as vLLM runs it. All layers share its slots and its plan, which are not timed."""
+    from vllm._custom_ops import reshape_and_cache_flash
+    from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
+
+    (q, k, v), (block_table, cu_seqlens, seq_lens) = tokens, tables
+    new, length, one = int(cu_seqlens[1]), int(seq_lens[0]), q.new_ones((), dtype=torch.float32)
+    positions = torch.arange(length - new, length, device=q.device)
+    slots = (block_table[:, positions // PAGE] * PAGE + positions % PAGE).flatten()
+    options = {"cu_seqlens_q": cu_seqlens, "causal": True, "max_seqlen_q": new, "max_seqlen_k": length}
+    heads = {"num_heads_q": q.shape[1], "num_heads_kv": k.shape[1], "headdim": q.shape[2]}
+    options["scheduler_metadata"] = get_scheduler_metadata(
+        len(seq_lens), cache_seqlens=seq_lens, page_size=PAGE, **heads, **options
+    )
+
+    def layer(k_cache: Tensor, v_cache: Tensor) -> Any:
+        reshape_and_cache_flash(k, v, k_cache, v_cache, slots, "auto", one, one)
+        return flash_attn_varlen_func(
+            q, k_cache, v_cache, seqused_k=seq_lens, block_table=block_table, fa_version=3, **options
+        )
+
+    return lambda: list(map(layer, caches[::2], caches[1::2]))
+
+
 @dataclass(frozen=True)
 class ShortConvolution(Case):
     operator = "causal_conv"
@@ -154,6 +178,5 @@ CPU_SHAPES: dict[str, Case] = {
 }
 _FLASH: dict[str, Peer] = {"SDPA, flash": partial(unpaged_sdpa, SDPBackend.FLASH_ATTENTION)}
 CPU_PEERS: Peers = {"paged_layers": _FLASH}
-GPU_PEERS: Peers = {
-    "paged_layers": {"SDPA, cuDNN": partial(unpaged_sdpa, SDPBackend.CUDNN_ATTENTION), **_FLASH}
-}
+_CUDNN: dict[str, Peer] = {"SDPA, cuDNN": partial(unpaged_sdpa, SDPBackend.CUDNN_ATTENTION)}
+GPU_PEERS: Peers = {"paged_layers": _CUDNN | _FLASH | {"FlashAttention-3": flash_attention_3}}
