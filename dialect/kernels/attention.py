@@ -35,6 +35,8 @@ class AttentionKernel(KernelOp, name="kernel.attention"):
     softcap = Attribute[float | None](None)
     is_decoding = Attribute[bool](False)
     """Whether a kv head is expected to have at most `GPU_SPLIT_ROWS` queries. More are only slower."""
+    has_few_tiles = Attribute[bool](False)
+    """Whether tall tiles of queries would leave SMs idle, or waiting for the one with the most keys."""
     shares_sms = Attribute[bool](False)
     """Whether two blocks of decoding should run on an SM, where each hides the other's waits."""
 

@@ -44,6 +44,7 @@ class _Plan(NamedTuple):
     is_decoding: Size = 0
     """The guard under which whole sequences too gain by the small tiles of split-KV."""
     shares_sms: Size = 0
+    has_few_tiles: Size = 0
 
 
 @launches.register
@@ -51,10 +52,12 @@ def _attention(op: Attention, target: Target) -> Sequence[ir.Value]:
     """A few queries cannot fill the device, so split-KV shares out their keys. The sizes of a call decide."""
     if keeps_old_launches(parent_of(parent_of(op))):
         return AttentionKernel.apply(op.inputs, **op.options).results
-    (runs, gains, is_decoding, shares_sms), sequences = _plan(op, target), op.input_types["q"].shape[0]
+    runs, gains, is_decoding, shares_sms, has_few_tiles = _plan(op, target)
+    sequences = op.input_types["q"].shape[0]
     is_split, out = gains * sizes.at_most(sequences, MOST_SEQUENCES), None
     for guard, kind in (
-        (1 - is_decoding, {}),
+        ((1 - is_decoding) * (1 - has_few_tiles), {}),
+        ((1 - is_decoding) * has_few_tiles, {"has_few_tiles": True}),
         (is_decoding * (1 - shares_sms), {"is_decoding": True}),
         (is_decoding * shares_sms, {"is_decoding": True, "shares_sms": True}),
     ):
@@ -103,4 +106,8 @@ def _plan(op: Attention, target: Target) -> _Plan:
         shares_sms = sizes.at_most(sizes.CORES + 1, sequences * tiles) * sizes.any_of(is_brief, are_few)
     evens = may_split * is_decoding * are_few * (1 - shares_sms) * sizes.at_most(2, runs)
     evens *= sizes.at_most(sizes.maximum(rows * KEYS_PER_QUERY, FEWEST_KEYS), keys)
-    return _Plan(runs, sizes.any_of(fills, evens), is_decoding, shares_sms)
+    # A causal prompt's tiles grow from nothing, so a long and a short one take no longer than the longest.
+    is_prompt = sizes.at_most(k.shape[1], q.shape[1]) if op.causal and not op.window else 0
+    one_wave, two_waves = (sizes.at_most(sequences * tiles, n * sizes.CORES) for n in (1, 2))
+    has_few_tiles = sizes.any_of(one_wave, is_prompt * two_waves)
+    return _Plan(runs, sizes.any_of(fills, evens), is_decoding, shares_sms, has_few_tiles)

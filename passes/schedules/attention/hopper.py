@@ -52,11 +52,8 @@ class HopperAttention(AttentionSchedule):
         return why_not_hopper(self.target, self.types["q"].dtype.bits) or (None if is_aligned else unaligned)
 
     def rules(self) -> Rules:
-        rows = (
-            [WGMMA_ROWS, 2 * WGMMA_ROWS]
-            if self.has_few_queries
-            else [most_rows(*self.head_widths), WGMMA_ROWS]
-        )
+        tall = 2 * WGMMA_ROWS if self.has_few_queries else most_rows(*self.head_widths)
+        rows = [WGMMA_ROWS, tall] if self.has_few_queries or self.op.has_few_tiles else [tall, WGMMA_ROWS]
         ahead = [0] if "cos" in self.types else [2, 0]
         return {
             "rows": one_of(

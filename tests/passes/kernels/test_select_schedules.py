@@ -93,8 +93,8 @@ def test_both_questions_are_answered_with_reasons():
         ("sparse_mla", mla.HOPPER.inputs(1), 1),
         ("sparse_mla", mla.HOPPER_512.inputs(1) | {"attn_sink": None, "topk_length": None}, 1),
         ("sparse_mla", mla.ODD.inputs(1), 0),
-        ("attention", dense.SLIDING.inputs(1, 1, 1), 3),
-        ("attention", dense.WIDE.inputs(1, 1, 1), 3),
+        ("attention", dense.SLIDING.inputs(1, 1, 1), 4),
+        ("attention", dense.WIDE.inputs(1, 1, 1), 4),
         ("attention", dense.ODD.inputs(1, 1, 1), 0),
     ],
 )

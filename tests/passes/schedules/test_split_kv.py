@@ -146,3 +146,18 @@ def test_blocks_that_share_sms():
 def test_blocks_that_share_sms_on_a_gpu(gpu, width):
     for lengths in [(17, 1, 1100), (45, 3, 150)]:
         check(gpu, Layer(32, 8, width, width, bf16).inputs(*lengths))
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "are_few"),
+    [(200, 200, True), (2100, 2100, True), (2200, 2200, False), (1000, 9000, True), (2100, 9000, False)],
+)
+def test_a_prefill_of_few_tiles_takes_low_ones(queries, keys, are_few):
+    (op,) = running(Layer(8, 1, 128, 128, bf16), 1, queries, keys)
+    assert op.get("has_few_tiles", False) == are_few
+
+
+def test_low_tiles_of_a_prefill_take_two_waves():
+    layer = Layer(2, 1, 24, 16, bf16)
+    assert running(layer, 1, 170, 170, cores=3)[0]["has_few_tiles"]
+    check(WithCores(3, "sm_90a"), layer.inputs(1, 170, 170))
