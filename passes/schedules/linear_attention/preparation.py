@@ -48,10 +48,8 @@ class PortablePreparation(Schedule[PrepareChunks]):
         heads, prepare = buffers["gates"].extent(1), self._with_token_gates
         if "chunk_decay" in buffers:
             prepare = partial(self._with_channel_gates, Spans(self.chunk, self.types["scores"].dtype))
-        tiles, segments = (
-            buffers["gates"].size(0) * heads,
-            Segments(buffers) if "segments" in buffers else None,
-        )
+        tiles = buffers["gates"].size(0) * heads
+        segments = Segments(buffers) if "segments" in buffers else None
         for number, _ in round_robin(tl.where(segments.count() > 0, tiles, 0) if segments else tiles):
             sequence, start, stop = self._find_chunk(buffers, number // heads)
             if segments:  # `HopperKda` may take the rest of a sequence
