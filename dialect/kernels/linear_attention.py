@@ -42,7 +42,7 @@ class PlanSegments(KernelOp, name="kernel.plan_segments"):
     Those of split sequences come first, and then the others, the longest first. `splits` has each
     split sequence's number, first row and number of rows, and `split_counts` counts those rows and
     those sequences. Without cu_seqlens, the `sequences` are equally long. `spare_rows` is the number
-    of segments that would fill the device, or 0 to split nothing. Where the launch does not run,
+    of segments that would fill the device, or 0 to split nothing. Unless the guard `is_needed` holds,
     `segment_count` is empty, and that tells later ones to take the sequences as they are.
 
     With a `filling` above 0, which is that number too, a second launch may take part of the work, from the
@@ -60,7 +60,7 @@ class PlanSegments(KernelOp, name="kernel.plan_segments"):
         sequences, spare = (sizes.parse(options[name]) for name in ("sequences", "spare_rows"))
         results = {
             "segments": ArrayType((sequences + spare, len(SEGMENT_FIELDS)), i32),
-            "segment_count": ArrayType((sizes.parse(options.get("only_if", 1)),), i32),
+            "segment_count": ArrayType((sizes.parse(options.get("is_needed", 1)),), i32),
             "splits": ArrayType((spare + 1, 3), i32),
             "split_counts": ArrayType((2,), i32),
         }

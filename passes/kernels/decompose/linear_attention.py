@@ -85,9 +85,11 @@ def _linear_attention(op: LinearAttention, target: Target) -> Sequence[ir.Value]
     filling = sizes.maximum(sizes.CORES // blocks, 1)
     can_fuse = target.warpgroup_warps and options["delta"] and not why_not_fused_kda(packed)
     may_fuse = _may_fuse(packed["k"].shape[0], sequences, filling) if can_fuse else 0
-    is_planned = sizes.any_of(may_split, may_fuse, _gains_by_order(packed, sequences, blocks, target))
+    is_planned: Size = 1
+    if target.warpgroup_warps:  # elsewhere the recurrence has no registers to spare for going without
+        is_planned = sizes.any_of(may_split, may_fuse, _gains_by_order(packed, sequences, blocks))
     planning = common | {"spare_rows": str(spare_rows), "delta": options["delta"]}
-    planning["only_if"] = str(is_planned * is_prefill)
+    planning |= {"is_needed": str(is_planned), "only_if": str(is_planned * is_prefill)}
     if may_split != 0:
         step = _segment_step(blocks, bool(options["delta"]), target).tuned()
         planning |= {"step": step.best, **step.options}
@@ -160,7 +162,7 @@ def _preparation(types: Mapping[str, ArrayType], delta: bool, target: Target) ->
     return {"chunk": chunk, "key_width": width, "operand_dtype": dtype.name}
 
 
-def _gains_by_order(types: Mapping[str, ArrayType], sequences: Size, blocks: int, target: Target) -> Size:
+def _gains_by_order(types: Mapping[str, ArrayType], sequences: Size, blocks: int) -> Size:
     """1 if taking the longest sequences first could repay the plan's launch.
 
     Not if all start at once, even in tiles of half the channels.
@@ -169,7 +171,7 @@ def _gains_by_order(types: Mapping[str, ArrayType], sequences: Size, blocks: int
         return 0
     fit_at_once = sizes.at_most(sequences, sizes.maximum(sizes.CORES // (2 * blocks), 1))
     is_brief = sizes.at_most(types["k"].shape[0], MOST_UNORDERED_TOKENS)
-    return 1 - sizes.any_of(fit_at_once, is_brief) if target.is_gpu else 1
+    return 1 - sizes.any_of(fit_at_once, is_brief)
 
 
 def _may_fuse(tokens: Size, sequences: Size, filling: Size) -> Size:
