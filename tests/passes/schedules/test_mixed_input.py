@@ -50,7 +50,7 @@ def run_at(where, module, arguments):
     if where == "interpreter":
         return as_tuple(interpret(module, *arrays_in(arguments)))
     if where == "sm_90a":
-        tensors = gather(dict(zip("abcde", arguments, strict=False)), map(_to_gpu, arrays_in(arguments)))
+        tensors = gather({str(n): x for n, x in enumerate(arguments)}, map(_to_gpu, arrays_in(arguments)))
         return tuple(map(_from_gpu, as_tuple(tg.compile(module)(*tensors))))
     return as_tuple(
         simulate_ir(lower(module, stage="rocdl" if "gfx" in where else "nvvm"), *arrays_in(arguments))
