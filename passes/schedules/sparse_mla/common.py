@@ -243,12 +243,13 @@ class PersistentMla(MlaSchedule):
         return None
 
     def rules(self) -> Rules:
+        heads, width = self.types["q"].extent(1), self.types["q"].extent(2)
         return {
             "heads": one_of([WGMMA_ROWS], "a block's heads are the rows of one wgmma"),
             "slots": one_of([SLOTS], "two blocks of rows and the queries fill shared memory"),
             "prefetches": one_of(
-                [1, 0] if self.dequantizes else [0, 1],
-                "asking L2 for rows early pays only where the producer waits for its loads",
+                [1, 0] if self.dequantizes and (width == VALUE_WIDTH or heads > WGMMA_ROWS) else [0, 1],
+                "asking L2 for FP8 rows early pays where their scales lie apart, or blocks share the asking",
             ),
         }
 
