@@ -6,6 +6,7 @@ layout that a user wants. What still disagrees gets a `tile.convert`.
 """
 
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from iree.compiler import ir
@@ -179,6 +180,7 @@ class Inference:
     def _follow_broadcasts(self, unsettled: set[ir.Value]) -> bool:
         """A carried vector that scales a settled tile is held as that tile's rows or columns need it."""
 
+        @cache
         def carried_behind(value: ir.Value) -> ir.Value | None:
             op = producer(value)
             if value in self.layouts or not (op and is_tile(value) and tile.is_elementwise(op)):

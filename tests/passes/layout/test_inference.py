@@ -145,6 +145,19 @@ def test_a_carried_tile_that_nothing_anchors_follows_its_user(carrier):
     assert_layouts(program)
 
 
+@carriers
+def test_a_carried_vector_is_found_behind_a_chain_with_countless_paths(carrier):
+    def program(x, y):
+        rescale, column = tl.Variable(tl.full((64, 1), 1.0)), x[tl.Span(0, 64), tl.Span(0, 1)].load().to(f32)
+        for _ in carrier(x):
+            rescale *= 2.0
+        for _ in range(40):
+            column = tl.maximum(column, -column)
+        y[SQUARE].store(gram(x) * (column + rescale))
+
+    assert_layouts(program)
+
+
 @pytest.mark.parametrize("is_condition_first", [False, True])
 def test_a_rare_update_is_converted_inside_its_condition_and_nowhere_else(is_condition_first):
     def program(x, y):
