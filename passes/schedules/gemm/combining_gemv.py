@@ -23,6 +23,7 @@ BATCH_LOADS = 12
 MOST_WARPGROUPS, MOST_WARPS = 12, 24
 """Each warpgroup needs a named barrier, and each thread 72 registers."""
 MOST_WEIGHTS = 12 * 2**20
+"""Of an expert's matrix. With more, the portable schedule is the faster."""
 TOTALS = 2
 """The tiles whose totals can wait to be added up."""
 LATENCY_WARPS = 12
@@ -100,8 +101,8 @@ class PortableCombiningGemv(PortableGemv):
         return Rule(counts, "a token's choices are loaded in equal batches")
 
     def program(self, **buffers: tl.Buffer) -> None:
-        token, ids = self.place(buffers)[0], buffers["ids"]
-        self.prefetch(buffers, self.matrix_of(ids.peeked.read(token, 0)))
+        token = self.place(buffers)[0]
+        self.prefetch_first_choice(buffers, token)
         x = self.rows_of_x(buffers, token * self.choices, self.choices)
         for column, is_last in self.own_columns(buffers):
             finish, total = self.finisher(buffers, token, column), tl.Variable(tl.zeros((1, self.columns)))
@@ -112,6 +113,9 @@ class PortableCombiningGemv(PortableGemv):
                 for term in self.terms(buffers, batch, rows, column, ends):
                     total += term
             finish(total.get())
+
+    def prefetch_first_choice(self, buffers: Buffers, token: tl.Value) -> None:
+        self.prefetch(buffers, self.matrix_of(buffers["ids"].peeked.read(token, 0)))
 
     def chosen(self, buffers: Buffers, token: tl.Value, choice: tl.Value) -> Chosen:
         share = buffers["weights"].read(token, choice).to(f32) if "weights" in buffers else None
@@ -168,9 +172,9 @@ class HopperCombiningGemv(PortableCombiningGemv):
     def rules(self) -> Rules:
         return {
             "together": self._experts_each,
-            "warps": self._warps,
+            "warps": self._warps_each,
             "columns": self._columns,
-            "depth": lambda warps, columns, **_: self._depth(warps, columns),
+            "depth": self._depth,
             "per_sm": one_of([1], "blocks would pile up on the SMs that the launch before leaves first"),
         }
 
@@ -182,7 +186,7 @@ class HopperCombiningGemv(PortableCombiningGemv):
         most = MOST_WARPS // groups if groups <= MOST_WARPGROUPS else 0
         return [warps for warps in range(most, 0, -1) if warps * groups % self.target.warpgroup_warps == 0]
 
-    def _warps(self, together: int = 1) -> Rule:
+    def _warps_each(self, together: int) -> Rule:
         groups = self.choices // together
 
         def time(warps: int) -> int:
@@ -198,7 +202,7 @@ class HopperCombiningGemv(PortableCombiningGemv):
 
     def program(self, **buffers: tl.Buffer) -> None:
         token, groups = self.place(buffers)[0], self.choices // self.together
-        self.prefetch(buffers, self.matrix_of(buffers["ids"].peeked.read(token, 0)))
+        self.prefetch_first_choice(buffers, token)
         totals = tl.Ring("totals", TOTALS * groups, (1, self.columns), f32)
         channel, combiners = tl.Channel("totals", TOTALS), self.target.warpgroup_warps
         registers = self.target.registers_each((groups * self.warps + combiners) * self.target.lanes)

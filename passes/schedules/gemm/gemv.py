@@ -115,7 +115,7 @@ class PortableGemv(GemmSchedule):
     def least_step(self) -> int:
         return LEAST_RUN * self.target.lanes
 
-    def _depth(self, warps: int, columns: int) -> Rule:
+    def _depth(self, warps: int, columns: int, **_: int) -> Rule:
         step = self.step
         most = LOADS_IN_FLIGHT * self.run * self.target.lanes * warps // (columns * self.parts)
         best = round_up(ceil_div(self.full_depth, ceil_div(self.full_depth, most)), step)

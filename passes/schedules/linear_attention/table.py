@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from tilegate.dialect.tile import language as tl
 from tilegate.passes.schedules.schedule import Buffers, table_row
-from tilegate.passes.schedules.sequences import entry
+from tilegate.passes.schedules.sequences import Sequences, entry
 
 
 def sequence_bounds(buffers: Buffers, sequence: tl.Value, sequences: tl.Value) -> tuple[tl.Value, tl.Value]:
     """Of one sequence or a column of them. They are clamped, so that wild ones stay inside the arrays."""
     tokens = buffers["q"].size(0)
     if cu_seqlens := buffers.get("cu_seqlens"):
-        start = tl.clamp(entry(cu_seqlens, sequence), 0, tokens)
+        start = Sequences(cu_seqlens, tokens).offset(sequence)
         return start, tl.clamp(entry(cu_seqlens, sequence + 1), start, tokens)
     each = tokens // tl.maximum(sequences, 1)
     return sequence * each, (sequence + 1) * each
